@@ -1,0 +1,197 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::{Error, Number, Result};
+
+const ALIGNMENT: usize = 64;
+
+/// Zeroed bytes, with slack to start on a cache line. Asking the allocator for the alignment
+/// would make it write the zeros itself, and so touch pages that may never be used.
+#[derive(Default)]
+struct Block(Box<[u8]>);
+
+impl Block {
+    fn new(capacity: usize) -> Result<Self> {
+        bytemuck::try_zeroed_slice_box(capacity + ALIGNMENT)
+            .map(Self)
+            .map_err(|()| Error::OutOfMemory { bytes: capacity as u128 })
+    }
+
+    fn capacity(&self) -> usize {
+        self.0.len() - ALIGNMENT
+    }
+
+    #[inline]
+    fn start(&self) -> usize {
+        self.0.as_ptr().addr().wrapping_neg() % ALIGNMENT
+    }
+}
+
+/// Rounds up to one of eight sizes per power of two, so that near sizes share blocks.
+fn size_class<T>(len: usize) -> Result<usize> {
+    let bytes = len as u128 * size_of::<T>() as u128;
+    if bytes > isize::MAX as u128 / 2 {
+        return Err(Error::OutOfMemory { bytes });
+    }
+    let bytes = (bytes as usize).max(1);
+    Ok(bytes.next_multiple_of((bytes.next_power_of_two() / 16).max(ALIGNMENT)))
+}
+
+/// What a [`BufferPool`] has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BufferPoolStats {
+    /// Requests served with a returned buffer.
+    pub reuses: u64,
+    /// Requests that went to the allocator.
+    pub allocations: u64,
+    /// Bytes waiting in the pool.
+    pub idle_bytes: usize,
+    /// Bytes lent out.
+    pub lent_bytes: usize,
+    /// The most bytes lent out at once.
+    pub peak_lent_bytes: usize,
+}
+
+struct Shelves {
+    max_idle_bytes: usize,
+    idle: BTreeMap<usize, Vec<Block>>,
+    stats: BufferPoolStats,
+}
+
+/// Lends 64-byte-aligned buffers and takes them back when they are dropped, so that a steady loop
+/// allocates nothing. Clones share one pool, across threads.
+#[derive(Clone)]
+pub struct BufferPool(Arc<Mutex<Shelves>>);
+
+impl BufferPool {
+    /// A pool that keeps at most `max_idle_bytes` of returned buffers, and frees the rest.
+    pub fn new(max_idle_bytes: usize) -> Self {
+        let shelves = Shelves { max_idle_bytes, idle: BTreeMap::new(), stats: Default::default() };
+        Self(Arc::new(Mutex::new(shelves)))
+    }
+
+    /// A buffer of `len` elements, which hold whatever their last user left.
+    pub fn take<T: Number>(&self, len: usize) -> Result<Buffer<T>> {
+        let capacity = size_class::<T>(len)?;
+        let mut shelves = self.0.lock();
+        // The buffer returned last is the likeliest to be in cache.
+        let block = match shelves.idle.get_mut(&capacity).and_then(Vec::pop) {
+            Some(block) => {
+                shelves.stats.reuses += 1;
+                shelves.stats.idle_bytes -= capacity;
+                block
+            }
+            None => {
+                let block = Block::new(capacity)?;
+                shelves.stats.allocations += 1;
+                block
+            }
+        };
+        let stats = &mut shelves.stats;
+        stats.lent_bytes += capacity;
+        stats.peak_lent_bytes = stats.peak_lent_bytes.max(stats.lent_bytes);
+        Ok(Buffer { block, len, home: Arc::downgrade(&self.0), element: PhantomData })
+    }
+
+    /// A buffer of `len` zeros.
+    pub fn zeros<T: Number>(&self, len: usize) -> Result<Buffer<T>> {
+        let mut buffer = self.take(len)?;
+        buffer.fill(T::default());
+        Ok(buffer)
+    }
+
+    /// Frees the idle buffers. Lent ones still return.
+    pub fn clear(&self) {
+        let mut shelves = self.0.lock();
+        shelves.idle.clear();
+        shelves.stats.idle_bytes = 0;
+    }
+
+    /// The counts so far.
+    pub fn stats(&self) -> BufferPoolStats {
+        self.0.lock().stats
+    }
+}
+
+impl Default for BufferPool {
+    /// A pool that keeps up to 4 GiB.
+    fn default() -> Self {
+        Self::new(u32::MAX as usize)
+    }
+}
+
+impl fmt::Debug for BufferPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BufferPool").field(&self.stats()).finish()
+    }
+}
+
+/// An owned, 64-byte-aligned slice that goes back to its [`BufferPool`], if any, when dropped.
+pub struct Buffer<T> {
+    block: Block,
+    len: usize,
+    home: Weak<Mutex<Shelves>>,
+    element: PhantomData<T>,
+}
+
+impl<T: Number> Buffer<T> {
+    /// A buffer of `len` zeros that belongs to no pool.
+    pub fn zeros(len: usize) -> Result<Self> {
+        let block = Block::new(size_class::<T>(len)?)?;
+        Ok(Self { block, len, home: Weak::new(), element: PhantomData })
+    }
+}
+
+impl<T: Number> Deref for Buffer<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.block.0[self.block.start()..][..self.len * size_of::<T>()])
+    }
+}
+
+impl<T: Number> DerefMut for Buffer<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        let start = self.block.start();
+        bytemuck::cast_slice_mut(&mut self.block.0[start..][..self.len * size_of::<T>()])
+    }
+}
+
+impl<T: Number> AsRef<[T]> for Buffer<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Number> AsMut<[T]> for Buffer<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<T: Number> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer<{}>[{}]", T::DTYPE, self.len)
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        let Some(home) = self.home.upgrade() else { return };
+        let capacity = self.block.capacity();
+        let mut shelves = home.lock();
+        shelves.stats.lent_bytes -= capacity;
+        if capacity <= shelves.max_idle_bytes - shelves.stats.idle_bytes {
+            shelves.stats.idle_bytes += capacity;
+            shelves.idle.entry(capacity).or_default().push(std::mem::take(&mut self.block));
+        }
+    }
+}

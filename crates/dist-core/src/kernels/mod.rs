@@ -1,0 +1,74 @@
+//! Slice kernels that pick their SIMD instructions at run time.
+//!
+//! Each result depends on the values alone: not on alignment, vector width, or whether an element
+//! falls in a loop's body or its tail. Kernels over two slices panic if the lengths differ, as
+//! [`slice::copy_from_slice`] does.
+
+pub(crate) mod cast;
+
+use crate::Real;
+
+/// Lanes of a sum. Fixed, so that the order of additions is not the processor's choice.
+const LANES: usize = 32;
+
+/// Compiles `kernel` once per instruction set, and runs the best one that this processor has.
+///
+/// Only inlined code benefits: mark the closure, and what it calls, `#[inline(always)]`.
+///
+/// ```
+/// let mut values = [1.0f32; 100];
+/// dist_core::kernels::vectorize(
+///     #[inline(always)]
+///     || values.iter_mut().for_each(|value| *value = value.mul_add(2.0, 1.0)),
+/// );
+/// assert_eq!(values, [3.0; 100]);
+/// ```
+#[inline]
+pub fn vectorize<R>(kernel: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(kernel)
+}
+
+/// `sum[i] += term[i]`.
+pub fn add<T: Real>(sum: &mut [T], term: &[T]) {
+    assert_eq!(sum.len(), term.len(), "add: the slices differ in length");
+    vectorize(
+        #[inline(always)]
+        || {
+            for (sum, term) in sum.iter_mut().zip(term) {
+                *sum += *term;
+            }
+        },
+    );
+}
+
+/// `values[i] *= factor`.
+pub fn scale<T: Real>(values: &mut [T], factor: T) {
+    vectorize(
+        #[inline(always)]
+        move || {
+            for value in values {
+                *value *= factor;
+            }
+        },
+    );
+}
+
+/// The sum of the squares, accumulated in `f64`. For `f32` it is finite exactly when every value is.
+pub fn sum_squares<T: Real>(values: &[T]) -> f64 {
+    vectorize(
+        #[inline(always)]
+        || {
+            let mut lanes = [0.0; LANES];
+            let (body, tail) = values.as_chunks::<LANES>();
+            for chunk in body {
+                for (lane, value) in lanes.iter_mut().zip(chunk) {
+                    *lane += value.as_f64() * value.as_f64();
+                }
+            }
+            for (lane, value) in lanes.iter_mut().zip(tail) {
+                *lane += value.as_f64() * value.as_f64();
+            }
+            lanes.iter().sum()
+        },
+    )
+}

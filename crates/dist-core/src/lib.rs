@@ -1,0 +1,53 @@
+//! What the distkit crates share: element types, tensors, pools, kernels, random numbers, a
+//! profiler, and the traits through which a model meets the rest.
+//!
+//! ```
+//! use dist_core::{BufferPool, RandomKey, Tensor, kernels};
+//!
+//! let pool = BufferPool::new(1 << 20);
+//! let mut tensor = Tensor::zeros::<f32>(&pool, &[2, 3])?;
+//! let key = RandomKey::new(7).named("weights");
+//! for (index, value) in tensor.as_slice_mut::<f32>()?.iter_mut().enumerate() {
+//!     *value = key.normal(index as u64) as f32;
+//! }
+//! assert!(kernels::sum_squares(tensor.as_slice::<f32>()?) > 0.0);
+//! assert_eq!(tensor.view::<f32>()?.shape(), [2, 3]);
+//! # Ok::<(), dist_core::Error>(())
+//! ```
+//!
+//! | trait | implement it for |
+//! |---|---|
+//! | [`Layer`], [`Loss`] | a model that lets the trainer place its weights and gradients |
+//! | [`Parameters`] | a model that keeps its own storage and runs its own backward pass |
+//! | [`State`] | anything that a checkpoint should hold |
+
+mod buffer;
+mod element;
+mod error;
+pub mod kernels;
+mod layer;
+mod loss;
+mod parameter;
+mod profiler;
+mod random;
+mod stash;
+pub mod state;
+mod tensor;
+mod threads;
+mod tree;
+
+pub use buffer::{Buffer, BufferPool, BufferPoolStats};
+pub use element::{DType, Element, Float, Number, Real};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use layer::{Context, Layer, Mode};
+pub use loss::{Loss, LossSum};
+pub use ndarray;
+pub use parameter::{Init, Parameter, ParameterSpec, Parameters, Role};
+pub use profiler::{Profiler, Scope, ScopeTotal, Summary, Trace};
+pub use random::RandomKey;
+pub use stash::Stash;
+pub use state::State;
+pub use tensor::{Tensor, element_count};
+pub use threads::{ThreadPool, ThreadPoolStats};
+pub use tree::Subtree;

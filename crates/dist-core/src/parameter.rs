@@ -1,0 +1,117 @@
+use crate::{RandomKey, Real, Result};
+
+/// How a parameter's first values are drawn.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// Every element is this.
+    Constant(f64),
+    /// Normal, with mean 0.
+    Normal {
+        /// The standard deviation.
+        std: f64,
+    },
+    /// Uniform within ±√(6 ÷ (`fan_in` + `fan_out`)), after Glorot and Bengio.
+    Xavier {
+        /// Inputs that feed one output.
+        fan_in: usize,
+        /// Outputs that one input feeds.
+        fan_out: usize,
+    },
+}
+
+impl Init {
+    /// Fills `values` with the elements from index `first` on, so that a shard can be drawn
+    /// without the rest of its tensor.
+    pub fn fill<T: Real>(self, key: RandomKey, first: usize, values: &mut [T]) {
+        for (value, index) in values.iter_mut().zip(first as u64..) {
+            *value = T::of(match self {
+                Self::Constant(constant) => constant,
+                Self::Normal { std } => std * key.normal(index),
+                Self::Xavier { fan_in, fan_out } => {
+                    (6.0 / (fan_in + fan_out) as f64).sqrt() * (2.0 * key.uniform(index) - 1.0)
+                }
+            });
+        }
+    }
+}
+
+/// What training does with a parameter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// It is updated, and a step in which no micro-batch gives it a gradient is an error.
+    #[default]
+    Trained,
+    /// It is updated in the steps that give it a gradient, and left alone in the others.
+    Optional,
+    /// It is never updated.
+    Frozen,
+}
+
+/// A parameter that a [`Layer`](crate::Layer) declares. Two declarations of one name are one tied
+/// parameter, and must agree.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ParameterSpec {
+    /// The name within the whole model.
+    pub name: String,
+    /// The extent of each axis, row-major.
+    pub shape: Vec<usize>,
+    /// How its first values are drawn.
+    pub init: Init,
+    /// What training does with it.
+    pub role: Role,
+}
+
+impl ParameterSpec {
+    /// A trained parameter.
+    pub fn new(name: impl Into<String>, shape: &[usize], init: Init) -> Self {
+        Self { name: name.into(), shape: shape.to_vec(), init, role: Role::Trained }
+    }
+
+    /// The same with another role.
+    pub fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+}
+
+/// One parameter of a [`Parameters`] model, lent for the length of a visit.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Parameter<'a, T> {
+    /// The name, unique within the model.
+    pub name: &'a str,
+    /// The extent of each axis, row-major.
+    pub shape: &'a [usize],
+    /// The weights.
+    pub values: &'a mut [T],
+    /// The gradient from the last backward pass, if that reached this parameter.
+    pub gradient: Option<&'a [T]>,
+    /// What training does with it.
+    pub role: Role,
+}
+
+impl<'a, T> Parameter<'a, T> {
+    /// A trained parameter.
+    pub fn new(
+        name: &'a str,
+        shape: &'a [usize],
+        values: &'a mut [T],
+        gradient: Option<&'a [T]>,
+    ) -> Self {
+        Self { name, shape, values, gradient, role: Role::Trained }
+    }
+
+    /// The same with another role.
+    pub fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+}
+
+/// A model that keeps its own storage and runs its own backward pass.
+pub trait Parameters<T: Real = f32> {
+    /// Calls `visitor` once on every parameter. Any order will do, a hash map's too: parameters
+    /// are matched by name.
+    fn visit(&mut self, visitor: &mut dyn FnMut(Parameter<'_, T>) -> Result<()>) -> Result<()>;
+}

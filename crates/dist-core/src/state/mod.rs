@@ -1,0 +1,52 @@
+//! How anything with state shows it to a checkpoint: named tensors and small values, each
+//! replicated, per rank, or in pieces.
+//!
+//! ```
+//! use dist_core::state::{Placement, Restore, Snapshot, State};
+//!
+//! struct Average { count: u64, mean: Vec<f32> }
+//!
+//! impl State for Average {
+//!     fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> dist_core::Result<()> {
+//!         to.value("count", &self.count)?;
+//!         to.tensor("mean", &[self.mean.len()], Placement::Replicated, &self.mean)
+//!     }
+//!
+//!     fn load(&mut self, from: &Restore<'_>) -> dist_core::Result<()> {
+//!         self.count = from.value("count")?;
+//!         from.tensor("mean", &[self.mean.len()], &Placement::Replicated, &mut self.mean)
+//!     }
+//! }
+//!
+//! let saved = Average { count: 2, mean: vec![0.5, 1.5] };
+//! let mut loaded = Average { count: 0, mean: vec![0.0; 2] };
+//! loaded.load(&Restore::new(&Snapshot::of(&saved)?))?;
+//! assert_eq!((loaded.count, loaded.mean), (2, saved.mean));
+//! # Ok::<(), dist_core::Error>(())
+//! ```
+
+mod placement;
+mod restore;
+mod snapshot;
+
+pub use placement::{Piece, Placement};
+pub use restore::{Restore, Source, TensorInfo};
+pub use snapshot::{SavedTensor, Snapshot};
+
+use crate::Result;
+
+/// Something that a checkpoint can save and bring back, on the same layout or another.
+pub trait State {
+    /// Lends this rank's tensors and values to `to`.
+    fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()>;
+
+    /// Reads the parts that this rank holds now, whichever ranks saved them.
+    fn load(&mut self, from: &Restore<'_>) -> Result<()>;
+}
+
+fn qualified(prefix: &str, name: &str) -> String {
+    match (prefix, name) {
+        ("", only) | (only, "") => only.to_owned(),
+        _ => format!("{prefix}.{name}"),
+    }
+}

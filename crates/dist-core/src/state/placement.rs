@@ -1,0 +1,58 @@
+use std::ops::Range;
+
+use crate::{Error, Result, element_count};
+
+/// Which part of a logical tensor some values are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Placement {
+    /// All of it. Every rank that lists it holds the same values, so it is stored once.
+    Replicated,
+    /// All of the copy that belongs to this rank number. Each rank's copy is stored.
+    PerRank(usize),
+    /// A part. A rank may list any number of pieces under one name; equal pieces on several ranks
+    /// are replicas, and all the pieces together must cover the tensor.
+    Piece(Piece),
+}
+
+/// A box of a logical tensor, or a flat range of that box's elements in row-major order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Piece {
+    /// Where the box starts on each axis.
+    pub offset: Vec<usize>,
+    /// The box's extent on each axis.
+    pub shape: Vec<usize>,
+    /// The part of the box that is held, or `None` for all of it.
+    pub range: Option<Range<usize>>,
+}
+
+impl Placement {
+    /// The number of elements that this places in a tensor of `shape`, or an error if it does not
+    /// lie inside one.
+    pub fn element_count(&self, shape: &[usize]) -> Result<usize> {
+        let total = element_count(shape)?;
+        let Self::Piece(piece) = self else { return Ok(total) };
+        let outside = || Error::invalid(format_args!("{piece:?}"), format!("not inside {shape:?}"));
+        let fits = |axis: usize| {
+            piece.offset[axis].checked_add(piece.shape[axis]).is_some_and(|end| end <= shape[axis])
+        };
+        let same_axes = piece.offset.len() == shape.len() && piece.shape.len() == shape.len();
+        if !same_axes || !(0..shape.len()).all(fits) {
+            return Err(outside());
+        }
+        let in_box = element_count(&piece.shape)?;
+        match &piece.range {
+            None => Ok(in_box),
+            Some(range) if range.start <= range.end && range.end <= in_box => Ok(range.len()),
+            Some(_) => Err(outside()),
+        }
+    }
+
+    /// Fails, naming the tensor, unless this places exactly `len` elements.
+    pub(super) fn check(&self, name: &str, shape: &[usize], len: usize) -> Result<()> {
+        let expected = self
+            .element_count(shape)
+            .map_err(|error| Error::invalid(format_args!("tensor `{name}`"), error))?;
+        Error::expect_equal(format_args!("elements of tensor `{name}`"), expected, len)
+    }
+}

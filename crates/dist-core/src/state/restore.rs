@@ -1,0 +1,96 @@
+use serde::de::DeserializeOwned;
+
+use super::{Placement, qualified};
+use crate::{DType, Element, Error, Result};
+
+/// What a [`Source`] knows of a logical tensor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// The element type.
+    pub dtype: DType,
+    /// The logical shape.
+    pub shape: Vec<usize>,
+    /// The ranks that saved a copy of their own, ascending. Empty unless it was saved per rank.
+    pub ranks: Vec<usize>,
+}
+
+impl TensorInfo {
+    /// A tensor's description.
+    pub fn new(dtype: DType, shape: Vec<usize>, ranks: Vec<usize>) -> Self {
+        Self { dtype, shape, ranks }
+    }
+}
+
+/// Saved state that can be read by name: a checkpoint, or a [`Snapshot`](super::Snapshot).
+pub trait Source {
+    /// The JSON text of a small value, if there is one of this name.
+    fn value(&self, name: &str) -> Result<Option<String>>;
+
+    /// A tensor's description, if there is one of this name.
+    fn describe(&self, name: &str) -> Result<Option<TensorInfo>>;
+
+    /// Fills `bytes` with a part of a tensor, native-endian. A part that was not saved is an
+    /// error, never zeros.
+    fn read(&self, name: &str, placement: &Placement, bytes: &mut [u8]) -> Result<()>;
+}
+
+/// Typed, checked reading from a [`Source`], under a prefix.
+pub struct Restore<'a> {
+    source: &'a dyn Source,
+    prefix: String,
+}
+
+impl<'a> Restore<'a> {
+    /// Reads from the top of `source`.
+    pub fn new(source: &'a dyn Source) -> Self {
+        Self { source, prefix: String::new() }
+    }
+
+    /// Reads what [`Snapshot::nest`](super::Snapshot::nest) saved under `name`.
+    pub fn nest(&self, name: &str) -> Self {
+        Self { source: self.source, prefix: qualified(&self.prefix, name) }
+    }
+
+    /// A small value, which must be there.
+    pub fn value<V: DeserializeOwned>(&self, name: &str) -> Result<V> {
+        self.optional_value(name)?.ok_or_else(|| missing("value", &qualified(&self.prefix, name)))
+    }
+
+    /// A small value, if it is there.
+    pub fn optional_value<V: DeserializeOwned>(&self, name: &str) -> Result<Option<V>> {
+        let name = qualified(&self.prefix, name);
+        let parsed = self.source.value(&name)?.map(|json| serde_json::from_str(&json)).transpose();
+        parsed.map_err(|error| Error::invalid(format_args!("loading value `{name}`"), error))
+    }
+
+    /// A tensor's description, if it is there.
+    pub fn describe(&self, name: &str) -> Result<Option<TensorInfo>> {
+        self.source.describe(&qualified(&self.prefix, name))
+    }
+
+    /// Fills `values` with a part of a tensor, which must have this type and logical `shape`.
+    pub fn tensor<T: Element>(
+        &self,
+        name: &str,
+        shape: &[usize],
+        placement: &Placement,
+        values: &mut [T],
+    ) -> Result<()> {
+        let name = qualified(&self.prefix, name);
+        let saved = self.source.describe(&name)?.ok_or_else(|| missing("tensor", &name))?;
+        if (saved.dtype, &saved.shape[..]) != (T::DTYPE, shape) {
+            return Err(Error::mismatch(
+                format_args!("saved tensor `{name}`"),
+                format_args!("{}{shape:?}", T::DTYPE),
+                format_args!("{}{:?}", saved.dtype, saved.shape),
+            ));
+        }
+        placement.check(&name, shape, values.len())?;
+        T::fill_bytes(values, |bytes| self.source.read(&name, placement, bytes))
+    }
+}
+
+fn missing(kind: &str, name: &str) -> Error {
+    Error::invalid(format_args!("loading {kind} `{name}`"), "the saved state has none of this name")
+}

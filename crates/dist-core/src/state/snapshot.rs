@@ -1,0 +1,127 @@
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::{Placement, Source, State, TensorInfo, qualified};
+use crate::{DType, Element, Error, Result};
+
+/// What one rank holds of a logical tensor.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SavedTensor<'a> {
+    /// The element type.
+    pub dtype: DType,
+    /// The logical shape.
+    pub shape: Vec<usize>,
+    /// Each part, with its elements as native-endian bytes. Only pieces come several to a tensor.
+    pub parts: Vec<(Placement, Cow<'a, [u8]>)>,
+}
+
+/// One rank's state, borrowed from its owners. Names nest with dots.
+///
+/// As a [`Source`] it serves each part exactly as it was saved; putting pieces together for
+/// another layout is a checkpoint's job.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot<'a> {
+    prefix: String,
+    tensors: BTreeMap<String, SavedTensor<'a>>,
+    values: BTreeMap<String, String>,
+}
+
+impl<'a> Snapshot<'a> {
+    /// Everything that `state` saves.
+    pub fn of(state: &'a (impl State + ?Sized)) -> Result<Self> {
+        let mut snapshot = Self::default();
+        state.save(&mut snapshot)?;
+        Ok(snapshot)
+    }
+
+    /// Runs `save` with `name` put before every name that it uses.
+    pub fn nest(&mut self, name: &str, save: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let inner = qualified(&self.prefix, name);
+        let outer = std::mem::replace(&mut self.prefix, inner);
+        let result = save(self);
+        self.prefix = outer;
+        result
+    }
+
+    /// Adds a small value that is the same on every rank. It is kept as JSON, which has no NaN or
+    /// infinity: keep those, and what differs by rank, in a tensor.
+    pub fn value(&mut self, name: &str, value: &(impl Serialize + ?Sized)) -> Result<()> {
+        let name = qualified(&self.prefix, name);
+        let refuse = |reason: String| Error::invalid(format_args!("saving value `{name}`"), reason);
+        if self.values.contains_key(&name) {
+            return Err(refuse("the name is already taken".into()));
+        }
+        let json = serde_json::to_string(value).map_err(|error| refuse(error.to_string()))?;
+        self.values.insert(name, json);
+        Ok(())
+    }
+
+    /// Adds the part of a tensor of logical `shape` that this rank holds.
+    pub fn tensor<T: Element>(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        placement: Placement,
+        values: impl Into<Cow<'a, [T]>>,
+    ) -> Result<()> {
+        let (name, values) = (qualified(&self.prefix, name), values.into());
+        placement.check(&name, shape, values.len())?;
+        let bytes = match values {
+            Cow::Borrowed(values) => Cow::Borrowed(bytemuck::cast_slice(values)),
+            Cow::Owned(values) => Cow::Owned(bytemuck::cast_slice(&values).to_vec()),
+        };
+        let Some(known) = self.tensors.get_mut(&name) else {
+            let parts = vec![(placement, bytes)];
+            self.tensors
+                .insert(name, SavedTensor { dtype: T::DTYPE, shape: shape.to_vec(), parts });
+            return Ok(());
+        };
+        let what = format_args!("saving tensor `{name}`");
+        if !matches!((&known.parts[0].0, &placement), (Placement::Piece(_), Placement::Piece(_))) {
+            return Err(Error::invalid(what, "the name is already taken"));
+        }
+        Error::expect_equal(what, (known.dtype, &known.shape[..]), (T::DTYPE, shape))?;
+        known.parts.push((placement, bytes));
+        Ok(())
+    }
+
+    /// The tensors, in name order.
+    pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &SavedTensor<'a>)> {
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// The small values as JSON text, in name order.
+    pub fn values(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {
+        self.values.iter().map(|(name, json)| (name.as_str(), json.as_str()))
+    }
+}
+
+impl Source for Snapshot<'_> {
+    fn value(&self, name: &str) -> Result<Option<String>> {
+        Ok(self.values.get(name).cloned())
+    }
+
+    fn describe(&self, name: &str) -> Result<Option<TensorInfo>> {
+        Ok(self.tensors.get(name).map(|tensor| {
+            let ranks = match tensor.parts[0].0 {
+                Placement::PerRank(rank) => vec![rank],
+                _ => Vec::new(),
+            };
+            TensorInfo::new(tensor.dtype, tensor.shape.clone(), ranks)
+        }))
+    }
+
+    fn read(&self, name: &str, placement: &Placement, bytes: &mut [u8]) -> Result<()> {
+        let what = format_args!("loading tensor `{name}`");
+        let mut parts = self.tensors.get(name).into_iter().flat_map(|tensor| &tensor.parts);
+        let Some((_, saved)) = parts.find(|(saved, _)| saved == placement) else {
+            return Err(Error::invalid(what, format_args!("the snapshot lacks {placement:?}")));
+        };
+        Error::expect_equal(what, saved.len(), bytes.len())?;
+        bytes.copy_from_slice(saved);
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rayon::iter::{IntoParallelIterator, ParallelIterator};
+
+use crate::{Error, Result};
+
+const MAX_THREADS: usize = 1024;
+
+/// What a [`ThreadPool`] has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ThreadPoolStats {
+    /// Calls of [`ThreadPool::run`] and [`ThreadPool::for_each`].
+    pub calls: u64,
+    /// Closures run by those calls.
+    pub tasks: u64,
+    /// Time from the start of each call to its end, summed. A nested call counts again.
+    pub busy: Duration,
+}
+
+#[derive(Debug)]
+struct Shared {
+    pool: rayon::ThreadPool,
+    calls: AtomicU64,
+    tasks: AtomicU64,
+    busy_nanos: AtomicU64,
+}
+
+/// A rayon pool of a chosen size. Clones share the threads.
+#[derive(Clone, Debug)]
+pub struct ThreadPool(Arc<Shared>);
+
+impl ThreadPool {
+    /// Starts `threads` threads, from 1 to 1,024.
+    pub fn new(threads: usize) -> Result<Self> {
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::mismatch("threads", format_args!("1 to {MAX_THREADS}"), threads));
+        }
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .thread_name(|index| format!("distkit-compute-{index}"))
+            .build()
+            .map_err(|error| Error::invalid(format_args!("starting {threads} threads"), error))?;
+        let zero = AtomicU64::default;
+        Ok(Self(Arc::new(Shared { pool, calls: zero(), tasks: zero(), busy_nanos: zero() })))
+    }
+
+    /// The number of threads.
+    pub fn threads(&self) -> usize {
+        self.0.pool.current_num_threads()
+    }
+
+    /// Runs `job` on one of the threads, so that the rayon calls inside it use this pool.
+    pub fn run<R: Send>(&self, job: impl FnOnce() -> R + Send) -> R {
+        let start = Instant::now();
+        let result = self.0.pool.install(job);
+        self.record(start, 1);
+        result
+    }
+
+    /// Calls `task` on every item, in no fixed order. A pool of one thread runs them on the
+    /// caller's. Cut the work by shape, never by [`ThreadPool::threads`], to keep its bits.
+    pub fn for_each<I: Send>(&self, items: impl IntoIterator<Item = I>, task: impl Fn(I) + Sync) {
+        let start = Instant::now();
+        let tasks = if self.threads() == 1 {
+            items.into_iter().map(task).count()
+        } else {
+            let items: Vec<I> = items.into_iter().collect();
+            let tasks = items.len();
+            if tasks == 1 {
+                items.into_iter().for_each(task);
+            } else {
+                self.0.pool.install(|| items.into_par_iter().for_each(&task));
+            }
+            tasks
+        };
+        self.record(start, tasks);
+    }
+
+    /// The counts so far.
+    pub fn stats(&self) -> ThreadPoolStats {
+        ThreadPoolStats {
+            calls: self.0.calls.load(Relaxed),
+            tasks: self.0.tasks.load(Relaxed),
+            busy: Duration::from_nanos(self.0.busy_nanos.load(Relaxed)),
+        }
+    }
+
+    fn record(&self, start: Instant, tasks: usize) {
+        self.0.calls.fetch_add(1, Relaxed);
+        self.0.tasks.fetch_add(tasks as u64, Relaxed);
+        self.0.busy_nanos.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+    }
+}
