@@ -1,0 +1,1 @@
+//! Atomic, checksummed, sharded checkpoints, and safetensors.

@@ -1,0 +1,10 @@
+//! `distkit bench`.
+
+use std::process::ExitCode;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {}
+
+pub(crate) fn main(_: Args) -> anyhow::Result<ExitCode> {
+    Err(crate::Usage("this build has no `bench` command".into()).into())
+}

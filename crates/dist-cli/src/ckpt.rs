@@ -1,0 +1,10 @@
+//! `distkit ckpt`.
+
+use std::process::ExitCode;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {}
+
+pub(crate) fn main(_: Args) -> anyhow::Result<ExitCode> {
+    Err(crate::Usage("this build has no `ckpt` command".into()).into())
+}

@@ -1,0 +1,52 @@
+//! The `distkit` command: arguments, progress and reports over the library crates.
+
+mod bench;
+mod ckpt;
+mod run;
+
+use std::fmt;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Distributed training with the same bits on any layout.
+#[derive(Parser)]
+#[command(name = "distkit", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a program on several ranks.
+    Run(run::Args),
+    /// Time and verify a collective.
+    Bench(bench::Args),
+    /// Inspect, verify or convert a checkpoint.
+    Ckpt(ckpt::Args),
+}
+
+/// A mistake in the arguments, which exits with 2 where any other failure exits with 1.
+#[derive(Debug)]
+struct Usage(String);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Run(args) => run::main(args),
+        Command::Bench(args) => bench::main(args),
+        Command::Ckpt(args) => ckpt::main(args),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    })
+}

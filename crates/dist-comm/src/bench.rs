@@ -1,0 +1,1 @@
+//! Timed, verified collectives for checking a cluster.

@@ -1,0 +1,1 @@
+//! The MPI back end.

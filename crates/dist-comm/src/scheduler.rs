@@ -1,0 +1,1 @@
+//! Queues operations by priority.

@@ -1,0 +1,1 @@
+//! Gradient compressors with validated wire forms, and error feedback.
