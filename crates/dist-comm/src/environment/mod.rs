@@ -1,1 +1,189 @@
-//! What a launcher tells a rank.
+//! What the launcher that started this process says about its place in the job.
+
+#![allow(dead_code, unused_imports, unreachable_pub)] // Until the group constructor uses it.
+
+mod launchers;
+mod meeting;
+pub(crate) mod report;
+mod slurm;
+#[cfg(test)]
+mod tests;
+mod variables;
+
+use std::ffi::OsString;
+use std::fmt;
+
+pub(crate) use meeting::{Meeting, fresh_token, reserve_port};
+pub use variables::VariableError;
+use variables::Variables;
+
+/// The most ranks that a job may have.
+pub(crate) const MAX_RANKS: usize = 1 << 20;
+
+/// The program that started this process as one rank of a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Launcher {
+    /// `distkit run`, or a program that uses the `launch` module.
+    Distkit,
+    /// PyTorch's `torchrun`.
+    Torchrun,
+    /// Anything else that sets `RANK` and `WORLD_SIZE`, such as a script.
+    Other,
+    /// The `mpirun` of Open MPI, MPICH or Intel MPI.
+    Mpirun,
+    /// Slurm's `srun`.
+    Srun,
+}
+
+/// This process's place in its job, as the launcher's environment variables give it.
+///
+/// Launchers nest (`srun` starts `torchrun`, which starts the ranks), so the first row whose
+/// variable is set decides, and the rank variables of the others are ignored:
+///
+/// | variable | launcher |
+/// |---|---|
+/// | `RANK` | `distkit run`, `torchrun`, a script |
+/// | `OMPI_COMM_WORLD_RANK` | Open MPI's `mpirun` |
+/// | `PMI_RANK`, unless `srun` itself set it | the `mpirun` of MPICH or Intel MPI |
+/// | `SLURM_PROCID`, except in a batch script's own process | `srun` |
+///
+/// With none of them the process is rank 0 of 1. A job has at most 1,048,576 ranks, and a variable
+/// at most 64 KiB.
+///
+/// ```ignore
+/// let environment = dist_comm::Environment::detect()?;
+/// if environment.launcher().is_none() {
+///     assert_eq!((environment.rank(), environment.size()), (0, 1));
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Environment {
+    launcher: Option<Launcher>,
+    rank: usize,
+    size: usize,
+    local_rank: Option<usize>,
+    local_size: Option<usize>,
+    node: Option<usize>,
+    restarts: usize,
+    generation: u64,
+    master: Master,
+    secret: Option<String>,
+    report_token: Option<String>,
+}
+
+/// Where the ranks find rank 0.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Master {
+    Address {
+        host: String,
+        port: u16,
+    },
+    /// On this host, at a port that rank 0 picks and posts under the job's name.
+    Posted {
+        job: String,
+    },
+    /// Nowhere, which matters only to a back end that needs our rendezvous.
+    Unknown(VariableError),
+}
+
+impl Environment {
+    /// Reads this process's environment. The error names the variable that is missing or wrong.
+    pub fn detect() -> Result<Self, VariableError> {
+        Self::from_lookup(&|name| std::env::var_os(name))
+    }
+
+    pub(crate) fn from_lookup(
+        lookup: &dyn Fn(&str) -> Option<OsString>,
+    ) -> Result<Self, VariableError> {
+        let variables = Variables::new(lookup);
+        let mut environment = launchers::read(&variables)?;
+        environment.secret = variables.text("DISTKIT_SECRET")?;
+        if let Some(generation) = variables.number("DISTKIT_GENERATION", 0..=usize::MAX)? {
+            environment.generation = generation as u64;
+        }
+        Ok(environment)
+    }
+
+    /// Rank `rank` of `size`, with nothing else known.
+    fn bare(launcher: Option<Launcher>, rank: usize, size: usize) -> Self {
+        let alone = size == 1;
+        Self {
+            launcher,
+            rank,
+            size,
+            local_rank: alone.then_some(0),
+            local_size: alone.then_some(1),
+            node: alone.then_some(0),
+            restarts: 0,
+            generation: 0,
+            master: Master::Posted { job: std::process::id().to_string() },
+            secret: None,
+            report_token: None,
+        }
+    }
+
+    /// The launcher that started this process, if any did.
+    pub fn launcher(&self) -> Option<Launcher> {
+        self.launcher
+    }
+
+    /// This process's rank in the job.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks in the job.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// This process's index among the ranks on its host, if the launcher says.
+    pub fn local_rank(&self) -> Option<usize> {
+        self.local_rank
+    }
+
+    /// The number of ranks on this host, if the launcher says.
+    pub fn local_size(&self) -> Option<usize> {
+        self.local_size
+    }
+
+    /// This host's index in the job, if the launcher says.
+    pub fn node(&self) -> Option<usize> {
+        self.node
+    }
+
+    /// How often the launcher has restarted the job.
+    pub fn restarts(&self) -> usize {
+        self.restarts
+    }
+
+    /// Equal on all ranks of one attempt, and different in the next.
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// Tells `distkit run`, if it started this process, that this rank is failing only because
+    /// `culprit` did.
+    pub(crate) fn blame(&self, culprit: usize) {
+        if let Some(token) = &self.report_token {
+            report::send(token, report::Blame { rank: self.rank, culprit });
+        }
+    }
+}
+
+// Written out to keep the secret out of logs.
+impl fmt::Debug for Environment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Environment")
+            .field("launcher", &self.launcher)
+            .field("rank", &self.rank)
+            .field("size", &self.size)
+            .field("local_rank", &self.local_rank)
+            .field("local_size", &self.local_size)
+            .field("node", &self.node)
+            .field("restarts", &self.restarts)
+            .finish_non_exhaustive()
+    }
+}
