@@ -6,11 +6,51 @@ use half::{bf16, f16};
 use super::vectorize;
 
 pub(crate) fn widen_f16(from: &[f16], to: &mut [f32]) {
+    assert_eq!(from.len(), to.len(), "widen: the slices differ in length");
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("f16c") {
+        // SAFETY: the processor has F16C, and so the AVX that it implies.
+        return unsafe { f16c::widen(from, to) };
+    }
     from.convert_to_f32_slice(to);
 }
 
 pub(crate) fn narrow_f16(from: &[f32], to: &mut [f16]) {
+    assert_eq!(from.len(), to.len(), "narrow: the slices differ in length");
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("f16c") {
+        // SAFETY: the processor has F16C, and so the AVX that it implies.
+        return unsafe { f16c::narrow(from, to) };
+    }
     to.convert_from_f32_slice(from);
+}
+
+/// `half` uses the same instructions, but through a call for every eight values.
+#[cfg(target_arch = "x86_64")]
+mod f16c {
+    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
+
+    use bytemuck::cast;
+    use half::f16;
+    use half::slice::HalfFloatSliceExt;
+
+    #[target_feature(enable = "f16c")]
+    pub(super) fn widen(from: &[f16], to: &mut [f32]) {
+        let ((from, from_tail), (to, to_tail)) = (from.as_chunks::<8>(), to.as_chunks_mut::<8>());
+        for (to, from) in to.iter_mut().zip(from) {
+            *to = cast(_mm256_cvtph_ps(cast(*from)));
+        }
+        from_tail.convert_to_f32_slice(to_tail);
+    }
+
+    #[target_feature(enable = "f16c")]
+    pub(super) fn narrow(from: &[f32], to: &mut [f16]) {
+        let ((from, from_tail), (to, to_tail)) = (from.as_chunks::<8>(), to.as_chunks_mut::<8>());
+        for (to, from) in to.iter_mut().zip(from) {
+            *to = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(*from)));
+        }
+        to_tail.convert_from_f32_slice(from_tail);
+    }
 }
 
 // `half` converts bf16 with branches, which do not vectorise; these use selects.
@@ -42,4 +82,35 @@ pub(crate) fn narrow_bf16(from: &[f32], to: &mut [bf16]) {
             }
         },
     );
+}
+
+#[cfg(test)]
+mod tests {
+    use half::{bf16, f16};
+
+    use crate::Float;
+
+    /// Every 16-bit pattern, and every rounding boundary between two of them, in body and tail.
+    fn matches_the_scalar_conversions<H: Float<Wide = f32>>() {
+        let bits = |values: &[H]| bytemuck::cast_slice::<H, u16>(values).to_vec();
+        let patterns: Vec<u16> = (0..=u16::MAX).chain(1..4).collect();
+        let narrow: &[H] = bytemuck::cast_slice(&patterns);
+        let mut wide = vec![0.0; narrow.len()];
+        H::widen(narrow, &mut wide);
+        assert!(narrow.iter().zip(&wide).all(|(h, w)| h.to_wide().to_bits() == w.to_bits()));
+        for offset in [0, 1, 0xfff, 0x1000, 0x1001, 0x7fff, 0x8000, 0x8001] {
+            let nudge = |value: &f32| f32::from_bits(value.to_bits().wrapping_add(offset));
+            let nudged: Vec<f32> = wide.iter().map(nudge).collect();
+            let expected: Vec<H> = nudged.iter().copied().map(H::from_wide).collect();
+            let mut actual = vec![H::default(); nudged.len()];
+            H::narrow(&nudged, &mut actual);
+            assert!(bits(&actual) == bits(&expected));
+        }
+    }
+
+    #[test]
+    fn slices_convert_as_single_values_do() {
+        matches_the_scalar_conversions::<f16>();
+        matches_the_scalar_conversions::<bf16>();
+    }
 }
