@@ -1,0 +1,122 @@
+use std::ops::Range;
+
+use dist_core::{Buffer, Error, Float, Real, Result, bf16, f16};
+
+use crate::Precision;
+
+/// Borrowed weights, in the type that they are held in.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Weights<'a, T = f32> {
+    /// In the type that the model computes in.
+    Full(&'a [T]),
+    /// In bf16.
+    BF16(&'a [bf16]),
+    /// In f16.
+    F16(&'a [f16]),
+}
+
+impl<T: Real> Weights<'_, T> {
+    /// The number of weights.
+    pub fn len(self) -> usize {
+        match self {
+            Self::Full(values) => values.len(),
+            Self::BF16(values) => values.len(),
+            Self::F16(values) => values.len(),
+        }
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(self) -> bool {
+        self.len() == 0
+    }
+
+    /// A part of them, such as one parameter.
+    ///
+    /// # Panics
+    /// If `range` is out of bounds, as indexing a slice does.
+    pub fn slice(self, range: Range<usize>) -> Self {
+        match self {
+            Self::Full(values) => Self::Full(&values[range]),
+            Self::BF16(values) => Self::BF16(&values[range]),
+            Self::F16(values) => Self::F16(&values[range]),
+        }
+    }
+
+    /// Writes their exact values to `wide`. This is how weights that were stored in 16 bits are
+    /// loaded into the master copy.
+    pub fn widen_into(self, wide: &mut [T]) -> Result<()> {
+        Error::expect_equal("room for the widened weights", self.len(), wide.len())?;
+        match self {
+            Self::Full(values) => wide.copy_from_slice(values),
+            Self::BF16(values) => {
+                Precision::BF16.check_model::<T>()?;
+                bf16::widen(values, bytemuck::cast_slice_mut(wide));
+            }
+            Self::F16(values) => {
+                Precision::F16.check_model::<T>()?;
+                f16::widen(values, bytemuck::cast_slice_mut(wide));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+enum Storage {
+    Master,
+    BF16(Buffer<bf16>),
+    F16(Buffer<f16>),
+}
+
+/// The 16-bit copy of a flat slice of master weights, which the forward and backward passes read.
+/// Under [`Precision::F32`] it holds nothing, and lends the master weights themselves.
+///
+/// Values flow only from the master to the copy, so the copy is never saved or loaded. Call
+/// [`WorkingCopy::refresh`] whenever the master changes: after each step, and after each load.
+#[derive(Debug)]
+pub struct WorkingCopy {
+    len: usize,
+    storage: Storage,
+}
+
+impl WorkingCopy {
+    /// A fresh copy of `master`, which must be f32 unless `precision` is [`Precision::F32`].
+    pub fn new<T: Real>(precision: Precision, master: &[T]) -> Result<Self> {
+        let len = master.len();
+        let storage = match precision {
+            Precision::F32 => Storage::Master,
+            Precision::BF16 => Storage::BF16(Buffer::zeros(len)?),
+            Precision::F16 => Storage::F16(Buffer::zeros(len)?),
+        };
+        let mut copy = Self { len, storage };
+        copy.refresh(master)?;
+        Ok(copy)
+    }
+
+    /// Rounds `master` into the copy.
+    pub fn refresh<T: Real>(&mut self, master: &[T]) -> Result<()> {
+        Error::expect_equal("number of master weights", self.len, master.len())?;
+        match &mut self.storage {
+            Storage::Master => {}
+            Storage::BF16(copy) => {
+                Precision::BF16.check_model::<T>()?;
+                bf16::narrow(bytemuck::cast_slice(master), copy);
+            }
+            Storage::F16(copy) => {
+                Precision::F16.check_model::<T>()?;
+                f16::narrow(bytemuck::cast_slice(master), copy);
+            }
+        }
+        Ok(())
+    }
+
+    /// The weights to compute with: the copy as last refreshed, or `master` if there is no copy.
+    pub fn weights<'a, T: Real>(&'a self, master: &'a [T]) -> Weights<'a, T> {
+        match &self.storage {
+            Storage::Master => Weights::Full(master),
+            Storage::BF16(copy) => Weights::BF16(copy),
+            Storage::F16(copy) => Weights::F16(copy),
+        }
+    }
+}
