@@ -1,3 +1,4 @@
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -12,7 +13,7 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ThreadPoolStats {
-    /// Calls of [`ThreadPool::run`] and [`ThreadPool::for_each`].
+    /// Calls that ran closures.
     pub calls: u64,
     /// Closures run by those calls.
     pub tasks: u64,
@@ -63,20 +64,28 @@ impl ThreadPool {
     /// Calls `task` on every item, in no fixed order. A pool of one thread runs them on the
     /// caller's. Cut the work by shape, never by [`ThreadPool::threads`], to keep its bits.
     pub fn for_each<I: Send>(&self, items: impl IntoIterator<Item = I>, task: impl Fn(I) + Sync) {
-        let start = Instant::now();
-        let tasks = if self.threads() == 1 {
-            items.into_iter().map(task).count()
+        let Ok(()) = self.try_for_each(items, |item| {
+            task(item);
+            Ok::<(), Infallible>(())
+        });
+    }
+
+    /// [`ThreadPool::for_each`] that gives up at an error.
+    pub fn try_for_each<I: Send, E: Send>(
+        &self,
+        items: impl IntoIterator<Item = I>,
+        task: impl Fn(I) -> Result<(), E> + Sync,
+    ) -> Result<(), E> {
+        let (start, mut tasks) = (Instant::now(), 0);
+        let mut items = items.into_iter().inspect(|_| tasks += 1);
+        let result = if self.threads() == 1 || items.size_hint().1.is_some_and(|most| most <= 1) {
+            items.try_for_each(task)
         } else {
-            let items: Vec<I> = items.into_iter().collect();
-            let tasks = items.len();
-            if tasks == 1 {
-                items.into_iter().for_each(task);
-            } else {
-                self.0.pool.install(|| items.into_par_iter().for_each(&task));
-            }
-            tasks
+            let items: Vec<I> = items.collect();
+            self.0.pool.install(|| items.into_par_iter().try_for_each(&task))
         };
         self.record(start, tasks);
+        result
     }
 
     /// The counts so far.
