@@ -1,0 +1,176 @@
+use dist_core::{Buffer, Context, Error, Init, Layer, ParameterSpec, Real, Result, Stash, Tensor};
+
+use super::window::{Sweep, Window};
+use crate::arguments::{check_gradient, check_slices, extents, matrix, matrix_mut, only};
+use crate::math::sum;
+use crate::matmul::{Start, product, threaded_product};
+
+/// Two-dimensional convolution of `[samples, channels, height, width]` with a square kernel.
+/// `NAME.weight` is `[outputs, inputs, kernel, kernel]`, as in PyTorch.
+#[derive(Clone, Debug)]
+pub struct Conv2d {
+    name: String,
+    inputs: usize,
+    outputs: usize,
+    window: Window,
+    bias: bool,
+}
+
+impl Conv2d {
+    /// A layer with a stride of 1, no padding, Xavier weights and a bias of zeros.
+    pub fn new(name: impl Into<String>, inputs: usize, outputs: usize, kernel: usize) -> Self {
+        let window = Window { size: kernel, stride: 1, padding: 0 };
+        Self { name: name.into(), inputs, outputs, window, bias: true }
+    }
+
+    /// The same with another stride.
+    pub fn with_stride(self, stride: usize) -> Self {
+        Self { window: Window { stride, ..self.window }, ..self }
+    }
+
+    /// The same with this many zeros on every side of the image.
+    pub fn with_padding(self, padding: usize) -> Self {
+        Self { window: Window { padding, ..self.window }, ..self }
+    }
+
+    /// The same with no bias.
+    pub fn without_bias(self) -> Self {
+        Self { bias: false, ..self }
+    }
+
+    fn taps(&self) -> usize {
+        self.window.size.saturating_pow(2)
+    }
+
+    fn patch_len(&self) -> usize {
+        self.inputs.saturating_mul(self.taps())
+    }
+
+    /// Checks a call, and returns its geometry and the shape of its output.
+    fn plan<T>(&self, slices: &[impl AsRef<[T]>], input: &Tensor) -> Result<(Sweep, [usize; 4])> {
+        if self.outputs == 0 {
+            return Err(Error::invalid(&self.name, "no output channels"));
+        }
+        let lengths = [self.outputs.saturating_mul(self.patch_len()), self.outputs];
+        check_slices(&self.name, slices, &lengths[..1 + usize::from(self.bias)])?;
+        let [samples, channels, height, width] =
+            extents(&self.name, input, ["samples", "channels", "height", "width"])?;
+        Error::expect_equal(format_args!("{}: channels", self.name), self.inputs, channels)?;
+        let sweep = self.window.over(&self.name, [height, width])?;
+        Ok((sweep, [samples, self.outputs, sweep.output[0], sweep.output[1]]))
+    }
+
+    fn patches<T: Real>(&self, context: &Context<'_>, sweep: &Sweep) -> Result<Buffer<T>> {
+        context.buffers.take(self.patch_len().saturating_mul(sweep.output_area()))
+    }
+}
+
+impl<T: Real> Layer<T> for Conv2d {
+    fn parameters(&self) -> Vec<ParameterSpec> {
+        let Self { name, inputs, outputs, window, .. } = self;
+        let fan_out = outputs.saturating_mul(self.taps());
+        let init = Init::Xavier { fan_in: self.patch_len(), fan_out };
+        let shape = [*outputs, *inputs, window.size, window.size];
+        let weight = ParameterSpec::new(format!("{name}.weight"), &shape, init);
+        let bias = ParameterSpec::new(format!("{name}.bias"), &[*outputs], Init::Constant(0.0));
+        std::iter::once(weight).chain(self.bias.then_some(bias)).collect()
+    }
+
+    fn forward(
+        &self,
+        context: &Context<'_>,
+        weights: &[&[T]],
+        inputs: Vec<Tensor>,
+        stash: &mut Stash,
+    ) -> Result<Vec<Tensor>> {
+        let input = only(&self.name, inputs)?;
+        let (sweep, shape) = self.plan(weights, &input)?;
+        let mut output = Tensor::scratch::<T>(context.buffers, &shape)?;
+        let (weight, area) = (matrix(weights[0], self.patch_len()), sweep.output_area());
+        let images = input.as_slice::<T>()?.chunks_exact(self.inputs * sweep.input_area());
+        let tasks = images.zip(output.as_slice_mut::<T>()?.chunks_exact_mut(self.outputs * area));
+        context.threads.try_for_each(tasks, |(image, output)| {
+            let mut patches = self.patches(context, &sweep)?;
+            sweep.unfold(image, &mut patches);
+            let start = weights.get(1).map_or(Start::Zero, |bias| {
+                output
+                    .chunks_exact_mut(area)
+                    .zip(*bias)
+                    .for_each(|(plane, bias)| plane.fill(*bias));
+                Start::Keep
+            });
+            product(weight, matrix(&patches, area), matrix_mut(output, area), start);
+            Ok(())
+        })?;
+        stash.push(input);
+        Ok(vec![output])
+    }
+
+    fn backward_input(
+        &self,
+        context: &Context<'_>,
+        weights: &[&[T]],
+        output_gradients: Vec<Tensor>,
+        stash: &mut Stash,
+    ) -> Result<Vec<Tensor>> {
+        let (gradient, input) = (only(&self.name, output_gradients)?, stash.pop()?);
+        let (sweep, shape) = self.plan(weights, &input)?;
+        check_gradient(&self.name, &gradient, &shape)?;
+        let mut input_gradients = Vec::new();
+        if context.needs_input_gradients {
+            let mut result = Tensor::scratch::<T>(context.buffers, input.shape())?;
+            let (weight, area) = (matrix(weights[0], self.patch_len()), sweep.output_area());
+            let images =
+                result.as_slice_mut::<T>()?.chunks_exact_mut(self.inputs * sweep.input_area());
+            let tasks = images.zip(gradient.as_slice::<T>()?.chunks_exact(self.outputs * area));
+            context.threads.try_for_each(tasks, |(image, gradient)| {
+                let mut patches = self.patches(context, &sweep)?;
+                product(
+                    weight.t(),
+                    matrix(gradient, area),
+                    matrix_mut(&mut patches, area),
+                    Start::Zero,
+                );
+                sweep.fold(&patches, image);
+                Ok(())
+            })?;
+            input_gradients.push(result);
+        }
+        stash.push(input);
+        stash.push_exact(gradient);
+        Ok(input_gradients)
+    }
+
+    fn backward_weights(
+        &self,
+        context: &Context<'_>,
+        mut stash: Stash,
+        gradients: &mut [&mut [T]],
+    ) -> Result<()> {
+        let (gradient, input) = (stash.pop()?, stash.pop()?);
+        let (sweep, _) = self.plan(gradients, &input)?;
+        let (mut patches, area) = (self.patches(context, &sweep)?, sweep.output_area());
+        gradients.iter_mut().for_each(|gradient| gradient.fill(T::zero()));
+        let images = input.as_slice::<T>()?.chunks_exact(self.inputs * sweep.input_area());
+        for (image, gradient) in
+            images.zip(gradient.as_slice::<T>()?.chunks_exact(self.outputs * area))
+        {
+            sweep.unfold(image, &mut patches);
+            let (seen, result) =
+                (matrix(&patches, area), matrix_mut(gradients[0], self.patch_len()));
+            threaded_product(
+                context.threads,
+                matrix(gradient, area),
+                seen.t(),
+                result,
+                Start::Keep,
+            );
+            if let Some(bias) = gradients.get_mut(1) {
+                bias.iter_mut()
+                    .zip(gradient.chunks_exact(area))
+                    .for_each(|(bias, plane)| *bias += sum(plane));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+use dist_core::{Context, Error, Init, Layer, ParameterSpec, Real, Result, Stash, Tensor, kernels};
+
+use crate::arguments::{check_gradient, check_slices, extents, only};
+
+/// Looks up `u32` tokens of shape `[samples, length]` in `NAME.weight`, which is
+/// `[vocabulary, width]`, and optionally adds a learned vector per position.
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    name: String,
+    vocabulary: usize,
+    width: usize,
+    init: Init,
+    positions: Option<(String, usize)>,
+}
+
+impl Embedding {
+    /// A table drawn with `init`.
+    pub fn new(name: impl Into<String>, vocabulary: usize, width: usize, init: Init) -> Self {
+        Self { name: name.into(), vocabulary, width, init, positions: None }
+    }
+
+    /// The same with a second table, `name.weight`, for sequences of up to `context` tokens.
+    pub fn with_positions(self, name: impl Into<String>, context: usize) -> Self {
+        Self { positions: Some((name.into(), context)), ..self }
+    }
+
+    fn tables(&self) -> impl Iterator<Item = (&String, usize)> {
+        let positions = self.positions.iter().map(|(name, context)| (name, *context));
+        std::iter::once((&self.name, self.vocabulary)).chain(positions)
+    }
+
+    fn check<T>(&self, slices: &[impl AsRef<[T]>]) -> Result<()> {
+        if self.width == 0 {
+            return Err(Error::invalid(&self.name, "a width of 0"));
+        }
+        let lengths = self.tables().map(|(_, rows)| rows.saturating_mul(self.width));
+        check_slices(&self.name, slices, &lengths.collect::<Vec<_>>())
+    }
+
+    fn row(&self, index: usize) -> std::ops::Range<usize> {
+        index * self.width..(index + 1) * self.width
+    }
+}
+
+impl<T: Real> Layer<T> for Embedding {
+    fn parameters(&self) -> Vec<ParameterSpec> {
+        let spec = |(name, rows)| {
+            ParameterSpec::new(format!("{name}.weight"), &[rows, self.width], self.init)
+        };
+        self.tables().map(spec).collect()
+    }
+
+    fn forward(
+        &self,
+        context: &Context<'_>,
+        weights: &[&[T]],
+        inputs: Vec<Tensor>,
+        stash: &mut Stash,
+    ) -> Result<Vec<Tensor>> {
+        self.check(weights)?;
+        let input = only(&self.name, inputs)?;
+        let [samples, length] = extents(&self.name, &input, ["samples", "length"])?;
+        if let Some((name, context)) = self.positions.as_ref().filter(|(_, most)| length > *most) {
+            let what = format_args!("{name}: sequence length");
+            return Err(Error::mismatch(what, format_args!("at most {context}"), length));
+        }
+        let mut output = Tensor::scratch::<T>(context.buffers, &[samples, length, self.width])?;
+        let rows = output.as_slice_mut::<T>()?.chunks_exact_mut(self.width);
+        for (index, (row, &token)) in rows.zip(input.as_slice::<u32>()?).enumerate() {
+            if token as usize >= self.vocabulary {
+                let what = format_args!("{}: token", self.name);
+                return Err(Error::mismatch(what, format!("less than {}", self.vocabulary), token));
+            }
+            row.copy_from_slice(&weights[0][self.row(token as usize)]);
+            if let Some(positions) = weights.get(1) {
+                kernels::add(row, &positions[self.row(index % length)]);
+            }
+        }
+        stash.push_exact(input);
+        Ok(vec![output])
+    }
+
+    fn backward_input(
+        &self,
+        _: &Context<'_>,
+        _: &[&[T]],
+        output_gradients: Vec<Tensor>,
+        stash: &mut Stash,
+    ) -> Result<Vec<Tensor>> {
+        let (gradient, tokens) = (only(&self.name, output_gradients)?, stash.pop()?);
+        check_gradient(&self.name, &gradient, &[tokens.shape(), &[self.width]].concat())?;
+        stash.push_exact(tokens);
+        stash.push_exact(gradient);
+        Ok(Vec::new())
+    }
+
+    fn backward_weights(
+        &self,
+        _: &Context<'_>,
+        mut stash: Stash,
+        gradients: &mut [&mut [T]],
+    ) -> Result<()> {
+        self.check(gradients)?;
+        let (gradient, tokens) = (stash.pop()?, stash.pop()?);
+        let [_, length] = extents(&self.name, &tokens, ["samples", "length"])?;
+        gradients.iter_mut().for_each(|gradient| gradient.fill(T::zero()));
+        let rows = gradient.as_slice::<T>()?.chunks_exact(self.width);
+        for (index, (row, &token)) in rows.zip(tokens.as_slice::<u32>()?).enumerate() {
+            kernels::add(&mut gradients[0][self.row(token as usize)], row);
+            if let Some(positions) = gradients.get_mut(1) {
+                kernels::add(&mut positions[self.row(index % length)], row);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,22 @@
+mod activation;
+mod attention;
+mod containers;
+mod conv;
+mod dropout;
+mod embedding;
+mod flatten;
+mod linear;
+mod norm;
+mod pool;
+mod window;
+
+pub use activation::{Gelu, Relu};
+pub use attention::CausalAttention;
+pub use containers::{Residual, Sequential};
+pub use conv::Conv2d;
+pub use dropout::Dropout;
+pub use embedding::Embedding;
+pub use flatten::Flatten;
+pub use linear::Linear;
+pub use norm::LayerNorm;
+pub use pool::Pool2d;

@@ -1,0 +1,109 @@
+use dist_core::kernels::vectorize;
+use dist_core::{Context, Error, Loss, LossSum, Real, Result, Tensor};
+
+use crate::arguments::only;
+use crate::math::{exp, maximum, sum};
+
+fn only_target<'a>(loss: &str, targets: &'a [Tensor]) -> Result<&'a Tensor> {
+    Error::expect_equal(format_args!("{loss}: number of targets"), 1, targets.len())?;
+    Ok(&targets[0])
+}
+
+/// Softmax cross-entropy of logits `[.., classes]` against `u32` labels `[..]`. Each label weighs 1.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CrossEntropy;
+
+impl CrossEntropy {
+    /// The label of padding, which adds nothing to the loss, its weight or the gradient.
+    pub const IGNORE: u32 = u32::MAX;
+}
+
+impl<T: Real> Loss<T> for CrossEntropy {
+    fn evaluate(
+        &self,
+        context: &Context<'_>,
+        outputs: Vec<Tensor>,
+        targets: &[Tensor],
+        seed: T,
+    ) -> Result<(LossSum, Vec<Tensor>)> {
+        const NAME: &str = "CrossEntropy";
+        let (mut logits, labels) = (only(NAME, outputs)?, only_target(NAME, targets)?);
+        let Some((&classes @ 1.., leading)) = logits.shape().split_last() else {
+            let actual = format!("{:?}", logits.shape());
+            return Err(Error::mismatch("CrossEntropy: shape", "[.., classes]", actual));
+        };
+        Error::expect_equal("CrossEntropy: shape of the labels", leading, labels.shape())?;
+        let labels = labels.as_slice::<u32>()?;
+        let counted = || labels.iter().filter(|&&label| label != Self::IGNORE);
+        if let Some(label) = counted().find(|&&label| label as usize >= classes) {
+            return Err(Error::mismatch(
+                "CrossEntropy: label",
+                format!("less than {classes}"),
+                label,
+            ));
+        }
+        let mut losses = context.buffers.zeros::<f64>(labels.len())?;
+        let rows = logits.as_slice_mut::<T>()?.chunks_exact_mut(classes).zip(labels);
+        context.threads.for_each(
+            rows.zip(losses.iter_mut()),
+            |((row, &label), loss)| match label {
+                Self::IGNORE => row.fill(T::zero()),
+                _ => {
+                    *loss = vectorize(
+                        #[inline(always)]
+                        || logits_to_gradient(row, label as usize, seed),
+                    );
+                }
+            },
+        );
+        Ok((LossSum { sum: losses.iter().sum(), weight: counted().count() as f64 }, vec![logits]))
+    }
+}
+
+/// Returns the row's loss.
+#[inline(always)]
+fn logits_to_gradient<T: Real>(row: &mut [T], label: usize, seed: T) -> f64 {
+    let largest = maximum(row);
+    let margin = largest - row[label];
+    for logit in &mut *row {
+        *logit = exp(*logit - largest);
+    }
+    let total = sum(row);
+    let factor = seed / total;
+    for value in &mut *row {
+        *value *= factor;
+    }
+    row[label] -= seed;
+    total.as_f64().ln() + margin.as_f64()
+}
+
+/// The squared difference from a target of the same shape. Each element weighs 1.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MeanSquaredError;
+
+impl<T: Real> Loss<T> for MeanSquaredError {
+    fn evaluate(
+        &self,
+        _: &Context<'_>,
+        outputs: Vec<Tensor>,
+        targets: &[Tensor],
+        seed: T,
+    ) -> Result<(LossSum, Vec<Tensor>)> {
+        const NAME: &str = "MeanSquaredError";
+        let (mut output, target) = (only(NAME, outputs)?, only_target(NAME, targets)?);
+        Error::expect_equal(
+            "MeanSquaredError: shape of the target",
+            output.shape(),
+            target.shape(),
+        )?;
+        let errors = output.as_slice_mut::<T>()?;
+        errors
+            .iter_mut()
+            .zip(target.as_slice::<T>()?)
+            .for_each(|(error, target)| *error -= *target);
+        let loss =
+            LossSum { sum: dist_core::kernels::sum_squares(errors), weight: errors.len() as f64 };
+        dist_core::kernels::scale(errors, seed + seed);
+        Ok((loss, vec![output]))
+    }
+}

@@ -1,0 +1,90 @@
+//! The matrix product.
+//!
+//! Each element of the result is one chain of fused multiply-adds, in order along the inner axis.
+//! Tiles, threads and vector widths only choose which chains advance together, so none of them
+//! can change a bit.
+
+mod blocked;
+mod pack;
+mod tile;
+
+use dist_core::{DType, Error, Real, Result, ThreadPool};
+use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis};
+
+/// Multiply-adds below which waking another thread costs more than it saves.
+const MIN_WORK_PER_THREAD: usize = 1 << 20;
+
+/// What each chain of multiply-adds starts from.
+#[derive(Clone, Copy)]
+pub(crate) enum Start<'a, T> {
+    Zero,
+    /// One value per column.
+    Bias(&'a [T]),
+    /// What the result already holds.
+    Keep,
+}
+
+/// Overwrites `c` with `a` × `b`. The views may have any strides.
+///
+/// ```
+/// use dist_core::ndarray::{Array2, array};
+///
+/// let (a, mut c) = (array![[1.0f32, 2.0], [3.0, 4.0]], Array2::zeros((2, 2)));
+/// dist_nn::matmul(&dist_core::ThreadPool::new(2)?, a.view(), a.t(), c.view_mut())?;
+/// assert_eq!(c, array![[5.0, 11.0], [11.0, 25.0]]);
+/// # Ok::<(), dist_core::Error>(())
+/// ```
+pub fn matmul<T: Real>(
+    threads: &ThreadPool,
+    a: ArrayView2<'_, T>,
+    b: ArrayView2<'_, T>,
+    mut c: ArrayViewMut2<'_, T>,
+) -> Result<()> {
+    Error::expect_equal("matmul: rows of b, against the columns of a", a.ncols(), b.nrows())?;
+    Error::expect_equal("matmul: shape of c", (a.nrows(), b.ncols()), c.dim())?;
+    if has_contiguous_rows(&c) {
+        threaded_product(threads, a, b, c, Start::Zero);
+    } else if c.strides()[0] == 1 {
+        threaded_product(threads, b.t(), a.t(), c.reversed_axes(), Start::Zero);
+    } else {
+        let mut contiguous = Array2::zeros(c.dim());
+        threaded_product(threads, a, b, contiguous.view_mut(), Start::Zero);
+        c.assign(&contiguous);
+    }
+    Ok(())
+}
+
+fn has_contiguous_rows<T>(c: &ArrayViewMut2<'_, T>) -> bool {
+    c.strides()[1] == 1 || c.ncols() == 1 || c.is_empty()
+}
+
+/// [`product`], with the rows of `c` shared among the threads.
+pub(crate) fn threaded_product<T: Real>(
+    threads: &ThreadPool,
+    a: ArrayView2<'_, T>,
+    b: ArrayView2<'_, T>,
+    mut c: ArrayViewMut2<'_, T>,
+    start: Start<'_, T>,
+) {
+    let tasks = (c.len().saturating_mul(a.ncols()) / MIN_WORK_PER_THREAD).min(threads.threads());
+    if tasks <= 1 {
+        return product(a, b, c, start);
+    }
+    let rows = c.nrows().div_ceil(tasks);
+    let blocks = a.axis_chunks_iter(Axis(0), rows).zip(c.axis_chunks_iter_mut(Axis(0), rows));
+    threads.for_each(blocks, |(a, c)| product(a, b, c, start));
+}
+
+/// `c = start + a × b` on this thread. The shapes must agree, and the rows of `c` be contiguous.
+pub(crate) fn product<T: Real>(
+    a: ArrayView2<'_, T>,
+    b: ArrayView2<'_, T>,
+    c: ArrayViewMut2<'_, T>,
+    start: Start<'_, T>,
+) {
+    // The kernels are large: going through two plain functions compiles them in this crate only.
+    match T::DTYPE {
+        DType::F32 => blocked::run_f32(blocked::Product::new(a, b, c, start)),
+        _ => blocked::run_f64(blocked::Product::new(a, b, c, start)),
+    }
+}

@@ -1,0 +1,128 @@
+//! The innermost loop: a few rows of the result, a few vectors wide, held in registers.
+
+use dist_core::Real;
+use pulp::Simd;
+
+/// A matrix as a pointer and strides in elements. Its extents are the holder's business.
+#[derive(Clone, Copy)]
+pub(super) struct Strided<T> {
+    pub(super) first: *mut T,
+    pub(super) row: isize,
+    pub(super) column: isize,
+}
+
+impl<T> Strided<T> {
+    #[inline(always)]
+    pub(super) fn row_major(first: *mut T, columns: usize) -> Self {
+        Self { first, row: columns as isize, column: 1 }
+    }
+
+    #[inline(always)]
+    pub(super) fn at(&self, row: usize, column: usize) -> *mut T {
+        let offset = (row as isize).wrapping_mul(self.row);
+        self.first.wrapping_offset(offset.wrapping_add((column as isize).wrapping_mul(self.column)))
+    }
+
+    /// The part whose first element is at (`row`, `column`).
+    #[inline(always)]
+    pub(super) fn from(&self, row: usize, column: usize) -> Self {
+        Self { first: self.at(row, column), ..*self }
+    }
+}
+
+/// One name for pulp's `f32` and `f64` operations.
+pub(super) trait Vectors: Real {
+    type Vector<S: Simd>: Copy;
+
+    fn splat<S: Simd>(simd: S, value: Self) -> Self::Vector<S>;
+    fn fused<S: Simd>(
+        simd: S,
+        a: Self::Vector<S>,
+        b: Self::Vector<S>,
+        sum: Self::Vector<S>,
+    ) -> Self::Vector<S>;
+
+    #[inline(always)]
+    fn lanes<S: Simd>() -> usize {
+        size_of::<Self::Vector<S>>() / size_of::<Self>()
+    }
+}
+
+macro_rules! vectors {
+    ($real:ident, $vector:ident, $splat:ident, $fused:ident) => {
+        impl Vectors for $real {
+            type Vector<S: Simd> = S::$vector;
+
+            #[inline(always)]
+            fn splat<S: Simd>(simd: S, value: Self) -> S::$vector {
+                simd.$splat(value)
+            }
+
+            #[inline(always)]
+            fn fused<S: Simd>(
+                simd: S,
+                a: S::$vector,
+                b: S::$vector,
+                sum: S::$vector,
+            ) -> S::$vector {
+                simd.$fused(a, b, sum)
+            }
+        }
+    };
+}
+
+vectors!(f32, f32s, splat_f32s, mul_add_f32s);
+vectors!(f64, f64s, splat_f64s, mul_add_f64s);
+
+#[derive(Clone, Copy)]
+pub(super) struct Operands<T> {
+    pub(super) depth: usize,
+    pub(super) a: Strided<T>,
+    pub(super) b: Strided<T>,
+    pub(super) start: Option<Strided<T>>,
+    pub(super) c: Strided<T>,
+}
+
+/// `c = start + a × b`, for `ROWS` rows and `VECTORS` vectors of columns.
+///
+/// # Safety
+/// The operands must be valid for those extents and `depth`, and all but `a` have contiguous rows.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    Operands { depth, a, b, start, c }: Operands<T>,
+) {
+    let vector = |matrix: Strided<T>, row: usize, index: usize| {
+        matrix.at(row, 0).cast::<T::Vector<S>>().wrapping_add(index)
+    };
+    let zero = T::splat(simd, T::zero());
+    let mut sums = [[zero; VECTORS]; ROWS];
+    // SAFETY: every access is inside the extents that the caller vouches for.
+    unsafe {
+        if let Some(start) = start {
+            for row in 0..ROWS {
+                for index in 0..VECTORS {
+                    sums[row][index] = vector(start, row, index).read_unaligned();
+                }
+            }
+        }
+        for step in 0..depth {
+            let mut across = [zero; VECTORS];
+            for index in 0..VECTORS {
+                across[index] = vector(b, step, index).read_unaligned();
+            }
+            for row in 0..ROWS {
+                let down = T::splat(simd, a.at(row, step).read());
+                for index in 0..VECTORS {
+                    sums[row][index] = T::fused(simd, down, across[index], sums[row][index]);
+                }
+            }
+        }
+        for row in 0..ROWS {
+            for index in 0..VECTORS {
+                vector(c, row, index).write_unaligned(sums[row][index]);
+            }
+        }
+    }
+}

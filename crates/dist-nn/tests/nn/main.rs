@@ -1,0 +1,6 @@
+//! dist-nn against plain references and finite differences.
+
+mod gradients;
+mod harness;
+mod references;
+mod refusals;
