@@ -1,1 +1,169 @@
-//! Starts and supervises ranks.
+//! Starts a program on several ranks, restarts it when a rank fails, and leaves no process behind.
+//!
+//! ```
+//! use dist_comm::launch::Job;
+//!
+//! let job = Job::new("sh", 3).args(["-c", "test $RANK != 1 || exit 7"]);
+//! let error = job.run().unwrap_err();
+//! assert_eq!(error.to_string(), "rank 1 exited with code 7");
+//! assert_eq!(error.exit_code(), 7);
+//! ```
+//!
+//! A program can start its own ranks: if `Environment::detect` finds no launcher, it runs
+//! [`Job::this_program`] and exits with the result.
+//!
+//! The ranks get torchrun's variables (`RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `MASTER_ADDR` and the
+//! rest), and for each attempt a new port, secret and generation. Rank 0 gets the standard input.
+#![allow(dead_code)] // Until the links between hosts use the rest.
+
+mod agent;
+mod blames;
+mod cause;
+mod coordinator;
+mod error;
+mod events;
+mod family;
+mod leader;
+mod output;
+mod protocol;
+mod workers;
+
+use std::ffi::OsString;
+use std::fmt;
+use std::time::Duration;
+
+pub use error::LaunchError;
+use events::SignalWatch;
+
+/// More than this on one host is a typing mistake, and would exhaust it.
+const MAX_LOCAL_RANKS: usize = 4096;
+
+/// Where the ranks' standard output and error go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Output {
+    /// To the launcher's, a whole line at a time, each after `[rank N] `.
+    #[default]
+    Prefixed,
+    /// The ranks share the launcher's own, terminal included.
+    Inherited,
+}
+
+struct Hosts {
+    secret: Option<String>,
+}
+
+/// A program to run on several ranks.
+#[must_use]
+pub struct Job {
+    program: OsString,
+    args: Vec<OsString>,
+    variables: Vec<(OsString, OsString)>,
+    ranks: usize,
+    output: Output,
+    grace: Duration,
+    heartbeat_limit: Duration,
+    max_restarts: usize,
+    hosts: Option<Hosts>,
+}
+
+impl Job {
+    /// `program`, on `ranks` ranks of this host.
+    pub fn new(program: impl Into<OsString>, ranks: usize) -> Self {
+        Self {
+            program: program.into(),
+            args: Vec::new(),
+            variables: Vec::new(),
+            ranks,
+            output: Output::default(),
+            grace: Duration::from_secs(10),
+            heartbeat_limit: Duration::from_secs(30),
+            max_restarts: 0,
+            hosts: None,
+        }
+    }
+
+    /// The running program with its own arguments, on `ranks` ranks of this host.
+    pub fn this_program(ranks: usize) -> Result<Self, LaunchError> {
+        let program = std::env::current_exe()
+            .map_err(|error| LaunchError::cannot("find the running program", error))?;
+        Ok(Self::new(program, ranks).args(std::env::args_os().skip(1)))
+    }
+
+    /// Adds arguments for the program.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sets an environment variable for every rank.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
+    /// Where the ranks' output goes; by default it is [`Output::Prefixed`].
+    pub fn output(mut self, output: Output) -> Self {
+        self.output = output;
+        self
+    }
+
+    /// How long the ranks have to save and exit after a signal, before SIGKILL; 10 s by default.
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.grace = grace;
+        self
+    }
+
+    /// How often to start all ranks again after one dies or hangs; never by default.
+    pub fn max_restarts(mut self, restarts: usize) -> Self {
+        self.max_restarts = restarts;
+        self
+    }
+
+    /// How long a rank may stay stopped, or another host silent; 30 s by default.
+    pub fn heartbeat_limit(mut self, limit: Duration) -> Self {
+        self.heartbeat_limit = limit;
+        self
+    }
+
+    /// Runs the job until it ends and every process that it started is gone. Restarts and the like
+    /// are noted on standard error.
+    ///
+    /// | signal to the launcher | what happens |
+    /// |---|---|
+    /// | SIGTERM, SIGINT, SIGHUP, SIGQUIT | every process gets it once, then has the [grace period](Self::grace); no restart. It is `Ok` if all ranks exit with 0 |
+    /// | a second Ctrl-C | SIGKILL at once |
+    /// | SIGUSR1, SIGUSR2 | passed on |
+    /// | Ctrl-Z | the ranks stop and continue with the launcher |
+    /// | SIGKILL | every process is killed |
+    ///
+    /// These signals stay caught afterwards, so a program should exit soon after this returns.
+    pub fn run(&self) -> Result<(), LaunchError> {
+        self.validate().map_err(LaunchError::Invalid)?;
+        let (sender, events) = crossbeam_channel::unbounded();
+        let _signals = SignalWatch::start(sender.clone())
+            .map_err(|error| LaunchError::cannot("watch for signals", error))?;
+        leader::run(self, sender, &events)
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        if !(1..=MAX_LOCAL_RANKS).contains(&self.ranks) {
+            return Err(format!("a host runs 1 to {MAX_LOCAL_RANKS} ranks, not {}", self.ranks));
+        }
+        if self.heartbeat_limit.is_zero() {
+            return Err("the heartbeat limit must be above zero".into());
+        }
+        Ok(())
+    }
+}
+
+// Written out because the variables may hold secrets.
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job")
+            .field("program", &self.program)
+            .field("args", &self.args)
+            .field("ranks", &self.ranks)
+            .finish_non_exhaustive()
+    }
+}

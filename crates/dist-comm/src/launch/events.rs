@@ -1,0 +1,49 @@
+//! Everything that wakes a launcher arrives on one channel.
+
+use std::io;
+use std::thread;
+
+use crossbeam_channel::Sender;
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+use rustix::process::Pid;
+use signal_hook::iterator::{Handle, Signals};
+
+use super::protocol::End;
+
+pub(super) enum Event {
+    Signal(i32),
+    Exited(Pid, End),
+}
+
+/// Turns signals into events until it is dropped.
+pub(super) struct SignalWatch(Handle);
+
+impl SignalWatch {
+    pub(super) fn start(events: Sender<Event>) -> io::Result<Self> {
+        // Under `nohup`, a closed terminal must not end the job.
+        let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+        let watched = [SIGINT, SIGTERM, SIGQUIT, SIGTSTP, SIGUSR1, SIGUSR2];
+        let mut signals = Signals::new(watched.into_iter().chain(hang_up))?;
+        let handle = signals.handle();
+        thread::Builder::new().spawn(move || {
+            let _ =
+                signals.forever().try_for_each(|signal| events.send(Event::Signal(signal)).ok());
+        })?;
+        Ok(Self(handle))
+    }
+}
+
+impl Drop for SignalWatch {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with a null new action the call only fills it.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
+    }
+}

@@ -1,0 +1,230 @@
+//! This host's ranks during one attempt: starts them, watches them, and clears them away.
+
+use std::io::{self, PipeReader, PipeWriter};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Sender;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
+
+use super::blames::Blames;
+use super::events::Event;
+use super::family::{self, Family};
+use super::output::{notice, pump};
+use super::protocol::{End, Message};
+use super::{Job, LaunchError, Output};
+use crate::environment::{fresh_token, report};
+
+/// After a failure, how long the other ranks have to notice it and say so themselves.
+const SETTLE: Duration = Duration::from_secs(2);
+/// After a failure there is nothing to save, so the grace period is at most this.
+const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(3);
+/// A process that is stuck in the kernel outlives SIGKILL.
+const KILL_LIMIT: Duration = Duration::from_secs(30);
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+
+pub(super) struct Workers<'a> {
+    job: &'a Job,
+    workers: Vec<Worker>,
+    family: Family,
+    blames: Blames,
+    token: String,
+    pumps: Vec<JoinHandle<()>>,
+    /// Dropping the writer tells the pumps that no more output will come.
+    ended: (Arc<PipeReader>, PipeWriter),
+    phase: Phase,
+    last_stop_check: Instant,
+}
+
+struct Worker {
+    rank: usize,
+    pid: Pid,
+    is_running: bool,
+    stopped_since: Option<Instant>,
+    /// What to report if it ends by our signal.
+    ended_by_us: Option<End>,
+}
+
+/// The phases only go forwards. Each but the first holds the time at which it began.
+#[derive(Clone, Copy)]
+enum Phase {
+    Running,
+    Settling(Instant),
+    Signalled { at: Instant, grace: Duration },
+    Killed(Instant),
+}
+
+impl<'a> Workers<'a> {
+    pub(super) fn new(job: &'a Job) -> io::Result<Self> {
+        let token = fresh_token()?;
+        let (reader, writer) = io::pipe()?;
+        Ok(Self {
+            job,
+            workers: Vec::new(),
+            family: Family::new(format!("{}={token}", report::TOKEN_VARIABLE)),
+            blames: Blames::listen(&token, job.ranks)?,
+            token,
+            pumps: Vec::new(),
+            ended: (Arc::new(reader), writer),
+            phase: Phase::Running,
+            last_stop_check: Instant::now(),
+        })
+    }
+
+    pub(super) fn spawn(
+        &mut self,
+        rank: usize,
+        mut command: Command,
+        events: &Sender<Event>,
+    ) -> io::Result<()> {
+        command.env(report::TOKEN_VARIABLE, &self.token);
+        if rank != 0 {
+            command.stdin(Stdio::null());
+        }
+        if self.job.output == Output::Prefixed {
+            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        }
+        let child = self.family.spawn(command)?;
+        let pid = Pid::from_child(child);
+        if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
+            let shared = || (format!("[rank {rank}] "), Arc::clone(&self.ended.0));
+            let ((prefix, ended), (same_prefix, same_ended)) = (shared(), shared());
+            let stdout = move || pump(stdout, io::stdout(), &prefix, ended);
+            let stderr = move || pump(stderr, io::stderr(), &same_prefix, same_ended);
+            self.pumps.push(thread::Builder::new().spawn(stdout)?);
+            self.pumps.push(thread::Builder::new().spawn(stderr)?);
+        }
+        let events = events.clone();
+        thread::Builder::new().spawn(move || {
+            let _ = events.send(Event::Exited(pid, wait_without_reaping(pid)));
+        })?;
+        let worker = Worker { rank, pid, is_running: true, stopped_since: None, ended_by_us: None };
+        self.workers.push(worker);
+        Ok(())
+    }
+
+    /// The report for a process that has ended, if it is a rank of this attempt.
+    pub(super) fn exited(&mut self, pid: Pid, end: End) -> Option<Message> {
+        let worker = self.workers.iter_mut().find(|worker| worker.pid == pid)?;
+        worker.is_running = false;
+        let is_our_doing = matches!(end, End::Killed(libc::SIGTERM | libc::SIGKILL));
+        let end = worker.ended_by_us.take().filter(|_| is_our_doing).unwrap_or(end);
+        Some(Message::Ended { rank: worker.rank, end })
+    }
+
+    /// Begins to clear the attempt away after a failure.
+    pub(super) fn abort(&mut self, now: Instant) {
+        if let Phase::Running = self.phase {
+            self.phase = Phase::Settling(now);
+            self.kill_stopped(now, Duration::ZERO);
+        }
+    }
+
+    /// Passes on a signal that asks the ranks to end, unless they have had one.
+    pub(super) fn interrupt(&mut self, signal: Signal, now: Instant) {
+        match self.phase {
+            Phase::Running => self.ask_to_end(signal, now, self.job.grace),
+            Phase::Settling(_) => self.terminate(now),
+            Phase::Signalled { .. } | Phase::Killed(_) => {}
+        }
+    }
+
+    pub(super) fn signal(&self, signal: Signal) {
+        self.family.signal(signal);
+    }
+
+    pub(super) fn kill(&mut self, now: Instant) {
+        if !matches!(self.phase, Phase::Killed(_)) {
+            self.mark_cleared();
+            self.phase = Phase::Killed(now);
+        }
+        self.family.signal(Signal::KILL);
+    }
+
+    pub(super) fn is_ending(&self) -> bool {
+        !matches!(self.phase, Phase::Running)
+    }
+
+    /// Lets time pass, and says whether the attempt is over on this host.
+    pub(super) fn advance(&mut self, now: Instant) -> bool {
+        let ranks_ended = self.workers.iter().all(|worker| !worker.is_running);
+        if ranks_ended && self.family.is_gone() {
+            return true;
+        }
+        match self.phase {
+            // What a rank left running may still be writing its output.
+            Phase::Running if ranks_ended => self.phase = Phase::Settling(now),
+            Phase::Running if now - self.last_stop_check >= STOP_CHECK_INTERVAL => {
+                self.kill_stopped(now, self.job.heartbeat_limit);
+            }
+            Phase::Settling(since) if now - since >= SETTLE => self.terminate(now),
+            Phase::Signalled { at, grace } if now - at >= grace => {
+                notice(format_args!("killing the processes that did not end within {grace:?}"));
+                self.kill(now);
+            }
+            Phase::Killed(since) if now - since >= KILL_LIMIT => {
+                notice(format_args!("a process is still there {KILL_LIMIT:?} after SIGKILL"));
+                return true;
+            }
+            // Again, for any that were being forked.
+            Phase::Killed(_) => self.kill(now),
+            _ => {}
+        }
+        false
+    }
+
+    /// The last reports of this attempt. Returns once all output has been passed on.
+    pub(super) fn close(mut self) -> Vec<Message> {
+        drop((self.family, self.ended));
+        self.pumps.into_iter().for_each(|pump| drop(pump.join()));
+        let unkillable = self.workers.iter().filter(|worker| worker.is_running);
+        let ends = unkillable.map(|worker| Message::Ended { rank: worker.rank, end: End::Cleared });
+        ends.chain([Message::Idle { blames: self.blames.collect() }]).collect()
+    }
+
+    fn terminate(&mut self, now: Instant) {
+        self.mark_cleared();
+        self.ask_to_end(Signal::TERM, now, self.job.grace.min(GRACE_AFTER_FAILURE));
+    }
+
+    fn ask_to_end(&mut self, signal: Signal, now: Instant, grace: Duration) {
+        self.family.signal(signal);
+        // A stopped process acts on no signal until it is continued.
+        self.family.signal(Signal::CONT);
+        self.phase = Phase::Signalled { at: now, grace };
+    }
+
+    fn mark_cleared(&mut self) {
+        for worker in &mut self.workers {
+            worker.ended_by_us.get_or_insert(End::Cleared);
+        }
+    }
+
+    /// Peers notice a stopped rank by its heartbeats, but a lone rank has none, and neither has a
+    /// job whose ranks are all stopped.
+    fn kill_stopped(&mut self, now: Instant, limit: Duration) {
+        self.last_stop_check = now;
+        for worker in self.workers.iter_mut().filter(|worker| worker.is_running) {
+            let is_stopped = family::is_stopped(worker.pid.as_raw_pid());
+            worker.stopped_since = is_stopped.then(|| worker.stopped_since.unwrap_or(now));
+            if worker.stopped_since.is_some_and(|since| now - since >= limit) {
+                worker.ended_by_us = Some(End::Stopped);
+                self.family.kill_session(worker.pid);
+            }
+        }
+    }
+}
+
+fn wait_without_reaping(pid: Pid) -> End {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+    let status = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), options));
+    match status.and_then(|status| status.ok_or(rustix::io::Errno::CHILD)) {
+        Ok(status) => match status.exit_status() {
+            Some(code) => End::Exited(code as u8),
+            None => End::Killed(status.terminating_signal().unwrap_or_default()),
+        },
+        Err(error) => End::Unknown(LaunchError::cannot("learn how a rank ended", error)),
+    }
+}
