@@ -1,9 +1,43 @@
 //! Collectives over threads, shared memory, TCP and MPI, with calls matched across ranks.
+//!
+//! ```
+//! use dist_comm::{Options, ReduceOp, Result, run_ranks};
+//!
+//! // Three ranks as threads. Under a launcher, each process calls `Group::from_env` instead.
+//! let sums = run_ranks(3, &Options::default(), |group| -> Result<_> {
+//!     let mut values = [group.rank() as f32, 1.0];
+//!     group.all_reduce(&mut values, ReduceOp::Sum)?;
+//!     Ok(values)
+//! })?;
+//! assert_eq!(sums, [[3.0, 3.0]; 3]);
+//! # Result::<()>::Ok(())
+//! ```
+//!
+//! [`Group`] has every call. Ranks that disagree on a call, and ranks that die, stop or never
+//! arrive, give an [`Error`] that names them: no wait is endless. Connections prove the job's
+//! [`Secret`], but traffic is not encrypted.
 
+mod algorithms;
+pub mod backend;
 pub mod bench;
+mod connect;
 mod environment;
+mod error;
+mod group;
 #[cfg(feature = "launch")]
 pub mod launch;
 #[cfg(feature = "mpi")]
 pub mod mpi;
+mod options;
+mod plan;
+mod post_office;
 pub mod scheduler;
+mod threads;
+
+pub use backend::ProcessGroup;
+pub use environment::{Environment, Launcher, VariableError};
+pub use error::{Error, Result};
+pub use group::{Group, GroupBuffer, Pending, Stats};
+pub use options::{Algorithm, Backend, Options, ReduceOp, Secret};
+pub use plan::SumPlan;
+pub use threads::run_ranks;

@@ -1,0 +1,83 @@
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use dist_core::{Buffer, DType, Number};
+
+use super::Group;
+use crate::backend::signature::Kind;
+use crate::backend::{Collective, Memory, Operation};
+use crate::{Error, Result};
+
+/// A slice from [`Group::alloc`], aligned to 64 bytes.
+pub struct GroupBuffer<T> {
+    memory: Memory,
+    shared: bool,
+    element: PhantomData<T>,
+}
+
+impl Group {
+    /// Collective: `len` zeros that this group reduces with no copy, whole or in parts. They are
+    /// in shared memory if the ranks are on one host and there is room, and private otherwise.
+    /// Every rank passes the same length.
+    pub fn alloc<T: Number>(&self, len: usize) -> Result<GroupBuffer<T>> {
+        let (memory, shared) = self.allocate(T::DTYPE, len)?;
+        Ok(GroupBuffer { memory, shared, element: PhantomData })
+    }
+
+    fn allocate(&self, dtype: DType, len: usize) -> Result<(Memory, bool)> {
+        let bytes = len.saturating_mul(dtype.size());
+        let mut call = Collective::new(dtype, Operation::Barrier).part_of(Kind::Alloc);
+        call.signature = call.signature.with_bytes(bytes);
+        self.run(call)?;
+        if let Some(memory) = self.in_turn(|backend| backend.allocate(bytes))? {
+            return Ok((memory, true));
+        }
+        match Buffer::<u8>::zeros(bytes) {
+            Ok(private) => Ok((Box::new(private), false)),
+            Err(error) => Err(self.failed(Error::system("alloc", error))),
+        }
+    }
+}
+
+impl<T> GroupBuffer<T> {
+    /// Whether it is in shared memory.
+    pub fn is_shared(&self) -> bool {
+        self.shared
+    }
+}
+
+impl<T: Number> Deref for GroupBuffer<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.memory)
+    }
+}
+
+impl<T: Number> DerefMut for GroupBuffer<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.memory)
+    }
+}
+
+impl<T: Number> AsRef<[T]> for GroupBuffer<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Number> AsMut<[T]> for GroupBuffer<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<T: Number> fmt::Debug for GroupBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = if self.shared { "shared" } else { "private" };
+        write!(f, "GroupBuffer<{}>[{}, {place}]", T::DTYPE, self.len())
+    }
+}

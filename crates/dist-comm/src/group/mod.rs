@@ -1,0 +1,216 @@
+//! The typed handle over a back end.
+
+mod arrays;
+mod buffer;
+mod collectives;
+mod messages;
+mod ordered;
+mod pending;
+mod queue;
+
+use std::fmt::{self, Display};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use dist_core::DType;
+use parking_lot::Mutex;
+
+pub use self::buffer::GroupBuffer;
+pub use self::pending::Pending;
+use self::queue::Queue;
+use crate::backend::signature::Kind;
+use crate::backend::{Collective, Operation, ProcessGroup, Shares, Topology};
+use crate::{Backend, Error, Result};
+
+/// One rank's handle on a group of ranks. Clones are the same rank.
+///
+/// Every rank must make the same collective calls in the same order, so make them from one thread
+/// at a time, and give each further thread a group of its own from [`Group::split`]. Any error,
+/// a bad argument included, ends the job for every rank.
+///
+/// Let the last clone be dropped before the process exits: that is how the other ranks tell a
+/// rank that has finished from one that has died.
+#[derive(Clone)]
+pub struct Group {
+    /// `None` for the handle that queued work is given. It comes first, so that the queue drains
+    /// before the back end closes.
+    queue: Option<Arc<Queue>>,
+    core: Arc<Core>,
+}
+
+struct Core {
+    backend: Arc<dyn ProcessGroup>,
+    /// Held for the length of a collective.
+    turn: Mutex<()>,
+    calls: AtomicU64,
+    nanos: AtomicU64,
+}
+
+/// What one rank has done in one group. A subgroup keeps its own counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Collectives and messages.
+    pub calls: u64,
+    /// Rounds of communication: each sends a message, receives one, or does both at once.
+    pub steps: u64,
+    /// Bytes of data that went to other ranks, as the transport counted them.
+    pub bytes_sent: u64,
+    /// Bytes of data that came from other ranks.
+    pub bytes_received: u64,
+    /// Time spent in calls, on the background thread too, waiting for other ranks included.
+    pub time: Duration,
+}
+
+impl Group {
+    /// The handle for a back end of your own, or for one that wraps [`Group::process_group`].
+    pub fn new(backend: impl ProcessGroup) -> Self {
+        Self::over(Arc::new(backend))
+    }
+
+    fn over(backend: Arc<dyn ProcessGroup>) -> Self {
+        let core = Core { backend, turn: Mutex::new(()), calls: 0.into(), nanos: 0.into() };
+        let core = Arc::new(core);
+        let direct = Self { queue: None, core: core.clone() };
+        Self { queue: Some(Arc::new(Queue::new(direct))), core }
+    }
+
+    /// The back end, to wrap in another.
+    pub fn process_group(&self) -> Arc<dyn ProcessGroup> {
+        self.core.backend.clone()
+    }
+
+    /// This rank, from 0.
+    pub fn rank(&self) -> usize {
+        self.topology().rank()
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.topology().size()
+    }
+
+    /// This rank's place among the group's ranks on its host.
+    pub fn local_rank(&self) -> usize {
+        self.topology().local_rank()
+    }
+
+    /// The number of the group's ranks on this host.
+    pub fn local_size(&self) -> usize {
+        self.topology().local_ranks().len()
+    }
+
+    /// The number of this rank's host. Hosts are counted from 0, in the order of their first ranks.
+    pub fn node(&self) -> usize {
+        self.topology().node()
+    }
+
+    /// The `host:port` at which the ranks met, if they met at one.
+    pub fn master_address(&self) -> Option<&str> {
+        self.topology().master()
+    }
+
+    /// What carries the data. [`Backend::Auto`] stands for a mix of shared memory and TCP.
+    pub fn backend(&self) -> Backend {
+        self.core.backend.backend()
+    }
+
+    /// The counts so far.
+    pub fn stats(&self) -> Stats {
+        let traffic = self.core.backend.traffic();
+        Stats {
+            calls: self.core.calls.load(Relaxed),
+            steps: traffic.steps,
+            bytes_sent: traffic.bytes_sent,
+            bytes_received: traffic.bytes_received,
+            time: Duration::from_nanos(self.core.nanos.load(Relaxed)),
+        }
+    }
+
+    /// Ends the job: every rank's calls fail at once with this rank's number and `reason`. Call it
+    /// on a local error that would leave the others waiting. After a failure it does nothing.
+    pub fn abort(&self, reason: impl Display) {
+        let rank = self.topology().job_rank(self.rank());
+        self.core.backend.fail(Error::Aborted { rank, reason: reason.to_string() });
+    }
+
+    /// Collective: the subgroup of the ranks that pass the same `color`, ranked by `key` and then
+    /// by their rank here. Its traffic never crosses another group's, so `split(0, 0)` makes a
+    /// second group of the same ranks, for another thread.
+    pub fn split(&self, color: usize, key: usize) -> Result<Self> {
+        let choices = self.gather_words(Kind::Split, [color, key])?;
+        let mut members: Vec<_> = (0..self.size()).filter(|&r| choices[r][0] == color).collect();
+        members.sort_by_key(|&rank| choices[rank][1]);
+        let subgroup = self.in_turn(|backend| backend.split(&members))?;
+        Ok(Self::over(subgroup.into()))
+    }
+
+    fn topology(&self) -> &Topology {
+        self.core.backend.topology()
+    }
+
+    /// Every rank's `words`, as a part of a call of `kind`.
+    fn gather_words<const N: usize>(
+        &self,
+        kind: Kind,
+        words: [usize; N],
+    ) -> Result<Vec<[usize; N]>> {
+        let mut all = vec![words.map(|word| word as u64); self.size()];
+        let shares = &Shares::new(all.iter().map(|_| N), DType::U64);
+        let data = bytemuck::cast_slice_mut(all.as_flattened_mut());
+        self.run(Collective::new(DType::U64, Operation::AllGather { data, shares }).part_of(kind))?;
+        Ok(all.into_iter().map(|words| words.map(|word| word as usize)).collect())
+    }
+
+    fn run(&self, call: Collective<'_>) -> Result<()> {
+        self.in_turn(|backend| backend.collective(call))
+    }
+
+    /// Runs `work` after the queued collectives, and alone.
+    #[inline]
+    fn in_turn<R>(&self, work: impl FnOnce(&dyn ProcessGroup) -> Result<R>) -> Result<R> {
+        if let Some(queue) = &self.queue {
+            queue.drain();
+        }
+        let _turn = self.core.turn.lock();
+        self.core.calls.fetch_add(1, Relaxed);
+        self.timed(work)
+    }
+
+    #[inline]
+    fn timed<R>(&self, work: impl FnOnce(&dyn ProcessGroup) -> Result<R>) -> Result<R> {
+        let start = Instant::now();
+        let result = work(&*self.core.backend);
+        self.core.nanos.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+        result.map_err(|error| self.failed(error))
+    }
+
+    /// Tells the other ranks, which would otherwise wait for this one.
+    #[cold]
+    fn failed(&self, error: Error) -> Error {
+        match error {
+            Error::Invalid { .. } | Error::System { .. } => self.abort(&error),
+            _ => self.core.backend.fail(error.clone()),
+        }
+        error
+    }
+
+    fn check_rank(&self, operation: &str, rank: usize) -> Result<()> {
+        self.topology().check_rank(operation, rank).map_err(|error| self.failed(error))
+    }
+
+    fn check_len(&self, operation: &str, what: &str, expected: usize, actual: usize) -> Result<()> {
+        if expected == actual {
+            return Ok(());
+        }
+        let reason = format_args!("expected {what} of length {expected}, got {actual}");
+        Err(self.failed(Error::invalid(operation, reason)))
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Group(rank {} of {}, {})", self.rank(), self.size(), self.backend())
+    }
+}

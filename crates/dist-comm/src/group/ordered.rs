@@ -1,0 +1,97 @@
+use bytemuck::{cast_slice, cast_slice_mut};
+use dist_core::{DType, Number};
+
+use super::{Group, Pending};
+use crate::backend::{Operation, Shares};
+use crate::{Result, SumPlan};
+
+/// Sums whose bits do not depend on the ranks or the back end.
+impl Group {
+    /// Adds the leaves of `plan` along the one tree of [`dist_core::Subtree`], and leaves the sum
+    /// in every rank's `data`.
+    ///
+    /// A rank passes its sum of each of [`SumPlan::subtrees`]: the first in `data`, the others in
+    /// `rest`. With no leaves, its `data` may hold anything. Nothing is copied if every buffer on
+    /// every rank lies in a shared [`GroupBuffer`](super::GroupBuffer). (16-bit floats are added
+    /// in `f32`, so their bits do depend on where the ranks' subtrees were rounded.)
+    ///
+    /// ```
+    /// # use dist_comm::{Options, Result, SumPlan, run_ranks};
+    /// // Rank 0 holds leaf 0; rank 1 holds leaf 1 and the subtree of leaves 2 and 3.
+    /// let plan = SumPlan::new(&[0..1, 1..4])?;
+    /// run_ranks(2, &Options::default(), |group| -> Result<()> {
+    ///     let (mut data, rest): (_, &[&[f32]]) = match group.rank() {
+    ///         0 => ([0.1], &[]),
+    ///         _ => ([0.2], &[&[0.3 + 0.4]]),
+    ///     };
+    ///     group.ordered_sum(&plan, &mut data, rest)?;
+    ///     assert_eq!(data, [(0.1 + 0.2) + (0.3 + 0.4)]);
+    ///     Ok(())
+    /// })?;
+    /// # Result::<()>::Ok(())
+    /// ```
+    pub fn ordered_sum<T: Number>(
+        &self,
+        plan: &SumPlan,
+        data: &mut [T],
+        rest: &[&[T]],
+    ) -> Result<()> {
+        self.sum_terms(T::DTYPE, plan, cast_slice_mut(data), &as_bytes(rest), None)
+    }
+
+    /// The first half of [`Group::ordered_sum`]: `data` is cut into consecutive shares of these
+    /// `lengths`, and only this rank's share receives the sum. The rest of `data` is unchanged.
+    /// [`Group::all_gather_in_place`] is the second half.
+    pub fn ordered_reduce_scatter<T: Number>(
+        &self,
+        plan: &SumPlan,
+        data: &mut [T],
+        rest: &[&[T]],
+        lengths: &[usize],
+    ) -> Result<()> {
+        let shares =
+            self.shares("ordered_reduce_scatter", T::DTYPE, lengths, None, Some(data.len()))?;
+        self.sum_terms(T::DTYPE, plan, cast_slice_mut(data), &as_bytes(rest), Some(&shares))
+    }
+
+    /// Starts [`Group::ordered_sum`]. Waiting gives back `(data, rest)`.
+    pub fn start_ordered_sum<T: Number, B, R>(
+        &self,
+        plan: &SumPlan,
+        data: B,
+        rest: Vec<R>,
+    ) -> Pending<(B, Vec<R>)>
+    where
+        B: AsMut<[T]> + Send + 'static,
+        R: AsRef<[T]> + Send + 'static,
+    {
+        let plan = plan.clone();
+        self.start((data, rest), move |group, (data, rest)| {
+            let rest: Vec<_> = rest.iter().map(AsRef::as_ref).collect();
+            group.ordered_sum(&plan, data.as_mut(), &rest)
+        })
+    }
+
+    fn sum_terms(
+        &self,
+        dtype: DType,
+        plan: &SumPlan,
+        data: &mut [u8],
+        rest: &[&[u8]],
+        shares: Option<&Shares>,
+    ) -> Result<()> {
+        let name = "ordered_sum";
+        self.check_len(name, "a plan, with a range per rank,", self.size(), plan.ranks())?;
+        let further = plan.subtrees(self.rank()).len().saturating_sub(1);
+        self.check_len(name, "`rest`, with a buffer per further subtree,", further, rest.len())?;
+        for term in rest {
+            let size = dtype.size();
+            self.check_len(name, "a buffer in `rest`", data.len() / size, term.len() / size)?;
+        }
+        self.call(dtype, Operation::OrderedSum { plan, data, rest, shares })
+    }
+}
+
+fn as_bytes<'a, T: Number>(terms: &[&'a [T]]) -> Vec<&'a [u8]> {
+    terms.iter().map(|&term| cast_slice(term)).collect()
+}

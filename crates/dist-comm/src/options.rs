@@ -1,0 +1,199 @@
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::{Error, Result};
+
+/// An enum that is written as a lower-case word, and read in any letter case.
+macro_rules! keywords {
+    ($(#[$doc:meta])* $name:ident, $noun:literal {
+        $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)*
+    }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$variant_doc])* $variant,)*
+        }
+
+        impl $name {
+            /// Every value.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$variant => $word,)*
+                })
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                match text.trim().to_ascii_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err(Error::invalid(
+                        format_args!("{} {text:?}", $noun),
+                        format_args!("expected one of {}", [$($word),*].join(", ")),
+                    )),
+                }
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+keywords! {
+    /// What carries the data.
+    Backend, "back end" {
+        /// Shared memory within a host, and TCP between hosts.
+        #[default]
+        Auto = "auto",
+        /// Threads of one process: see [`run_ranks`](crate::run_ranks).
+        Memory = "memory",
+        /// Shared memory. All ranks must be on one host.
+        Shm = "shm",
+        /// TCP, within a host too.
+        Tcp = "tcp",
+        /// The system's MPI library. Needs the feature `mpi`.
+        Mpi = "mpi",
+    }
+}
+
+keywords! {
+    /// How an all-reduce moves its data. Every rank gets the same bits from each of them.
+    Algorithm, "all-reduce algorithm" {
+        /// Chosen by fixed thresholds on the length and the layout of the ranks.
+        #[default]
+        Auto = "auto",
+        /// A reduce-scatter and an all-gather round a ring: the fewest bytes.
+        Ring = "ring",
+        /// Up and down a binomial tree: few steps.
+        Tree = "tree",
+        /// Rings within each host and rings between hosts: the fewest bytes on the network.
+        Hierarchical = "hierarchical",
+    }
+}
+
+keywords! {
+    /// How a reduction combines values. `f16` and `bf16` are accumulated in `f32` and rounded once.
+    ReduceOp, "reduce operator" {
+        /// The sum. Integers wrap.
+        #[default]
+        Sum = "sum",
+        /// The sum divided by the number of ranks. For integers the sum is exact, and the
+        /// quotient is rounded towards zero.
+        Mean = "mean",
+        /// The product. Integers wrap.
+        Product = "product",
+        /// The least value, or NaN if any rank holds one.
+        Min = "min",
+        /// The greatest value, or NaN if any rank holds one.
+        Max = "max",
+    }
+}
+
+/// What a job's connections prove that they know. `Debug` does not show it.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    /// A secret that every rank is given.
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    /// 256 bits from the operating system, as hexadecimal digits.
+    pub fn random() -> Result<Self> {
+        let mut bytes = [0; 32];
+        getrandom::fill(&mut bytes).map_err(|error| Error::system("making a secret", error))?;
+        Ok(Self(bytes.iter().map(|byte| format!("{byte:02x}")).collect()))
+    }
+
+    /// The text, to hand to another process.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// How a group is made. Start from `Options::default()` or from a [`Backend`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// What carries the data.
+    pub backend: Backend,
+    /// How all-reduce moves its data.
+    pub algorithm: Algorithm,
+    /// How long the rendezvous may take, and how long a call may go without progress: 300 s.
+    pub timeout: Duration,
+    /// How long a rank may go without a heartbeat: 30 s. A rank that is only slow keeps sending them.
+    pub heartbeat: Duration,
+    /// The address to listen on. By default it is the one that reached the master, and so
+    /// loopback unless the master address is not.
+    pub listen: Option<IpAddr>,
+    /// The address at which other ranks reach this one, if not the one it listens on.
+    pub advertise: Option<IpAddr>,
+    /// The job's secret. By default, the launcher's (`DISTKIT_SECRET`).
+    pub secret: Option<Secret>,
+    /// Allows listening beyond loopback with no secret.
+    pub allow_no_secret: bool,
+    /// Counts the job's attempts, so that a restart never meets an earlier attempt's ranks. By
+    /// default, the launcher's count.
+    pub generation: Option<u64>,
+    /// The most bytes of [`GroupBuffer`](crate::GroupBuffer)s that a rank keeps in shared memory.
+    /// Further ones are private.
+    pub shared_memory_limit: usize,
+    /// The most bytes that one step of a reduction sends. By default it suits the back end.
+    pub chunk_bytes: Option<usize>,
+    /// Treats each run of this many ranks as a host of its own, to try a cluster's layout on one
+    /// machine.
+    pub ranks_per_host: Option<usize>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            backend: Backend::Auto,
+            algorithm: Algorithm::Auto,
+            timeout: Duration::from_secs(300),
+            heartbeat: Duration::from_secs(30),
+            listen: None,
+            advertise: None,
+            secret: None,
+            allow_no_secret: false,
+            generation: None,
+            shared_memory_limit: usize::MAX,
+            chunk_bytes: None,
+            ranks_per_host: None,
+        }
+    }
+}
+
+impl From<Backend> for Options {
+    fn from(backend: Backend) -> Self {
+        Self { backend, ..Self::default() }
+    }
+}

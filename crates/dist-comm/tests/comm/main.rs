@@ -1,0 +1,4 @@
+//! The crate as a user sees it.
+
+mod backends;
+mod conformance;
