@@ -53,6 +53,13 @@ pub trait Layer<T: Real = f32>: Send + Sync {
         Vec::new()
     }
 
+    /// The work per token or sample, in any unit that all the model's layers share; pipelines cut
+    /// the model by it. By default it is the number of weights, which suits matrix products.
+    fn cost(&self) -> f64 {
+        let elements = |shape: &[usize]| shape.iter().map(|&extent| extent as f64).product::<f64>();
+        self.parameters().iter().map(|parameter| elements(&parameter.shape)).sum()
+    }
+
     /// Returns the outputs, and pushes on `stash` what the backward pass needs.
     fn forward(
         &self,

@@ -49,6 +49,10 @@ impl<T: Real> Layer<T> for Sequential<T> {
         self.layers.iter().flat_map(|(layer, _)| layer.parameters()).collect()
     }
 
+    fn cost(&self) -> f64 {
+        self.layers.iter().map(|(layer, _)| layer.cost()).sum()
+    }
+
     fn forward(
         &self,
         context: &Context<'_>,
@@ -143,6 +147,10 @@ fn around<T: Real>(
 impl<T: Real, L: Layer<T>> Layer<T> for Residual<L> {
     fn parameters(&self) -> Vec<ParameterSpec> {
         self.0.parameters()
+    }
+
+    fn cost(&self) -> f64 {
+        self.0.cost()
     }
 
     fn forward(

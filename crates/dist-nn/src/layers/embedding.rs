@@ -50,6 +50,10 @@ impl<T: Real> Layer<T> for Embedding {
         self.tables().map(spec).collect()
     }
 
+    fn cost(&self) -> f64 {
+        self.width as f64
+    }
+
     fn forward(
         &self,
         context: &Context<'_>,
