@@ -3,6 +3,7 @@
 mod bench;
 mod ckpt;
 mod run;
+mod schedule;
 
 use std::fmt;
 use std::process::ExitCode;
@@ -25,6 +26,8 @@ enum Command {
     Bench(bench::Args),
     /// Inspect, verify or convert a checkpoint.
     Ckpt(ckpt::Args),
+    /// Simulate a pipeline schedule and draw its timeline.
+    Schedule(schedule::Args),
 }
 
 /// A mistake in the arguments, which exits with 2 where any other failure exits with 1.
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Ckpt(args) => ckpt::main(args),
+        Command::Schedule(args) => schedule::main(args),
     };
     result.unwrap_or_else(|error| {
         eprintln!("error: {error}");
