@@ -5,6 +5,9 @@ use half::{bf16, f16};
 
 use super::vectorize;
 
+/// Values converted at a time: a cache line of 16-bit ones.
+const RUN: usize = 32;
+
 pub(crate) fn widen_f16(from: &[f16], to: &mut [f32]) {
     assert_eq!(from.len(), to.len(), "widen: the slices differ in length");
     #[cfg(target_arch = "x86_64")]
@@ -34,22 +37,26 @@ mod f16c {
     use half::f16;
     use half::slice::HalfFloatSliceExt;
 
+    use super::convert_runs;
+
     #[target_feature(enable = "f16c")]
     pub(super) fn widen(from: &[f16], to: &mut [f32]) {
-        let ((from, from_tail), (to, to_tail)) = (from.as_chunks::<8>(), to.as_chunks_mut::<8>());
-        for (to, from) in to.iter_mut().zip(from) {
-            *to = cast(_mm256_cvtph_ps(cast(*from)));
-        }
-        from_tail.convert_to_f32_slice(to_tail);
+        let (from, to) = convert_runs(from, to, |from, to| {
+            for (to, from) in to.as_chunks_mut::<8>().0.iter_mut().zip(from.as_chunks::<8>().0) {
+                *to = cast(_mm256_cvtph_ps(cast(*from)));
+            }
+        });
+        from.convert_to_f32_slice(to);
     }
 
     #[target_feature(enable = "f16c")]
     pub(super) fn narrow(from: &[f32], to: &mut [f16]) {
-        let ((from, from_tail), (to, to_tail)) = (from.as_chunks::<8>(), to.as_chunks_mut::<8>());
-        for (to, from) in to.iter_mut().zip(from) {
-            *to = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(*from)));
-        }
-        to_tail.convert_from_f32_slice(from_tail);
+        let (from, to) = convert_runs(from, to, |from, to| {
+            for (to, from) in to.as_chunks_mut::<8>().0.iter_mut().zip(from.as_chunks::<8>().0) {
+                *to = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(*from)));
+            }
+        });
+        to.convert_from_f32_slice(from);
     }
 }
 
@@ -57,31 +64,70 @@ mod f16c {
 
 pub(crate) fn widen_bf16(from: &[bf16], to: &mut [f32]) {
     assert_eq!(from.len(), to.len(), "widen: the slices differ in length");
-    vectorize(
-        #[inline(always)]
-        || {
-            for (to, from) in to.iter_mut().zip(from) {
-                let bits = u32::from(from.to_bits()) << 16;
-                let quiet = if bits & 0x7fff_ffff > 0x7f80_0000 { 0x0040_0000 } else { 0 };
-                *to = f32::from_bits(bits | quiet);
-            }
-        },
-    );
+    convert_each(from, to, |value| {
+        let bits = value.to_bits();
+        let quiet = if bits & 0x7fff > 0x7f80 { 0x0040 } else { 0 };
+        f32::from_bits(u32::from(bits | quiet) << 16)
+    });
 }
 
 pub(crate) fn narrow_bf16(from: &[f32], to: &mut [bf16]) {
     assert_eq!(from.len(), to.len(), "narrow: the slices differ in length");
+    convert_each(from, to, |value| {
+        let bits = value.to_bits();
+        let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
+        let bits = if value.is_nan() { bits | 0x0040_0000 } else { rounded };
+        bf16::from_bits((bits >> 16) as u16)
+    });
+}
+
+#[inline(always)]
+fn convert_each<A: Copy, B>(from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
     vectorize(
         #[inline(always)]
-        || {
-            for (to, from) in to.iter_mut().zip(from) {
-                let bits = from.to_bits();
-                let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
-                let bits = if from.is_nan() { bits | 0x0040_0000 } else { rounded };
-                *to = bf16::from_bits((bits >> 16) as u16);
-            }
+        move || {
+            let (from, to) = convert_runs(
+                from,
+                to,
+                #[inline(always)]
+                |from, to| {
+                    // A local copy cannot overlap `to`, which lets the loop vectorise.
+                    let from = *from;
+                    to.iter_mut().zip(&from).for_each(|(to, from)| *to = convert(*from));
+                },
+            );
+            to.iter_mut().zip(from).for_each(|(to, from)| *to = convert(*from));
         },
     );
+}
+
+/// Converts the whole runs of two slices of one length, and returns what is left of each.
+#[inline(always)]
+fn convert_runs<'a, A, B>(
+    from: &'a [A],
+    to: &'a mut [B],
+    convert: impl Fn(&[A; RUN], &mut [B; RUN]),
+) -> (&'a [A], &'a mut [B]) {
+    let ((from, from_tail), (to, to_tail)) = (from.as_chunks(), to.as_chunks_mut());
+    for (from, to) in from.iter().zip(to) {
+        prefetch_ahead(from);
+        prefetch_ahead(to);
+        convert(from, to);
+    }
+    (from_tail, to_tail)
+}
+
+/// Asks for the memory half a page past `run`: the processor's own prefetcher stops at each page.
+#[inline(always)]
+fn prefetch_ahead<T>(run: &[T; RUN]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..size_of_val(run) / 64 {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        let address = run.as_ptr().cast::<i8>().wrapping_add(2048 + 64 * line);
+        // SAFETY: a prefetch reads nothing and cannot fault, and every x86-64 processor has it.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address) };
+    }
+    let _ = run;
 }
 
 #[cfg(test)]
