@@ -22,11 +22,15 @@
 //! [`MixedLayer`] runs any [`Layer`](dist_core::Layer) with its weights, activations and activation
 //! gradients held in 16 bits. The feature `comm` adds `all_finite`, by which ranks agree on a skip.
 
+#[cfg(feature = "comm")]
+mod agreement;
 mod layer;
 mod precision;
 mod scaler;
 mod weights;
 
+#[cfg(feature = "comm")]
+pub use agreement::all_finite;
 pub use layer::MixedLayer;
 pub use precision::Precision;
 pub use scaler::{LossScaler, ScalerConfig};

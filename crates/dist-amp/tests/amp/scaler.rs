@@ -146,6 +146,21 @@ fn unscaling_into_infinity_is_an_overflow() {
     assert!(!LossScaler::new(ScalerConfig::fixed(0.25)).unwrap().unscale(&mut [f32::MAX]));
 }
 
+#[cfg(feature = "comm")]
+#[test]
+fn one_ranks_overflow_makes_every_rank_skip() {
+    let histories = dist_comm::run_ranks(3, &Default::default(), |group| -> dist_core::Result<_> {
+        let (mut scaler, mut applied) = (LossScaler::default(), Vec::new());
+        for step in 0..5 {
+            let mut gradient = [if step == 2 * group.rank() { f32::NAN } else { 1.0 }];
+            let finite = dist_amp::all_finite(&group, scaler.unscale(&mut gradient))?;
+            applied.push(scaler.update(finite)?);
+        }
+        Ok((applied, scaler.scale()))
+    });
+    assert_eq!(histories.unwrap(), vec![(vec![false, true, false, true, false], 8_192.0); 3]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default()

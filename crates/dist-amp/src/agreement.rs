@@ -1,0 +1,21 @@
+use dist_comm::{Group, ReduceOp};
+use dist_core::Result;
+
+/// Collective: whether every rank passed `true`. Give the answer to
+/// [`LossScaler::update`](crate::LossScaler::update), and all ranks skip together.
+///
+/// ```
+/// let verdicts = dist_comm::run_ranks(2, &Default::default(), |group| {
+///     let mut scaler = dist_amp::LossScaler::default();
+///     let mut shard = [if group.rank() == 0 { 1.0 } else { f32::INFINITY }];
+///     let finite = dist_amp::all_finite(&group, scaler.unscale(&mut shard))?;
+///     scaler.update(finite)
+/// })?;
+/// assert_eq!(verdicts, [false, false]);
+/// # Ok::<(), dist_core::Error>(())
+/// ```
+pub fn all_finite(group: &Group, finite: bool) -> Result<bool> {
+    let mut verdict = [u8::from(finite)];
+    group.all_reduce(&mut verdict, ReduceOp::Min)?;
+    Ok(verdict == [1])
+}
