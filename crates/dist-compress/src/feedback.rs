@@ -1,0 +1,90 @@
+use dist_core::state::{Restore, Snapshot};
+use dist_core::{Error, Float, Result, State};
+
+use crate::Codec;
+use crate::residuals::{Residuals, Slot, check_scale, subtract};
+
+/// Compresses one tensor step after step, adding to each gradient what earlier steps failed to send.
+/// It is for those who move payloads themselves; `CompressedSum` has error feedback built in.
+///
+/// ```
+/// use dist_compress::{Codec, Compression, ErrorFeedback, Keep};
+///
+/// let codec = Codec::<f32>::new(Compression::top_k(Keep::Count(1))?);
+/// let mut feedback = ErrorFeedback::new(codec, &[3], 0, 1)?;
+/// let mut payload = Vec::new();
+/// assert!(feedback.compress(&[-9.0, 1.0, 2.0], 1.0, 0, &mut payload)?);
+/// feedback.commit();
+/// assert_eq!(feedback.residual(), [0.0, 1.0, 2.0]);
+/// # Ok::<(), dist_core::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct ErrorFeedback<T: Float = f32> {
+    codec: Codec<T>,
+    shape: Vec<usize>,
+    residuals: Residuals<T::Wide>,
+}
+
+impl<T: Float> ErrorFeedback<T> {
+    /// A residual of zeros for a tensor of `shape`. It is checkpointed as that of `rank`, one of
+    /// `ranks` whose gradients are added.
+    pub fn new(codec: Codec<T>, shape: &[usize], rank: usize, ranks: usize) -> Result<Self> {
+        let residuals = Residuals::new(vec![Slot::after(&[], "", shape)?], rank, ranks)?;
+        Ok(Self { codec, shape: shape.to_vec(), residuals })
+    }
+
+    /// [`Codec::compress`] on `gradient` plus the residual. The gradient is `scale` times its true
+    /// size, and so is the payload. The residual changes only on [`ErrorFeedback::commit`].
+    ///
+    /// Returns whether all was finite. If not, the step must be skipped.
+    pub fn compress(
+        &mut self,
+        gradient: &[T],
+        scale: f64,
+        seed: u64,
+        payload: &mut Vec<u8>,
+    ) -> Result<bool> {
+        self.residuals.discard();
+        let (len, buffers) = (self.residual().len(), &self.codec.buffers);
+        Error::expect_equal("elements of a gradient", len, gradient.len())?;
+        check_scale::<T::Wide>(scale)?;
+        let (mut owed, mut sent) = (buffers.take(len)?, buffers.take::<T>(len)?);
+        T::widen(gradient, &mut owed);
+        self.residuals.add_to(&mut owed, scale);
+        T::narrow(&owed, &mut sent);
+        self.codec.compress(&self.shape, &sent, seed, payload)?;
+
+        self.codec.decompress_into(payload, &self.shape, &mut sent)?;
+        let mut wide_sent = buffers.take(len)?;
+        T::widen(&sent, &mut wide_sent);
+        subtract(&mut owed, &wide_sent);
+        Ok(self.residuals.propose(owed, scale))
+    }
+
+    /// The step was applied: what its payload left out becomes the residual.
+    pub fn commit(&mut self) {
+        self.residuals.commit();
+    }
+
+    /// The step was skipped: the residual stays as it was.
+    pub fn discard(&mut self) {
+        self.residuals.discard();
+    }
+
+    /// What is still to be sent, at its true size.
+    pub fn residual(&self) -> &[T::Wide] {
+        self.residuals.values()
+    }
+}
+
+/// On another number of ranks W, rank r takes the sum of the residuals of ranks r, r + W, r + 2W and
+/// so on, so that none is lost or counted twice. A residual that was never saved is zeros.
+impl<T: Float> State for ErrorFeedback<T> {
+    fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
+        self.residuals.save(to)
+    }
+
+    fn load(&mut self, from: &Restore<'_>) -> Result<()> {
+        self.residuals.load(from)
+    }
+}

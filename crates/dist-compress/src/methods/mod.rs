@@ -1,0 +1,50 @@
+//! The encoder and decoder of each built-in method. None is given an empty tensor.
+
+pub(crate) mod cast;
+pub(crate) mod low_rank;
+pub(crate) mod quantize;
+pub(crate) mod random_k;
+pub(crate) mod top_k;
+
+use dist_core::{Element, Float};
+
+/// `values` in their wide type: themselves if they are wide, or else a copy in `scratch`.
+#[inline(always)]
+fn widened<'a, T: Float>(values: &'a [T], scratch: &'a mut [T::Wide]) -> &'a [T::Wide] {
+    if T::DTYPE == T::Wide::DTYPE {
+        return bytemuck::cast_slice(values);
+    }
+    let scratch = &mut scratch[..values.len()];
+    T::widen(values, scratch);
+    scratch
+}
+
+/// Where to compute `values` in their wide type, before [`settle`]: in place if they are wide.
+#[inline(always)]
+fn wide_room<'a, T: Float>(values: &'a mut [T], scratch: &'a mut [T::Wide]) -> &'a mut [T::Wide] {
+    match T::DTYPE == T::Wide::DTYPE {
+        true => bytemuck::cast_slice_mut(values),
+        false => &mut scratch[..values.len()],
+    }
+}
+
+/// Makes `values` hold what was written to their [`wide_room`].
+#[inline(always)]
+fn settle<T: Float>(values: &mut [T], scratch: &[T::Wide]) {
+    if T::DTYPE != T::Wide::DTYPE {
+        T::narrow(&scratch[..values.len()], values);
+    }
+}
+
+/// Asks for as much memory as `values` take, two pages past them. The processor's own prefetcher
+/// stops at each page, which costs a scan of a large tensor a third of its speed.
+#[inline(always)]
+fn prefetch_ahead<T>(values: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in values.chunks(64 / size_of::<T>()) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a hint reads nothing, whatever its address, and needs only SSE.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_byte_add(8192).cast()) };
+    }
+    let _ = values;
+}
