@@ -51,7 +51,7 @@ pub enum Launcher {
 /// With none of them the process is rank 0 of 1. A job has at most 1,048,576 ranks, and a variable
 /// at most 64 KiB.
 ///
-/// ```ignore
+/// ```
 /// let environment = dist_comm::Environment::detect()?;
 /// if environment.launcher().is_none() {
 ///     assert_eq!((environment.rank(), environment.size()), (0, 1));

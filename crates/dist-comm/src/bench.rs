@@ -1,1 +1,0 @@
-//! Timed, verified collectives for checking a cluster.

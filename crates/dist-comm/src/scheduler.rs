@@ -1,1 +1,0 @@
-//! Queues operations by priority.

@@ -1,0 +1,119 @@
+//! Runs several collectives of one kind as one.
+//!
+//! A buffer has either one *block*, or one per rank. The fused buffer's block `r` is every part's
+//! block `r`, one after another, so one packing serves all the collectives.
+
+use std::any::Any;
+use std::fmt;
+
+use crossbeam_channel::Sender;
+use dist_core::{DType, Number};
+
+use super::Collective;
+use crate::{Error, Group, Result};
+
+/// A queued collective, with its element type erased.
+pub(super) struct Part {
+    collective: Collective,
+    dtype: DType,
+    len: usize,
+    slot: Box<dyn Any + Send>,
+    run: fn(&Group, Collective, Vec<&mut Part>) -> Result<()>,
+}
+
+struct Slot<T> {
+    data: Vec<T>,
+    result: Sender<Vec<T>>,
+}
+
+impl Part {
+    pub(super) fn new<T: Number>(
+        collective: Collective,
+        data: Vec<T>,
+        result: Sender<Vec<T>>,
+    ) -> Self {
+        let (len, slot) = (data.len(), Box::new(Slot { data, result }));
+        Self { collective, dtype: T::DTYPE, len, slot, run: run_typed::<T> }
+    }
+
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        (self.collective, self.dtype) == (other.collective, other.dtype)
+    }
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} on {} x {}", self.collective, self.dtype, self.len)
+    }
+}
+
+/// `parts` are all alike.
+pub(super) fn run(group: &Group, parts: Vec<&mut Part>) -> Result<()> {
+    let Some(first) = parts.first() else { return Ok(()) };
+    (first.run)(group, first.collective, parts)
+}
+
+fn run_typed<T: Number>(
+    group: &Group,
+    collective: Collective,
+    parts: Vec<&mut Part>,
+) -> Result<()> {
+    use Collective::{AllToAll, ReduceScatter, Scatter};
+    let takes_shares = matches!(collective, ReduceScatter { .. } | Scatter { .. } | AllToAll);
+    let blocks = if takes_shares { group.size() } else { 1 };
+    if let Some(part) = parts.iter().find(|part| !part.len.is_multiple_of(blocks)) {
+        return Err(Error::invalid(part, format_args!("that is not {blocks} equal shares")));
+    }
+    let widths: Vec<_> = parts.iter().map(|part| part.len / blocks).collect();
+    let slots = parts.into_iter().filter_map(|part| part.slot.downcast_mut::<Slot<T>>());
+    let mut slots: Vec<_> = slots.collect();
+    if let [slot] = &mut slots[..] {
+        _ = slot.result.send(call(group, collective, std::mem::take(&mut slot.data))?);
+        return Ok(());
+    }
+
+    let fused_width: usize = widths.iter().sum();
+    let mut input = Vec::with_capacity(fused_width * blocks);
+    for block in 0..blocks {
+        for (slot, &width) in slots.iter().zip(&widths) {
+            input.extend_from_slice(&slot.data[block * width..][..width]);
+        }
+    }
+    let output = call(group, collective, input)?;
+    let mut offset = 0;
+    for (slot, width) in slots.into_iter().zip(widths) {
+        let mut result = std::mem::take(&mut slot.data);
+        result.clear();
+        for block in output.chunks(fused_width.max(1)) {
+            result.extend_from_slice(&block[offset..][..width]);
+        }
+        offset += width;
+        _ = slot.result.send(result);
+    }
+    Ok(())
+}
+
+fn call<T: Number>(group: &Group, collective: Collective, mut data: Vec<T>) -> Result<Vec<T>> {
+    let (len, size) = (data.len(), group.size());
+    let filled = |len, fill: &dyn Fn(&mut [T]) -> Result<()>| {
+        let mut output = vec![T::default(); len];
+        fill(&mut output).map(|()| output)
+    };
+    match collective {
+        Collective::AllReduce { op } => group.all_reduce(&mut data, op).map(|()| data),
+        Collective::Reduce { op, root } => group.reduce(&mut data, op, root).map(|()| data),
+        Collective::Broadcast { root } => group.broadcast(&mut data, root).map(|()| data),
+        Collective::AllGather => filled(len * size, &|all| group.all_gather(&data, all)),
+        Collective::ReduceScatter { op } => {
+            filled(len / size, &|mine| group.reduce_scatter(&data, mine, op))
+        }
+        Collective::Gather { root } => {
+            let len = if group.rank() == root { len * size } else { 0 };
+            filled(len, &|all| group.gather(&data, all, root))
+        }
+        Collective::Scatter { root } => {
+            filled(len / size, &|mine| group.scatter(&data, mine, root))
+        }
+        Collective::AllToAll => filled(len, &|output| group.all_to_all(&data, output)),
+    }
+}
