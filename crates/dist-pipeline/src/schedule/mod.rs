@@ -1,0 +1,117 @@
+//! Schedules as data: for each rank, a list of actions.
+
+mod action;
+mod error;
+mod generate;
+mod kind;
+mod text;
+mod validate;
+
+use dist_core::RandomKey;
+
+pub(crate) use self::action::Handover;
+pub use self::action::{Action, Pass};
+pub use self::error::ScheduleError;
+pub use self::kind::ScheduleKind;
+
+const MAX_STAGES: usize = 1 << 12;
+/// The most stages × micro-batches, which bounds every table that is sized by a schedule.
+const MAX_CELLS: usize = 1 << 22;
+
+/// What each rank does in one step, in order. A value of this type has been validated:
+///
+/// - Each stage lives on one rank, and each rank has a stage.
+/// - Each stage takes each micro-batch through `F` and then `B`, or through `F`, `I` and `W`; or
+///   there are only forward passes.
+/// - Each stage makes its weight gradients (`B` or `W`) in micro-batch order, so that they can be
+///   added along the one [`Subtree`](dist_core::Subtree) tree as they come.
+/// - No ranks wait for each other in a circle.
+///
+/// The text form, which [`Display`](std::fmt::Display) writes and [`str::parse`] reads, has a line
+/// of [`Action`]s per rank. Spaces or commas separate them, and `#` starts a comment.
+///
+/// ```
+/// use dist_pipeline::{Schedule, ScheduleKind};
+///
+/// let written: Schedule = "0F0 0F1 0B0 0B1 \n 1F0 1B0 1F1 1B1".parse()?;
+/// assert_eq!(written, Schedule::generate(ScheduleKind::OneFOneB, 2, 1, 2)?);
+/// # Ok::<(), dist_core::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    actions: Vec<Vec<Action>>,
+    /// The rank of each stage.
+    placement: Vec<usize>,
+    micro_batches: usize,
+}
+
+impl Schedule {
+    /// The most bytes of text that are parsed.
+    pub const MAX_TEXT_BYTES: usize = 16 << 20;
+
+    /// Validates a list of actions per rank. The counts of stages and micro-batches, and where the
+    /// stages live, are read from the actions.
+    pub fn new(actions: Vec<Vec<Action>>) -> Result<Self, ScheduleError> {
+        let (placement, micro_batches) = validate::layout(&actions)?;
+        Self { actions, placement, micro_batches }.validated()
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.actions.len()
+    }
+
+    /// The number of parts that the model is cut into.
+    pub fn stages(&self) -> usize {
+        self.placement.len()
+    }
+
+    /// The number of parts that the batch is cut into.
+    pub fn micro_batches(&self) -> usize {
+        self.micro_batches
+    }
+
+    /// Where `stage` lives. For a generated schedule, the count of micro-batches has no say in it.
+    ///
+    /// # Panics
+    /// If there is no such stage.
+    pub fn rank_of(&self, stage: usize) -> usize {
+        self.placement[stage]
+    }
+
+    /// The stages that live on `rank`, in ascending order.
+    pub fn stages_of(&self, rank: usize) -> impl Iterator<Item = usize> {
+        (0..self.stages()).filter(move |&stage| self.placement[stage] == rank)
+    }
+
+    /// What `rank` does, in order.
+    ///
+    /// # Panics
+    /// If there is no such rank.
+    pub fn actions(&self, rank: usize) -> &[Action] {
+        &self.actions[rank]
+    }
+
+    /// The same without its backward passes, for evaluation.
+    pub fn forward_only(&self) -> Self {
+        let mut schedule = self.clone();
+        for actions in &mut schedule.actions {
+            actions.retain(|action| action.pass == Pass::Forward);
+        }
+        schedule
+    }
+
+    /// Whether there is any backward pass.
+    pub fn has_backward(&self) -> bool {
+        self.actions.iter().flatten().any(|action| action.pass != Pass::Forward)
+    }
+
+    /// A hash that is the same in every process.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let word = |action: &Action| {
+            (action.micro_batch * self.stages() + action.stage) * 4 + action.pass as usize
+        };
+        let words = self.placement.iter().copied().chain(self.actions.iter().flatten().map(word));
+        words.fold(RandomKey::new(0), |key, word| key.at(word as u64)).bits(0)
+    }
+}

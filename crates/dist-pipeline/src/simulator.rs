@@ -1,0 +1,116 @@
+use dist_core::{Error, Result};
+
+use crate::{Action, Pass, Schedule};
+
+/// When an action ran, counted from the start of the step: in seconds if it was measured, and in
+/// the costs' unit if it was simulated.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Span {
+    /// What ran.
+    pub action: Action,
+    /// When it began.
+    pub start: f64,
+    /// When it was done.
+    pub end: f64,
+}
+
+/// A step as [`Schedule::simulate`] plays it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Simulation {
+    /// Each rank's actions, in order.
+    pub spans: Vec<Vec<Span>>,
+    /// When the last rank is done.
+    pub duration: f64,
+    /// Idle ÷ busy time, over all ranks and the whole step; 0 if nothing is busy.
+    pub bubble: f64,
+    /// The most micro-batches that any rank holds stashes for, each from its forward pass until its
+    /// weight gradients. On a rank with `v` stages, one stage's stash counts as 1 / `v`.
+    pub peak_activations: f64,
+}
+
+impl Schedule {
+    /// Plays one step, in which an action takes `cost(action)` and tensors take `latency` to reach
+    /// another rank.
+    ///
+    /// ```
+    /// use dist_pipeline::{Schedule, ScheduleKind};
+    ///
+    /// let schedule = Schedule::generate(ScheduleKind::OneFOneB, 4, 1, 8)?;
+    /// let simulation = schedule.simulate(|action| action.pass.unit_cost(), 0.0)?;
+    /// assert_eq!((simulation.bubble, simulation.peak_activations), (3.0 / 8.0, 4.0));
+    /// # Ok::<(), dist_core::Error>(())
+    /// ```
+    pub fn simulate(
+        &self,
+        mut cost: impl FnMut(Action) -> f64,
+        latency: f64,
+    ) -> Result<Simulation> {
+        check_cost("latency", latency)?;
+        let (mut busy, mut checked) = (0.0, Ok(()));
+        let mut checked_cost = |action| {
+            let cost = cost(action);
+            if checked.is_ok() {
+                checked = check_cost(format_args!("cost of {action}"), cost);
+            }
+            busy += cost;
+            cost
+        };
+        let spans = play(self, &mut checked_cost, latency);
+        checked?;
+        let duration = spans.iter().flatten().map(|span| span.end).fold(0.0, f64::max);
+        let available = duration * self.ranks() as f64;
+        check_cost("sum of the costs", available)?;
+        let bubble = if busy > 0.0 { (available - busy).max(0.0) / busy } else { 0.0 };
+        let peaks = (0..self.ranks()).map(|rank| self.peak_activations(rank));
+        Ok(Simulation { spans, duration, bubble, peak_activations: peaks.fold(0.0, f64::max) })
+    }
+
+    fn peak_activations(&self, rank: usize) -> f64 {
+        let keeps_stashes = self.actions(rank).iter().any(|action| action.pass != Pass::Forward);
+        let (mut held, mut peak) = (0, 0);
+        for action in self.actions(rank) {
+            held += usize::from(action.pass == Pass::Forward);
+            peak = peak.max(held);
+            held -= usize::from(action.pass.gives_weight_gradients() || !keeps_stashes);
+        }
+        peak as f64 / self.stages_of(rank).count() as f64
+    }
+}
+
+pub(crate) fn check_cost(what: impl std::fmt::Display, cost: f64) -> Result<()> {
+    if cost.is_finite() && cost >= 0.0 {
+        return Ok(());
+    }
+    Err(Error::mismatch(what, "a finite number, 0 or more", cost))
+}
+
+/// Takes every rank as far as it can go. In a deadlock, some lists end early.
+pub(crate) fn play(
+    schedule: &Schedule,
+    cost: &mut dyn FnMut(Action) -> f64,
+    latency: f64,
+) -> Vec<Vec<Span>> {
+    let stages = schedule.stages();
+    let mut arrivals: Vec<Option<f64>> = vec![None; 2 * stages * schedule.micro_batches()];
+    let mut played = vec![Vec::<Span>::new(); schedule.ranks()];
+    let mut woken: Vec<usize> = (0..schedule.ranks()).collect();
+    while let Some(rank) = woken.pop() {
+        let spans = &mut played[rank];
+        for &action in &schedule.actions(rank)[spans.len()..] {
+            let arrival = action.takes(stages).map_or(Some(0.0), |it| arrivals[it.index(stages)]);
+            let Some(arrival) = arrival else { break };
+            let start = spans.last().map_or(arrival, |last| last.end.max(arrival));
+            let end = start + cost(action);
+            spans.push(Span { action, start, end });
+            if let Some(handover) = action.gives(stages) {
+                let receiver = schedule.rank_of(handover.stage);
+                let delay = if receiver == rank { 0.0 } else { latency };
+                arrivals[handover.index(stages)] = Some(end + delay);
+                woken.push(receiver);
+            }
+        }
+    }
+    played
+}
