@@ -2,6 +2,7 @@
 
 pub(crate) mod cast;
 pub(crate) mod low_rank;
+mod packing;
 pub(crate) mod quantize;
 pub(crate) mod random_k;
 pub(crate) mod top_k;

@@ -6,11 +6,10 @@
 
 use dist_core::{DType, Float, RandomKey, Real, Result, kernels};
 
+use super::packing::{BLOCK, PACKED_ROOM, pack, packed_len, unpack};
 use super::{prefetch_ahead, settle, wide_room, widened};
 use crate::wire::{Reader, damaged, put_values};
 use crate::{Call, Rounding};
-
-const BLOCK: usize = 256;
 
 /// Adding one of these to a smaller number rounds it to an integer, ties to even, and leaves that
 /// integer in the low bits. Unlike a cast, it vectorises.
@@ -19,10 +18,6 @@ const F64_ROUNDER: f64 = (3u64 << 51) as f64;
 
 fn top_code(bits: u32) -> u32 {
     (u32::MAX >> (32 - bits)).saturating_sub(1).max(1)
-}
-
-fn packed_len(codes: usize, bits: u32) -> usize {
-    (codes * bits as usize).div_ceil(8)
 }
 
 pub(crate) fn encode<T: Float>(
@@ -38,16 +33,18 @@ pub(crate) fn encode<T: Float>(
         #[inline(always)]
         move || {
             let (mut wide, mut codes) = ([T::Wide::default(); BLOCK], [0; BLOCK]);
-            let mut packed = [0; 4 * BLOCK + 8];
+            let mut packed = [0; PACKED_ROOM];
             for (block, number) in values.chunks(BLOCK).zip(0..) {
-                let (block, codes) = (widened(block, &mut wide), &mut codes[..block.len()]);
+                let block = widened(block, &mut wide);
                 if (bits, rounding) == (8, Rounding::Nearest) && write_bytes(block, body) {
                     continue;
                 }
                 let noise = (rounding == Rounding::Stochastic).then(|| call.key.at(number));
-                put_values(body, &[quantize_block(block, top_code(bits), noise, codes)]);
-                pack(codes, bits, &mut packed);
-                body.extend_from_slice(&packed[..packed_len(codes.len(), bits)]);
+                let (used, padding) = codes.split_at_mut(block.len());
+                put_values(body, &[quantize_block(block, top_code(bits), noise, used)]);
+                padding.fill(0);
+                pack(&codes, bits, &mut packed);
+                body.extend_from_slice(&packed[..packed_len(block.len(), bits)]);
             }
         },
     );
@@ -146,39 +143,6 @@ fn mean_magnitude<W: Real>(block: &[W]) -> W {
     W::of(lanes.iter().sum())
 }
 
-/// `packed` must have eight bytes to spare.
-#[inline(always)]
-fn pack(codes: &[u32], bits: u32, packed: &mut [u8]) {
-    if bits == 8 {
-        packed.iter_mut().zip(codes).for_each(|(byte, &code)| *byte = code as u8);
-        return;
-    }
-    let (mut pending, mut pending_bits, mut written) = (0u64, 0, 0);
-    for &code in codes {
-        pending |= u64::from(code) << pending_bits;
-        pending_bits += bits;
-        if pending_bits >= 32 {
-            packed[written..][..4].copy_from_slice(&(pending as u32).to_le_bytes());
-            (pending, pending_bits, written) = (pending >> 32, pending_bits - 32, written + 4);
-        }
-    }
-    packed[written..][..8].copy_from_slice(&pending.to_le_bytes());
-}
-
-#[inline(always)]
-fn unpack(packed: &[u8], bits: u32, codes: &mut [u32]) {
-    if bits == 8 {
-        codes.iter_mut().zip(packed).for_each(|(code, &byte)| *code = byte.into());
-        return;
-    }
-    let mut padded = [0; 4 * BLOCK + 8];
-    padded[..packed.len()].copy_from_slice(packed);
-    for (code, start) in codes.iter_mut().zip((0..).step_by(bits as usize)) {
-        let word: u64 = bytemuck::pod_read_unaligned(&padded[start / 8..][..8]);
-        *code = (word >> (start % 8)) as u32 & (u32::MAX >> (32 - bits));
-    }
-}
-
 pub(crate) fn decode<T: Float>(bits: u32, body: &mut Reader<'_>, values: &mut [T]) -> Result<()> {
     let top = top_code(bits);
     let half = f64::from(top) / 2.0;
@@ -187,17 +151,20 @@ pub(crate) fn decode<T: Float>(bits: u32, body: &mut Reader<'_>, values: &mut [T
         #[inline(always)]
         move || {
             let (mut wide, mut codes) = ([T::Wide::default(); BLOCK], [0; BLOCK]);
+            let mut packed = [0; PACKED_ROOM];
             for block in values.chunks_mut(BLOCK) {
                 let scale = body.value::<T::Wide>()?.as_f64();
                 if scale < 0.0 || scale.is_infinite() {
                     return Err(damaged(format_args!("a block's scale is {scale:e}")));
                 }
-                let codes = &mut codes[..block.len()];
-                unpack(body.bytes(packed_len(codes.len(), bits))?, bits, codes);
+                let len = packed_len(block.len(), bits);
+                packed[..len].copy_from_slice(body.bytes(len)?);
+                unpack(&packed, bits, &mut codes);
+                let codes = &codes[..block.len()];
                 if codes.iter().fold(0, |greatest, &code| code.max(greatest)) > top {
                     return Err(damaged("a code lies beyond the last level"));
                 }
-                for (value, &code) in wide_room(block, &mut wide).iter_mut().zip(&*codes) {
+                for (value, &code) in wide_room(block, &mut wide).iter_mut().zip(codes) {
                     *value = T::Wide::of((f64::from(code) - half) * step * scale);
                 }
                 settle(block, &wide);
