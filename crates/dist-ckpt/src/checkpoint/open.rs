@@ -1,0 +1,56 @@
+//! Finds the index of whatever a path leads to.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::Checkpoint;
+use crate::directory::layout::{Layout, MANIFEST};
+use crate::format::header::Header;
+use crate::format::index::Index;
+use crate::identify::{FileType, identify};
+use crate::storage::{Kind, OpenFile, Storage};
+use crate::{Error, Result, safetensors};
+
+pub(super) fn open(storage: &Storage, path: &Path) -> Result<Checkpoint> {
+    let file = match storage.kind(path)? {
+        Kind::Folder => storage.open(&find_in_folder(storage, path)?)?,
+        _ => storage.open(path)?,
+    };
+    open_file(storage, file)
+}
+
+fn find_in_folder(storage: &Storage, folder: &Path) -> Result<PathBuf> {
+    let layout = Layout { storage, root: folder };
+    if let Some(&newest) = layout.committed_steps()?.last() {
+        return Ok(layout.manifest(newest));
+    }
+    for name in [MANIFEST, "model.safetensors.index.json", "model.safetensors"] {
+        if storage.kind(&folder.join(name))? != Kind::Missing {
+            return Ok(folder.join(name));
+        }
+    }
+    Err(Error::foreign(folder, "a folder with no finished checkpoint and no model.safetensors"))
+}
+
+pub(super) fn open_file(storage: &Storage, file: OpenFile) -> Result<Checkpoint> {
+    let (header, index) = match identify(&file)? {
+        FileType::Distkit => {
+            let header = Header::read(&file)?;
+            if header.is_shard {
+                return Err(Error::foreign(file.path(), "one shard of one; open its folder"));
+            }
+            (Some(header), Index::read(&file, &header)?)
+        }
+        FileType::Safetensors => (None, safetensors::read_file(&file)?),
+        FileType::Json => (None, safetensors::read_index(storage, &file)?),
+    };
+    Ok(Checkpoint {
+        storage: storage.clone(),
+        file: Arc::new(file),
+        header,
+        index,
+        open_shards: Default::default(),
+        scratch: Default::default(),
+        pool: Default::default(),
+    })
+}

@@ -1,0 +1,105 @@
+//! The names in a directory of checkpoints, and the removal of files by them. Nothing that has
+//! another name is ever touched.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use crate::Result;
+use crate::format::header::Header;
+use crate::storage::{Kind, Storage, is_temporary, parse_save_id};
+
+/// A step is committed once its folder has this file.
+pub(crate) const MANIFEST: &str = "manifest.dkpt";
+
+fn step_name(step: u64) -> String {
+    format!("step-{step:08}")
+}
+
+pub(super) fn shard_name(rank: usize, save_id: u64) -> String {
+    format!("shard-{rank:05}-{save_id:016x}.dkpt")
+}
+
+/// The save that a file of this name is a shard of.
+fn save_of_shard(name: &str) -> Option<u64> {
+    let (rank, id) = name.strip_prefix("shard-")?.strip_suffix(".dkpt")?.split_once('-')?;
+    parse_save_id(id).filter(|&id| rank.parse().is_ok_and(|rank| shard_name(rank, id) == name))
+}
+
+pub(crate) struct Layout<'a> {
+    pub(crate) storage: &'a Storage,
+    pub(crate) root: &'a Path,
+}
+
+impl Layout<'_> {
+    pub(super) fn folder(&self, step: u64) -> PathBuf {
+        self.root.join(step_name(step))
+    }
+
+    pub(crate) fn manifest(&self, step: u64) -> PathBuf {
+        self.folder(step).join(MANIFEST)
+    }
+
+    /// Every step that has a folder, ascending, and whether it is committed.
+    pub(super) fn steps(&self) -> Result<Vec<(u64, bool)>> {
+        let mut steps = Vec::new();
+        for name in self.storage.list(self.root)? {
+            if let Some(step) = name.strip_prefix("step-").and_then(|digits| digits.parse().ok())
+                && step_name(step) == name
+                && self.storage.kind(&self.folder(step))? == Kind::Folder
+            {
+                steps.push((step, self.storage.kind(&self.manifest(step))? != Kind::Missing));
+            }
+        }
+        steps.sort_unstable();
+        Ok(steps)
+    }
+
+    pub(crate) fn committed_steps(&self) -> Result<Vec<u64>> {
+        Ok(self.steps()?.into_iter().filter(|step| step.1).map(|step| step.0).collect())
+    }
+
+    /// Removes what failed, killed and replaced saves left. No save may be under way.
+    pub(super) fn tidy(&self) -> Result<()> {
+        self.steps()?.into_iter().try_for_each(|(step, committed)| self.tidy_step(step, committed))
+    }
+
+    pub(super) fn tidy_step(&self, step: u64, is_committed: bool) -> Result<()> {
+        let folder = self.folder(step);
+        let mut names = self.storage.list(&folder)?;
+        let saves: BTreeSet<u64> = names.iter().filter_map(|name| save_of_shard(name)).collect();
+        let current = match saves.len() {
+            _ if !is_committed => None,
+            0 | 1 => saves.first().copied(),
+            _ => match self.storage.open(&self.manifest(step)).and_then(|file| Header::read(&file))
+            {
+                Ok(header) => Some(header.save_id),
+                // With no telling which shards it means, all of them stay.
+                Err(_) => return Ok(()),
+            },
+        };
+        names.retain(|name| {
+            is_temporary(name) || save_of_shard(name).is_some_and(|id| Some(id) != current)
+        });
+        if !names.is_empty() {
+            // Or a loss of power could bring back a manifest that needs these.
+            self.storage.sync_folder(&folder)?;
+        }
+        names.iter().try_for_each(|name| self.storage.remove(&folder.join(name)))?;
+        if is_committed { Ok(()) } else { self.storage.remove_folder_if_empty(&folder) }
+    }
+
+    /// Removes the steps before `newest`, but for the last `keep - 1` not known to be `damaged`.
+    /// Later steps stay: after a fall back they are damaged, and must not push out a sound one.
+    pub(super) fn prune(&self, newest: u64, keep: usize, damaged: &BTreeSet<u64>) -> Result<()> {
+        let mut room = keep.saturating_sub(1);
+        for step in self.committed_steps()?.into_iter().rev().filter(|&step| step < newest) {
+            if room > 0 && !damaged.contains(&step) {
+                room -= 1;
+            } else {
+                self.storage.remove(&self.manifest(step))?;
+                self.tidy_step(step, false)?;
+            }
+        }
+        Ok(())
+    }
+}

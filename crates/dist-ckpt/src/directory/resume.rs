@@ -1,0 +1,80 @@
+use std::fmt;
+
+use super::Setup;
+use crate::{Checkpoint, Error, Result};
+
+/// Where a run came back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resumed {
+    /// The step that was loaded.
+    pub step: u64,
+    /// The later steps that could not be, newest first. Tell the user of them.
+    pub skipped: Vec<Skipped>,
+}
+
+/// A step that a run could not come back from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Skipped {
+    /// The step.
+    pub step: u64,
+    /// What is wrong with it, naming the file and the tensor.
+    pub reason: String,
+}
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "step {}: {}", self.step, self.reason)
+    }
+}
+
+impl Setup {
+    /// Gives the newest sound checkpoint to `load`, on every rank.
+    pub(super) fn resume<T>(
+        &mut self,
+        load: impl FnOnce(&Checkpoint) -> Result<T>,
+    ) -> Result<Option<(T, Resumed)>> {
+        let listed = if self.team.rank() == 0 { self.layout().steps() } else { Ok(Vec::new()) };
+        let steps = self.team.agree_on(listed)?.swap_remove(0);
+        if !steps.iter().any(|&(_, is_committed)| is_committed) {
+            return Ok(None);
+        }
+        let mut skipped = Vec::new();
+        for (step, is_committed) in steps.into_iter().rev() {
+            let unfinished = || Err("it has no manifest, as when a save does not finish".into());
+            match if is_committed { self.examine(step)? } else { unfinished() } {
+                Ok(checkpoint) => {
+                    let loaded = self.team.all_succeed(load(&checkpoint))?;
+                    self.damaged.extend(skipped.iter().map(|skipped: &Skipped| skipped.step));
+                    return Ok(Some((loaded, Resumed { step, skipped })));
+                }
+                Err(reason) => skipped.push(Skipped { step, reason }),
+            }
+        }
+        Err(Error::NoneSound { path: self.root.clone(), skipped })
+    }
+
+    /// The ranks check a share each of one step. The inner error is the damage that any found.
+    fn examine(&self, step: u64) -> Result<Result<Checkpoint, String>> {
+        let (storage, mut kept) = (&self.options.storage, None);
+        let checked = storage.open_member(&self.layout().manifest(step)).and_then(|file| {
+            let checkpoint = kept.insert(Checkpoint::open_file(storage, file)?);
+            checkpoint.verify_share(self.team.rank(), self.team.size(), &mut |_| ())?;
+            Ok(checkpoint.header.map(|header| header.save_id))
+        });
+        let verdict = match checked {
+            Ok(save_id) => Ok(Ok(save_id)),
+            Err(error) if error.is_damage() => Ok(Err(error.to_string())),
+            Err(error) => Err(error),
+        };
+        let verdicts: Result<Vec<_>, String> = self.team.agree_on(verdict)?.into_iter().collect();
+        match verdicts {
+            Ok(saves) if saves.iter().any(|&save| save != saves[0]) => Err(Error::invalid(
+                format_args!("resuming from {}", self.layout().folder(step).display()),
+                "the ranks see different checkpoints there; they must share a file system",
+            )),
+            verdicts => Ok(verdicts.map(|_| kept.expect("no rank failed"))),
+        }
+    }
+}

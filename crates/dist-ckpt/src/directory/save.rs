@@ -1,0 +1,163 @@
+//! The collective save. Shards get names that no save has had, and are synced; only then does
+//! rank 0 put the manifest in place; only then is anything older removed.
+
+use std::io::BufRead;
+
+use super::Setup;
+use super::layout::shard_name;
+use super::share::{self, Share};
+use crate::format::header::{HEADER_BYTES, Header};
+use crate::format::index::{Index, Record, Shard};
+use crate::format::writer;
+use crate::sink::{Contents, Sink};
+use crate::storage::{Lock, Replacement, new_save_id};
+use crate::{Error, Result};
+
+/// A replicated tensor is shared out in runs of this many chunks.
+const GRAIN_CHUNKS: usize = 4;
+
+impl Setup {
+    /// A rank that could not even gather its `contents` still takes part, to tell the others.
+    pub(super) fn save(&self, step: u64, contents: Result<Contents<'_>>) -> Result<()> {
+        let (mut lock, mut kept) = (None, None);
+        let ready = contents.and_then(|contents| {
+            kept = Some(contents);
+            let save_id = if self.team.rank() == 0 { self.prepare(step, &mut lock)? } else { 0 };
+            Ok((step, save_id))
+        });
+        let written = self.team.agree_on(ready).and_then(|ranks| {
+            if let Some(rank) = ranks.iter().position(|other| other.0 != ranks[0].0) {
+                let (first, other) = (ranks[0].0, ranks[rank].0);
+                let reason = format_args!("rank 0 is at step {first}, rank {rank} at step {other}");
+                return Err(Error::invalid("saving a checkpoint", reason));
+            }
+            let save_id = ranks[0].1;
+            Ok((save_id, self.write_shards(step, save_id, kept.expect("no rank failed"))?))
+        });
+        let (save_id, sections) = written.inspect_err(|_| self.abandon(&lock))?;
+        let committed = match self.team.rank() {
+            0 => self.commit(step, save_id, sections, &lock),
+            _ => Ok(()),
+        };
+        drop(lock);
+        self.team.all_succeed(committed)
+    }
+
+    fn prepare(&self, step: u64, lock: &mut Option<Lock>) -> Result<u64> {
+        let (storage, layout) = (&self.options.storage, self.layout());
+        storage.create_folders(&self.root)?;
+        *lock = storage.try_lock(&self.root)?;
+        if lock.is_none() {
+            let what = format_args!("saving in {}", self.root.display());
+            return Err(Error::invalid(what, "another job is saving there"));
+        }
+        layout.tidy()?;
+        storage.create_folders(&layout.folder(step))?;
+        new_save_id()
+    }
+
+    /// Gives back the room of a save that will not commit. The next save does it if this cannot.
+    fn abandon(&self, lock: &Option<Lock>) {
+        if lock.is_some() {
+            self.layout().tidy().ok();
+        }
+    }
+
+    /// Returns each rank's lines of the index, followed by the size of its shard.
+    fn write_shards(
+        &self,
+        step: u64,
+        save_id: u64,
+        contents: Contents<'_>,
+    ) -> Result<Vec<Vec<u8>>> {
+        if self.team.size() == 1 {
+            return self.team.agree(self.write_shard(step, save_id, contents));
+        }
+        let grain = GRAIN_CHUNKS * self.options.chunk_bytes;
+        let duties =
+            share::divide(&self.team.agree(share::list(contents))?, self.team.rank(), grain);
+        let share = |sink: &mut dyn Sink| contents(&mut Share::new(sink, &duties));
+        self.team.agree(self.write_shard(step, save_id, &share))
+    }
+
+    fn write_shard(&self, step: u64, save_id: u64, contents: Contents<'_>) -> Result<Vec<u8>> {
+        let (rank, folder) = (self.team.rank(), self.layout().folder(step));
+        let file = self.options.storage.create(&folder.join(shard_name(rank, save_id)));
+        let file = file.map_err(|error| match error {
+            Error::Io { cause, .. } if rank > 0 && cause.kind() == std::io::ErrorKind::NotFound => {
+                self.not_shared(format_args!("rank {rank} cannot see the folder that rank 0 made"))
+            }
+            other => other,
+        })?;
+        let written = writer::write_chunks(&file, Some(rank as u32), contents, &self.options)?;
+        let (index_offset, mut message) = (written.chunks_end, written.index);
+        Header { is_shard: true, save_id, index_offset, index_bytes: 0, index_checksum: 0 }
+            .write(&file)?;
+        file.sync()?;
+        message.extend(index_offset.to_le_bytes());
+        Ok(message)
+    }
+
+    fn not_shared(&self, symptom: std::fmt::Arguments<'_>) -> Error {
+        let what = format_args!("saving in {}", self.root.display());
+        Error::invalid(what, format_args!("{symptom}; the ranks must share a file system"))
+    }
+
+    fn commit(
+        &self,
+        step: u64,
+        save_id: u64,
+        sections: Vec<Vec<u8>>,
+        lock: &Option<Lock>,
+    ) -> Result<()> {
+        let manifest = self.write_manifest(step, save_id, sections);
+        manifest.inspect_err(|_| self.abandon(lock))?.commit()?;
+        let layout = self.layout();
+        layout.tidy_step(step, true)?;
+        self.keep.map_or(Ok(()), |keep| layout.prune(step, keep, &self.damaged))
+    }
+
+    fn write_manifest(
+        &self,
+        step: u64,
+        save_id: u64,
+        mut sections: Vec<Vec<u8>>,
+    ) -> Result<Replacement> {
+        let (storage, layout) = (&self.options.storage, self.layout());
+        let (folder, path) = (layout.folder(step), layout.manifest(step));
+        let mut shards = Vec::new();
+        for (rank, section) in sections.iter_mut().enumerate() {
+            let bytes =
+                u64::from_le_bytes(*section.last_chunk().expect("a size ends each message"));
+            section.truncate(section.len() - 8);
+            let file = shard_name(rank, save_id);
+            match storage.open_member(&folder.join(&file)).and_then(|shard| Header::read(&shard)) {
+                Err(Error::Damaged { reason, .. }) => {
+                    let symptom = format_args!("rank 0 cannot read rank {rank}'s shard ({reason})");
+                    return Err(self.not_shared(symptom));
+                }
+                other => other?,
+            };
+            Record::Shard(Shard { file, bytes }).append_to(&mut shards);
+        }
+        sections.insert(0, shards);
+        // One rank's whole tensors can neither clash nor leave a gap, and parsing costs memory.
+        if self.team.size() > 1 || Index::mentions_pieces(&sections[1]) {
+            let lines = sections.iter().flat_map(|section| BufRead::split(&section[..], b'\n'));
+            let sound = Index::parse(lines, &path, HEADER_BYTES)
+                .and_then(|index| index.check_coverage(&path));
+            sound.map_err(|error| match error {
+                Error::Damaged { tensor: Some(name), reason, .. } => {
+                    Error::invalid(format_args!("saving tensor `{name}`"), reason)
+                }
+                other => other,
+            })?;
+        }
+        // The shards' names, and their folder's, must be durable before the manifest's can be.
+        storage.sync_folder(&self.root)?;
+        storage.sync_folder(&folder)?;
+        let replacement = Replacement::begin(storage, &path)?;
+        writer::write_index(replacement.file(), save_id, HEADER_BYTES, &sections)?;
+        Ok(replacement)
+    }
+}

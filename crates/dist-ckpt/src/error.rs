@@ -1,0 +1,145 @@
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::Skipped;
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What can go wrong in saving or loading.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The file system refused.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// What was being done.
+        action: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// The system's error.
+        cause: io::Error,
+    },
+    /// A file that fails a checksum, breaks the format's rules or is missing from its checkpoint.
+    #[error("{} is damaged: {}{reason}", path.display(), in_tensor(tensor))]
+    #[non_exhaustive]
+    Damaged {
+        /// The file.
+        path: PathBuf,
+        /// The tensor that it affects, if it is one in particular.
+        tensor: Option<String>,
+        /// What is wrong.
+        reason: String,
+    },
+    /// Something else than a checkpoint or a safetensors file.
+    #[error("{} is not a checkpoint: it is {what}", path.display())]
+    #[non_exhaustive]
+    NotACheckpoint {
+        /// The file or folder.
+        path: PathBuf,
+        /// What it is instead.
+        what: String,
+    },
+    /// A sound file from a later release.
+    #[error("{} has format version {version}, which needs a later distkit", path.display())]
+    #[non_exhaustive]
+    Version {
+        /// The file.
+        path: PathBuf,
+        /// Its version.
+        version: u32,
+    },
+    /// A directory that holds checkpoints, every one of them damaged.
+    #[error("no checkpoint in {} is sound: {}", path.display(), listed(skipped))]
+    #[non_exhaustive]
+    NoneSound {
+        /// The directory.
+        path: PathBuf,
+        /// Each checkpoint with its fault, newest first.
+        skipped: Vec<Skipped>,
+    },
+    /// A bad argument, data that does not fit what it is loaded into, or a
+    /// [`State`](dist_core::State)'s own refusal.
+    #[error(transparent)]
+    Invalid(dist_core::Error),
+    /// A collective call failed on another rank.
+    #[error("rank {rank}: {message}")]
+    #[non_exhaustive]
+    Rank {
+        /// The lowest rank that failed.
+        rank: usize,
+        /// Its error.
+        message: String,
+    },
+    /// The ranks could not reach each other.
+    #[cfg(feature = "comm")]
+    #[error(transparent)]
+    Comm(#[from] dist_comm::Error),
+}
+
+fn in_tensor(tensor: &Option<String>) -> String {
+    tensor.as_ref().map_or_else(String::new, |name| format!("tensor `{name}`: "))
+}
+
+fn listed(skipped: &[Skipped]) -> String {
+    skipped.iter().map(Skipped::to_string).collect::<Vec<_>>().join("; ")
+}
+
+impl Error {
+    pub(crate) fn invalid(operation: impl Display, reason: impl Display) -> Self {
+        Self::Invalid(dist_core::Error::invalid(operation, reason))
+    }
+
+    pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { action, path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn damaged(path: &Path, reason: impl Display) -> Self {
+        Self::Damaged { path: path.to_owned(), tensor: None, reason: reason.to_string() }
+    }
+
+    pub(crate) fn foreign(path: &Path, what: impl Display) -> Self {
+        Self::NotACheckpoint { path: path.to_owned(), what: what.to_string() }
+    }
+
+    /// Names the tensor that damage was found in.
+    pub(crate) fn in_tensor(mut self, name: &str) -> Self {
+        if let Self::Damaged { tensor, .. } = &mut self {
+            *tensor = Some(name.to_owned());
+        }
+        self
+    }
+
+    /// Whether the stored bytes are at fault, as opposed to this process or its permissions.
+    pub(crate) fn is_damage(&self) -> bool {
+        match self {
+            Self::Damaged { .. } | Self::NotACheckpoint { .. } => true,
+            Self::Io { cause, .. } => cause.raw_os_error() == Some(libc::EIO),
+            _ => false,
+        }
+    }
+}
+
+impl From<dist_core::Error> for Error {
+    /// Unwraps an error of this crate that passed through a `State`.
+    fn from(error: dist_core::Error) -> Self {
+        match error {
+            dist_core::Error::External(inner) => match inner.downcast() {
+                Ok(ours) => *ours,
+                Err(other) => Self::Invalid(dist_core::Error::External(other)),
+            },
+            other => Self::Invalid(other),
+        }
+    }
+}
+
+impl From<Error> for dist_core::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Invalid(inner) => inner,
+            other => Self::external(other),
+        }
+    }
+}

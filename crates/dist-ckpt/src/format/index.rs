@@ -1,0 +1,280 @@
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
+
+use dist_core::element_count;
+use serde::{Deserialize, Serialize};
+
+use super::header::{HEADER_BYTES, Header};
+use super::{MAX_AXES, MAX_CHUNK_BYTES, MAX_INDEX_BYTES};
+use crate::geometry::{self, Region};
+use crate::storage::OpenFile;
+use crate::{ByteOrder, Codec, ElementType, Error, Result};
+
+/// Which elements of which tensor a part holds.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Label {
+    pub(crate) name: Box<str>,
+    pub(crate) dtype: ElementType,
+    pub(crate) shape: Box<[usize]>,
+    /// The owner, if each rank has a copy of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) rank: Option<usize>,
+    /// `None` is the whole tensor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) piece: Option<Box<Region>>,
+}
+
+impl Label {
+    pub(crate) fn whole(name: &str, dtype: ElementType, shape: &[usize]) -> Self {
+        Self { name: name.into(), dtype, shape: shape.into(), rank: None, piece: None }
+    }
+
+    /// Whether the label is within the format's limits. The other methods rely on it.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        if self.shape.len() > MAX_AXES {
+            return Err(format!("it has {} axes, and the limit is {MAX_AXES}", self.shape.len()));
+        }
+        let count = element_count(&self.shape).ok();
+        if count.and_then(|count| self.dtype.bytes(count)).is_none() {
+            return Err(format!("{}{:?} is no possible number of bytes", self.dtype, self.shape));
+        }
+        match &self.piece {
+            Some(_) if self.dtype.is_packed() => Err(format!("{} has no pieces", self.dtype)),
+            Some(piece) if !piece.is_inside(&self.shape) => {
+                Err(format!("{piece} is not inside {:?}", self.shape))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The size of the whole tensor.
+    pub(crate) fn tensor_bytes(&self) -> usize {
+        geometry::volume(&self.shape) * self.dtype.bits() / 8
+    }
+
+    /// The size of what is held.
+    pub(crate) fn bytes(&self) -> usize {
+        let of_piece = |piece: &Region| piece.len() * self.dtype.size();
+        self.piece.as_deref().map_or_else(|| self.tensor_bytes(), of_piece)
+    }
+
+    /// The whole tensor. That of a packed type counts as a vector of bytes.
+    pub(crate) fn tensor_region(&self) -> Region {
+        if self.dtype.is_packed() {
+            Region::whole(&[self.tensor_bytes()])
+        } else {
+            Region::whole(&self.shape)
+        }
+    }
+
+    /// What is held.
+    pub(crate) fn region(&self) -> Region {
+        self.piece.as_deref().cloned().unwrap_or_else(|| self.tensor_region())
+    }
+}
+
+/// A chunk's offset in its file, its stored length, and the CRC-32 of those bytes.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Chunk(pub(crate) u64, pub(crate) u32, pub(crate) u32);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Part {
+    pub(crate) tensor: Label,
+    /// The position among the index's shards of the file with the chunks. `None` is this file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) shard: Option<u32>,
+    pub(crate) codec: Codec,
+    pub(crate) order: ByteOrder,
+    pub(crate) chunk_bytes: u32,
+    pub(crate) chunks: Vec<Chunk>,
+}
+
+impl Part {
+    /// The size of a chunk when it is not compressed.
+    pub(crate) fn raw_bytes(&self, chunk: usize) -> usize {
+        let full = self.chunk_bytes as usize;
+        full.min(self.tensor.bytes() - chunk * full)
+    }
+
+    fn check(&self, chunks_end: u64) -> Result<(), String> {
+        self.tensor.check()?;
+        let (bytes, full) = (self.tensor.bytes(), self.chunk_bytes as usize);
+        if !(1..=MAX_CHUNK_BYTES).contains(&full) || !full.is_multiple_of(8) {
+            return Err(format!("{full} is not a valid chunk size"));
+        }
+        if self.chunks.len() != bytes.div_ceil(full) {
+            return Err(format!("{} chunks cannot hold {bytes} bytes", self.chunks.len()));
+        }
+        for (number, &Chunk(offset, len, _)) in self.chunks.iter().enumerate() {
+            let raw = self.raw_bytes(number);
+            let least = if self.codec == Codec::None { raw } else { 1 };
+            if !(least..=raw).contains(&(len as usize)) {
+                return Err(format!("chunk {number} stores {raw} bytes in {len}"));
+            }
+            if offset < HEADER_BYTES || offset.saturating_add(len.into()) > chunks_end {
+                return Err(format!("chunk {number} lies outside its file"));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Shard {
+    pub(crate) file: String,
+    pub(crate) bytes: u64,
+}
+
+/// Refuses a name, taken from a file, that could lead out of that file's folder.
+pub(crate) fn check_file_name(name: &str, named_in: &Path) -> Result<()> {
+    if matches!(name, "" | "." | "..") || name.contains(['/', '\\', '\0']) {
+        let reason = format_args!("it names {name:?}, which is not a file in its own folder");
+        return Err(Error::damaged(named_in, reason));
+    }
+    Ok(())
+}
+
+/// One line of an index. `Text` lets a long value be written without a copy.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Record<Text> {
+    Shard(Shard),
+    Part(Part),
+    Value { name: Text, json: Text },
+}
+
+impl Record<&str> {
+    pub(crate) fn append_to(&self, index: &mut Vec<u8>) {
+        serde_json::to_writer(&mut *index, self).expect("records have only string keys");
+        index.push(b'\n');
+    }
+}
+
+/// What a checkpoint holds, and where.
+#[derive(Debug, Default)]
+pub(crate) struct Index {
+    pub(crate) shards: Vec<Shard>,
+    /// In order of name and rank, once [`Index::arrange`] has run.
+    pub(crate) parts: Vec<Part>,
+    pub(crate) values: BTreeMap<String, String>,
+}
+
+impl Index {
+    /// Reads and checks the index of `file`. Nothing is parsed until the checksum has passed.
+    pub(crate) fn read(file: &OpenFile, header: &Header) -> Result<Self> {
+        let path = file.path();
+        if header.index_bytes > MAX_INDEX_BYTES {
+            return Err(Error::damaged(path, "its index is over the limit of 1 GiB"));
+        }
+        let text = || {
+            BufReader::with_capacity(1 << 16, file.reader(header.index_offset, header.index_bytes))
+        };
+        let (mut reader, mut checksum) = (text(), crc32fast::Hasher::new());
+        while let block @ [_, ..] = reader.fill_buf().map_err(Error::io("read", path))? {
+            checksum.update(block);
+            let len = block.len();
+            reader.consume(len);
+        }
+        if checksum.finalize() != header.index_checksum {
+            return Err(Error::damaged(path, "its index fails its checksum"));
+        }
+        Self::parse(text().split(b'\n'), path, header.index_offset)
+    }
+
+    /// Parses and checks the index of a file whose own chunks end at `chunks_end`.
+    pub(crate) fn parse(
+        lines: impl Iterator<Item = io::Result<Vec<u8>>>,
+        path: &Path,
+        chunks_end: u64,
+    ) -> Result<Self> {
+        let mut index = Self::default();
+        for (number, line) in (1u64..).zip(lines) {
+            let malformed =
+                |error| Error::damaged(path, format_args!("line {number} of its index: {error}"));
+            let line = line.map_err(Error::io("read", path))?;
+            match serde_json::from_slice::<Record<String>>(&line).map_err(malformed)? {
+                Record::Shard(shard) => {
+                    check_file_name(&shard.file, path)?;
+                    index.shards.push(shard);
+                }
+                Record::Part(mut part) => {
+                    let end = match part.shard {
+                        None => Ok(chunks_end),
+                        Some(shard) => (index.shards.get(shard as usize).map(|shard| shard.bytes))
+                            .ok_or_else(|| format!("there is no shard {shard}")),
+                    };
+                    end.and_then(|end| part.check(end))
+                        .map_err(|why| Error::damaged(path, why).in_tensor(&part.tensor.name))?;
+                    part.chunks.shrink_to_fit();
+                    index.parts.push(part);
+                }
+                Record::Value { name, json } => index.add_value(name, json, path)?,
+            }
+        }
+        index.arrange(path)?;
+        Ok(index)
+    }
+
+    /// False if no part in `text`, as we write it, is a piece.
+    pub(crate) fn mentions_pieces(text: &[u8]) -> bool {
+        text.array_windows().any(|window| window == br#""piece":"#)
+    }
+
+    fn add_value(&mut self, name: String, json: String, path: &Path) -> Result<()> {
+        if self.values.contains_key(&name) {
+            return Err(Error::damaged(path, format_args!("it has two values named `{name}`")));
+        }
+        self.values.insert(name, json);
+        Ok(())
+    }
+
+    /// Sorts the parts, and checks that those of one name describe the same tensor.
+    pub(crate) fn arrange(&mut self, path: &Path) -> Result<()> {
+        fn key(part: &Part) -> impl Ord {
+            let Label { name, rank, piece, .. } = &part.tensor;
+            (name, rank, piece, part.chunks.first().map(|chunk| (part.shard, chunk.0)))
+        }
+        self.parts.sort_unstable_by(|a, b| key(a).cmp(&key(b)));
+        for [Part { tensor: a, .. }, Part { tensor: b, .. }] in self.parts.array_windows() {
+            let reason = if a.name != b.name {
+                continue;
+            } else if (a.dtype, &a.shape) != (b.dtype, &b.shape) {
+                format!("it is both {}{:?} and {}{:?}", a.dtype, a.shape, b.dtype, b.shape)
+            } else if a.rank.is_some() != b.rank.is_some() {
+                "it is both shared and per rank".to_owned()
+            } else {
+                continue;
+            };
+            return Err(Error::damaged(path, reason).in_tensor(&a.name));
+        }
+        Ok(())
+    }
+
+    /// The parts of one tensor.
+    pub(crate) fn parts_of(&self, name: &str) -> &[Part] {
+        let rest = &self.parts[self.parts.partition_point(|part| *part.tensor.name < *name)..];
+        &rest[..rest.iter().take_while(|part| *part.tensor.name == *name).count()]
+    }
+
+    /// The parts, a tensor at a time.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &[Part]> {
+        self.parts.chunk_by(|a, b| a.tensor.name == b.tensor.name)
+    }
+
+    /// The parts, a tensor or one rank's copy of it at a time.
+    pub(crate) fn copies(&self) -> impl Iterator<Item = &[Part]> {
+        self.tensors().flat_map(|parts| parts.chunk_by(|a, b| a.tensor.rank == b.tensor.rank))
+    }
+
+    /// Fails if any element of any tensor is in no part.
+    pub(crate) fn check_coverage(&self, path: &Path) -> Result<()> {
+        for parts in self.copies().filter(|parts| parts[0].tensor.piece.is_some()) {
+            let tensor = &parts[0].tensor;
+            let held: Vec<Region> = parts.iter().map(|part| part.tensor.region()).collect();
+            geometry::cover(&tensor.tensor_region(), &held)
+                .map_err(|gap| Error::damaged(path, gap).in_tensor(&tensor.name))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,16 @@
+//! The `.dkpt` file, which `docs/checkpoint-format.md` specifies.
+//!
+//! A *part* is what is stored together of one tensor: all of it, or a piece. Its bytes are cut into
+//! *chunks*, each compressed and checksummed alone. The *index* lists the parts and small values.
+
+pub(crate) mod codec;
+pub(crate) mod header;
+pub(crate) mod index;
+pub(crate) mod writer;
+
+/// The raw size of the chunks that we write.
+pub(crate) const CHUNK_BYTES: usize = 1 << 20;
+/// The largest raw chunk that the format allows.
+pub(crate) const MAX_CHUNK_BYTES: usize = 4 << 20;
+pub(crate) const MAX_INDEX_BYTES: u64 = 1 << 30;
+pub(crate) const MAX_AXES: usize = 32;

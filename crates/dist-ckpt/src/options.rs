@@ -1,0 +1,180 @@
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use dist_core::state::Snapshot;
+use serde::Serialize;
+
+use crate::format::index::Label;
+use crate::format::{CHUNK_BYTES, writer};
+use crate::sink::{self, Contents, Pieces, Sink};
+use crate::storage::{Replacement, Storage};
+use crate::{Checkpoint, Encoding, Result, safetensors, structs};
+
+/// Each thread holds a few chunks, so their number bounds the memory of a save or a read.
+const MAX_THREADS: usize = 8;
+
+pub(crate) fn default_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS)
+}
+
+/// How far a save or a check has come, in uncompressed bytes of tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The bytes dealt with so far.
+    pub done: u64,
+    /// The bytes in all. In a collective save, this rank's share.
+    pub total: u64,
+}
+
+type EncodingRule = dyn Fn(&str) -> Encoding + Send + Sync;
+
+/// How to save, and the calls that save one file.
+///
+/// Each is atomic and durable: when it returns the file is on the disk, and a crash before that
+/// leaves the old file or the new one. A path that ends in `.safetensors` gets that format, one that
+/// ends in `.safetensors.index.json` gets Hugging Face's index with its shards, and any other gets
+/// distkit's format.
+///
+/// ```
+/// use dist_ckpt::{ByteOrder, Codec, Encoding, SaveOptions};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("counts.dkpt");
+///
+/// let small = Encoding::new(Codec::Gzip).level(9)?.byte_order(ByteOrder::Big);
+/// let options = SaveOptions::new()
+///     .encoding(move |name| if name == "0" { small } else { Encoding::new(Codec::Zstd) })
+///     .progress(|progress| eprintln!("{} of {} bytes", progress.done, progress.total));
+/// options.save(&path, &(vec![7u32; 1000], vec![0.5f32; 1000]))?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct SaveOptions {
+    encoding: Option<Arc<EncodingRule>>,
+    progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+    pub(crate) threads: usize,
+    pub(crate) max_shard_bytes: u64,
+    pub(crate) chunk_bytes: usize,
+    pub(crate) storage: Storage,
+}
+
+impl Default for SaveOptions {
+    fn default() -> Self {
+        Self {
+            encoding: None,
+            progress: None,
+            threads: default_threads(),
+            max_shard_bytes: 5_000_000_000,
+            chunk_bytes: CHUNK_BYTES,
+            storage: Storage::default(),
+        }
+    }
+}
+
+impl SaveOptions {
+    /// Uncompressed and little-endian, on a thread for each core up to eight.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Chooses each tensor's codec, level and byte order from its name.
+    pub fn encoding(self, of_tensor: impl Fn(&str) -> Encoding + Send + Sync + 'static) -> Self {
+        Self { encoding: Some(Arc::new(of_tensor)), ..self }
+    }
+
+    /// Calls `report` on the saving thread after every tensor, and every few MiB within one.
+    pub fn progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { progress: Some(Arc::new(report)), ..self }
+    }
+
+    /// The threads that compress and checksum, brought within 1 to 256. The file does not depend
+    /// on them. Each adds about 4 MiB of memory.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: threads.clamp(1, 256), ..self }
+    }
+
+    /// The most bytes of tensors in each file of a Hugging Face index, 5 GB by default. A larger
+    /// tensor gets a file to itself.
+    pub fn max_shard_bytes(self, max_shard_bytes: u64) -> Self {
+        Self { max_shard_bytes, ..self }
+    }
+
+    /// Saves anything that serde can. See [`save`](crate::save).
+    pub fn save(&self, path: impl AsRef<Path>, value: &(impl Serialize + ?Sized)) -> Result<()> {
+        self.write(path.as_ref(), &|sink| structs::emit(value, sink))
+    }
+
+    /// Saves a [`State`](dist_core::State) that this process holds all of. Pieces are put
+    /// together, and a gap is an error.
+    pub fn save_snapshot(&self, path: impl AsRef<Path>, snapshot: &Snapshot<'_>) -> Result<()> {
+        self.write(path.as_ref(), &|sink| sink::emit_snapshot(snapshot, Pieces::Joined, sink))
+    }
+
+    /// Saves all that another checkpoint holds, a few MiB at a time. `path` may be its own file.
+    pub fn convert(&self, from: &Checkpoint, path: impl AsRef<Path>) -> Result<()> {
+        self.write(path.as_ref(), &|sink| from.emit(sink))
+    }
+
+    fn write(&self, path: &Path, contents: Contents<'_>) -> Result<()> {
+        if safetensors::is_named(path) {
+            return safetensors::write(path, contents, self);
+        }
+        let replacement = Replacement::begin(&self.storage, path)?;
+        let written = writer::write_chunks(replacement.file(), None, contents, self)?;
+        writer::write_index(replacement.file(), 0, written.chunks_end, &[written.index])?;
+        replacement.commit()
+    }
+
+    pub(crate) fn encoding_of(&self, name: &str) -> Encoding {
+        self.encoding.as_ref().map_or_else(Encoding::default, |of_tensor| of_tensor(name))
+    }
+
+    /// Gives `contents` to `sink`, and reports the progress.
+    pub(crate) fn emit(&self, contents: Contents<'_>, sink: &mut dyn Sink) -> Result<()> {
+        let Some(report) = &self.progress else { return contents(sink) };
+        let mut meter =
+            Meter { sink: None, progress: Progress { done: 0, total: 0 }, report: &**report };
+        contents(&mut meter)?;
+        report(meter.progress);
+        meter.sink = Some(sink);
+        contents(&mut meter)
+    }
+}
+
+impl fmt::Debug for SaveOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SaveOptions").field("threads", &self.threads).finish_non_exhaustive()
+    }
+}
+
+/// Without a sink it adds up the total; with one it counts what passes.
+struct Meter<'a> {
+    sink: Option<&'a mut dyn Sink>,
+    progress: Progress,
+    report: &'a dyn Fn(Progress),
+}
+
+impl Sink for Meter<'_> {
+    fn value(&mut self, name: &str, json: &str) -> Result<()> {
+        self.sink.as_mut().map_or(Ok(()), |sink| sink.value(name, json))
+    }
+
+    fn begin(&mut self, label: Label) -> Result<bool> {
+        if let Some(sink) = &mut self.sink {
+            return sink.begin(label);
+        }
+        self.progress.total += label.bytes() as u64;
+        Ok(false)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let Some(sink) = &mut self.sink else { return Ok(()) };
+        for step in bytes.chunks(4 * CHUNK_BYTES) {
+            sink.write(step)?;
+            self.progress.done += step.len() as u64;
+            (self.report)(self.progress);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+use std::fs::{self, TryLockError};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use super::{File, FileSystem, Kind, Lock};
+
+/// The real file system.
+pub(super) struct Disk;
+
+struct Locked(fs::File);
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that was just forked shares the descriptor.
+        self.0.unlock().ok();
+    }
+}
+
+impl FileSystem for Disk {
+    fn kind(&self, path: &Path) -> io::Result<Kind> {
+        match fs::metadata(path) {
+            Ok(metadata) if metadata.is_file() => Ok(Kind::File),
+            Ok(metadata) if metadata.is_dir() => Ok(Kind::Folder),
+            Ok(_) => Ok(Kind::Special),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Kind::Missing),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn list(&self, folder: &Path) -> io::Result<Vec<String>> {
+        let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        fs::read_dir(folder)?.map(|entry| entry.map(name)).collect()
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Box<dyn File>> {
+        Ok(Box::new(fs::File::open(path)?))
+    }
+
+    fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
+        Ok(Box::new(fs::File::create_new(path)?))
+    }
+
+    fn create_folder(&self, path: &Path) -> io::Result<()> {
+        fs::create_dir(path)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn remove_folder(&self, path: &Path) -> io::Result<()> {
+        fs::remove_dir(path)
+    }
+
+    fn sync_folder(&self, path: &Path) -> io::Result<()> {
+        match fs::File::open(path)?.sync_all() {
+            // How a file system says that it has no such call, as some network ones do.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+            result => result,
+        }
+    }
+
+    fn try_lock(&self, path: &Path) -> io::Result<Option<Lock>> {
+        let file = fs::File::open(path)?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => Ok(None),
+            // A file system without locks gives no protection, but must still take checkpoints.
+            Ok(()) | Err(TryLockError::Error(_)) => Ok(Some(Box::new(Locked(file)))),
+        }
+    }
+}
+
+impl File for fs::File {
+    fn len(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read_at(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.read_exact_at(bytes, offset)
+    }
+
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn start_sync(&self, offset: u64, len: u64) {
+        let (descriptor, flags) =
+            (std::os::fd::AsRawFd::as_raw_fd(self), libc::SYNC_FILE_RANGE_WRITE);
+        // SAFETY: the call takes no memory, and `self` keeps the descriptor open. A write that
+        // fails is reported by the `sync` that follows.
+        unsafe { libc::sync_file_range(descriptor, offset as _, len as _, flags) };
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_all()
+    }
+}
