@@ -1,17 +1,208 @@
 //! The ways to make a group.
 
-use crate::{Error, Group, Options, Result};
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+
+use crate::environment::{MAX_RANKS, reserve_port};
+use crate::job::{Job, Master, Rendezvous, Witness};
+use crate::transport::TransportGroup;
+use crate::{Backend, Environment, Error, Group, Options, Result, Secret, VariableError, linux};
+
+/// Longer timeouts mean the same, and would overflow an `Instant`.
+const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// Open files per rank, generously, and besides the ranks.
+const FILES_PER_RANK: usize = 4;
+const OTHER_FILES: usize = 512;
 
 impl Group {
-    /// The group that this process's launcher describes, or a group of one if there is none.
+    /// The group of all the processes that `distkit run`, torchrun, mpirun or srun started, or a
+    /// group of one if none of them started this process. See [`Environment`].
+    ///
+    /// These variables stand in for options that are left at their defaults:
+    ///
+    /// | variable | option |
+    /// |---|---|
+    /// | `DISTKIT_TIMEOUT`, `DISTKIT_HEARTBEAT` (seconds) | `timeout`, `heartbeat` |
+    /// | `DISTKIT_LISTEN`, `DISTKIT_ADVERTISE` (IP addresses) | `listen`, `advertise` |
+    /// | `DISTKIT_SECRET`, `DISTKIT_ALLOW_NO_SECRET` (1 or 0) | `secret`, `allow_no_secret` |
+    /// | `DISTKIT_GENERATION` | `generation` |
     pub fn from_env(options: &Options) -> Result<Self> {
-        if std::env::var_os("RANK").is_some() {
-            return Err(Error::invalid("from_env", "only the memory back end is built so far"));
+        let mut options = checked(&with_variables(options)?)?;
+        if options.backend == Backend::Mpi {
+            return connect_mpi(&options);
         }
-        Ok(in_process(1, options)?.remove(0))
+        let environment = Environment::detect()?;
+        let (rank, size) = (environment.rank(), environment.size());
+        if size == 1 {
+            return alone(&options);
+        }
+        check_between_processes(options.backend)?;
+        let deadline = Instant::now() + options.timeout;
+        let meeting =
+            environment.meet(deadline).map_err(|it| Error::system("finding rank 0", it))?;
+        options.secret = options.secret.or(meeting.secret.clone().map(Secret::new));
+        options.generation = options.generation.or(Some(environment.generation()));
+        let spans_hosts = environment.local_size().is_some_and(|local| local < size);
+        let master = &Master { host: meeting.host.clone(), port: meeting.port, spans_hosts };
+        let blame = move |error: &Error| {
+            if let Some(culprit) = culprit(error).filter(|&culprit| culprit != rank) {
+                environment.blame(culprit);
+            }
+        };
+        meet(&Rendezvous { rank, size, master, options: &options, deadline }, Some(Box::new(blame)))
+    }
+
+    /// Joins a group of `size` ranks as `rank`, with no launcher and no environment variables.
+    /// Rank 0 listens at `master`, which is `HOST:PORT` or `[IPV6]:PORT`, and the others may
+    /// start before or after it.
+    pub fn connect(rank: usize, size: usize, master: &str, options: &Options) -> Result<Self> {
+        let (options, master) = (&checked(options)?, &Master::parse(master)?);
+        check_size(size)?;
+        if rank >= size {
+            return Err(Error::invalid(
+                "connect",
+                format_args!("no rank {rank} in a group of {size}"),
+            ));
+        }
+        check_between_processes(options.backend)?;
+        let deadline = Instant::now() + options.timeout;
+        meet(&Rendezvous { rank, size, master, options, deadline }, None)
     }
 }
 
+impl From<VariableError> for Error {
+    fn from(error: VariableError) -> Self {
+        Self::invalid("reading the environment", error)
+    }
+}
+
+/// Every rank of a job within this process.
 pub(crate) fn in_process(size: usize, options: &Options) -> Result<Vec<Group>> {
-    crate::post_office::groups(size, options.timeout)
+    let mut options = checked(options)?;
+    check_size(size)?;
+    linux::allow_open_files(size.saturating_mul(size + 16) * FILES_PER_RANK + OTHER_FILES);
+    if options.backend == Backend::Memory
+        || options.backend == Backend::Auto && options.ranks_per_host.is_none()
+    {
+        // A rank waits only for lower ones to dial it, so they can be made in order.
+        return Job::of_threads(size, &options)?.into_iter().map(group_of).collect();
+    }
+    check_between_processes(options.backend)?;
+    let host = Ipv4Addr::LOCALHOST;
+    let (_reservation, port) =
+        reserve_port(host.into()).map_err(|error| Error::system("finding a free port", error))?;
+    let master = &Master { host: host.to_string(), port, spans_hosts: false };
+    (options.secret, options.listen, options.advertise) = (Some(Secret::random()?), None, None);
+    let (options, deadline) = (&options, Instant::now() + options.timeout);
+    std::thread::scope(|scope| {
+        let start = |rank| {
+            let join = move || meet(&Rendezvous { rank, size, master, options, deadline }, None);
+            let thread = std::thread::Builder::new().spawn_scoped(scope, join);
+            thread.map_err(|error| Error::system("starting a thread for each rank", error))
+        };
+        let threads: Vec<_> = (0..size).map(start).collect::<Result<_>>()?;
+        let joined = threads.into_iter().map(|thread| thread.join());
+        joined.map(|group| group.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    })
+}
+
+fn alone(options: &Options) -> Result<Group> {
+    group_of(Job::of_threads(1, options)?.remove(0))
+}
+
+fn meet(rendezvous: &Rendezvous<'_>, witness: Option<Witness>) -> Result<Group> {
+    linux::allow_open_files(rendezvous.size * FILES_PER_RANK + OTHER_FILES);
+    group_of(rendezvous.run(witness)?)
+}
+
+fn group_of(job: Job) -> Result<Group> {
+    TransportGroup::of_job(job).map(Group::new)
+}
+
+fn connect_mpi(_options: &Options) -> Result<Group> {
+    Err(Error::invalid("the mpi back end", "it was not built in: turn on the feature `mpi`"))
+}
+
+fn culprit(error: &Error) -> Option<usize> {
+    match error {
+        Error::Lost { rank, .. }
+        | Error::Unresponsive { rank, .. }
+        | Error::Aborted { rank, .. } => Some(*rank),
+        Error::Timeout { ranks, .. } => ranks.first().copied(),
+        _ => None,
+    }
+}
+
+fn check_size(size: usize) -> Result<()> {
+    if (1..=MAX_RANKS).contains(&size) {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        format_args!("a group of {size} ranks"),
+        format_args!("expected 1 to {MAX_RANKS}"),
+    ))
+}
+
+fn check_between_processes(backend: Backend) -> Result<()> {
+    let reason = match backend {
+        Backend::Memory => "it joins threads, not processes; use auto, shm or tcp",
+        Backend::Mpi if cfg!(feature = "mpi") => "it needs mpirun or srun, and `Group::from_env`",
+        Backend::Mpi => "it was not built in: turn on the feature `mpi`",
+        Backend::Auto | Backend::Shm | Backend::Tcp => return Ok(()),
+    };
+    Err(Error::invalid(format_args!("the {backend} back end"), reason))
+}
+
+fn checked(options: &Options) -> Result<Options> {
+    let zeros = [
+        ("timeout", options.timeout.is_zero()),
+        ("heartbeat", options.heartbeat.is_zero()),
+        ("chunk_bytes", options.chunk_bytes == Some(0)),
+        ("ranks_per_host", options.ranks_per_host == Some(0)),
+        ("secret", options.secret.as_ref().is_some_and(|secret| secret.expose().is_empty())),
+    ];
+    if let Some((name, _)) = zeros.iter().find(|(_, zero)| *zero) {
+        return Err(Error::invalid(
+            format_args!("the option `{name}`"),
+            "it must not be zero or empty",
+        ));
+    }
+    let (timeout, heartbeat) = (options.timeout.min(FOREVER), options.heartbeat.min(FOREVER));
+    Ok(Options { timeout, heartbeat, ..options.clone() })
+}
+
+fn with_variables(given: &Options) -> Result<Options> {
+    let (mut options, default) = (given.clone(), Options::default());
+    let seconds = |name| {
+        let parse = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
+        variable(name, "a number of seconds above 0", |text| parse(text).filter(|it| !it.is_zero()))
+    };
+    let ip = |name| variable(name, "an IP address", |text| text.parse().ok());
+    if given.timeout == default.timeout {
+        options.timeout = seconds("DISTKIT_TIMEOUT")?.unwrap_or(default.timeout);
+    }
+    if given.heartbeat == default.heartbeat {
+        options.heartbeat = seconds("DISTKIT_HEARTBEAT")?.unwrap_or(default.heartbeat);
+    }
+    options.listen = given.listen.or(ip("DISTKIT_LISTEN")?);
+    options.advertise = given.advertise.or(ip("DISTKIT_ADVERTISE")?);
+    let flag = |text: &str| ["0", "1"].iter().position(|&digit| digit == text);
+    options.allow_no_secret |= variable("DISTKIT_ALLOW_NO_SECRET", "1 or 0", flag)? == Some(1);
+    Ok(options)
+}
+
+/// An empty variable counts as unset.
+fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let Some(value) = std::env::var_os(name).filter(|value| !value.is_empty()) else {
+        return Ok(None);
+    };
+    let text = value.to_string_lossy();
+    let wrong = || {
+        let variable = format_args!(
+            "environment variable {name} is \"{:.60}\"",
+            text.escape_debug().to_string()
+        );
+        Error::invalid(variable, format_args!("expected {expected}"))
+    };
+    parse(text.trim()).map(Some).ok_or_else(wrong)
 }

@@ -24,13 +24,18 @@ mod connect;
 mod environment;
 mod error;
 mod group;
+mod job;
 #[cfg(feature = "launch")]
 pub mod launch;
+mod linux;
 #[cfg(feature = "mpi")]
 pub mod mpi;
+mod net;
 mod options;
 mod plan;
-mod post_office;
+mod service;
+mod transport;
+
 pub mod scheduler;
 mod threads;
 

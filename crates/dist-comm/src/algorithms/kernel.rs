@@ -43,7 +43,6 @@ pub(crate) struct Reduction {
     divide: Option<fn(&mut [u8], usize)>,
     widening: Option<Widening>,
     /// Adds two buffers and stores the sum in both, in one pass.
-    #[expect(dead_code)]
     pub(crate) fold_both: Option<FoldBoth>,
 }
 

@@ -1,18 +1,18 @@
-//! The conformance suite on each built-in back end and algorithm.
+//! The conformance suite on each built-in back end and algorithm, and on a user's back end.
 
 use std::time::Duration;
 
-use dist_comm::{Algorithm, Backend, Options, run_ranks};
+use dist_comm::{Algorithm, Backend, Error, Group, Options, ReduceOp, Result, run_ranks};
 
-use crate::conformance;
+use crate::{conformance, options, post_office};
 
-fn conforms(mut options: Options) {
-    options.timeout = Duration::from_secs(60);
+fn conforms(options: Options) {
     for size in [1, 2, 3, 5, 7] {
         run_ranks(size, &options, |group| conformance::run(&group)).unwrap();
         for algorithm in [Algorithm::Ring, Algorithm::Tree, Algorithm::Hierarchical] {
             let mut options = options.clone();
             options.algorithm = algorithm;
+            // No multiple of an element, and short enough that the long buffers take several rounds.
             options.chunk_bytes = Some(30_001);
             run_ranks(size, &options, |group| conformance::run_reductions(&group)).unwrap();
         }
@@ -21,5 +21,73 @@ fn conforms(mut options: Options) {
 
 #[test]
 fn memory_conforms() {
-    conforms(Backend::Memory.into());
+    conforms(options(Backend::Memory));
+}
+
+#[test]
+fn shm_conforms() {
+    conforms(options(Backend::Shm));
+}
+
+#[test]
+fn tcp_conforms() {
+    conforms(options(Backend::Tcp));
+}
+
+/// Seven ranks are hosts of 3, 3 and 1; five are hosts of 3 and 2.
+#[test]
+fn auto_conforms_across_uneven_hosts() {
+    let mut options = options(Backend::Auto);
+    options.ranks_per_host = Some(3);
+    conforms(options);
+}
+
+fn on_post_office<R: Send>(size: usize, work: fn(&Group) -> R) -> Vec<R> {
+    let groups = post_office::groups(size, Duration::from_secs(60)).unwrap();
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = groups.iter().map(|group| scope.spawn(move || work(group))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn a_back_end_that_only_moves_messages_conforms() {
+    for size in [1, 2, 5] {
+        on_post_office(size, conformance::run).into_iter().collect::<Result<()>>().unwrap();
+    }
+}
+
+#[test]
+fn a_back_end_that_only_moves_messages_matches_calls() {
+    let call = |group: &Group| {
+        group.all_reduce(
+            &mut [1.0f32],
+            if group.rank() == 3 { ReduceOp::Max } else { ReduceOp::Sum },
+        )
+    };
+    for result in on_post_office(5, call) {
+        let Err(Error::Mismatch { ranks, calls }) = result else { panic!("{result:?}") };
+        let odd = ranks.iter().position(|&rank| rank == 3).unwrap();
+        assert_eq!(calls[odd], "all_reduce(f32 x 1, max)");
+        assert_eq!(calls[1 - odd], "all_reduce(f32 x 1, sum)");
+    }
+}
+
+#[test]
+fn a_group_reports_where_its_ranks_are() {
+    let mut two_per_host = options(Backend::Auto);
+    two_per_host.ranks_per_host = Some(2);
+    let place =
+        |group: &Group| (group.rank(), group.node(), group.local_rank(), group.local_size());
+    let places = run_ranks(5, &two_per_host, |group| -> Result<_> {
+        assert_eq!(group.backend(), Backend::Auto);
+        assert!(group.master_address().unwrap().starts_with("127.0.0.1:"));
+        assert!(!group.alloc::<f32>(9)?.is_shared());
+        let host = group.split(group.node(), 0)?;
+        assert_eq!(host.alloc::<f32>(9)?.is_shared(), host.size() > 1);
+        Ok((place(&group), place(&group.split(0, 5 - group.rank())?)))
+    });
+    let (whole, backwards): (Vec<_>, Vec<_>) = places.unwrap().into_iter().unzip();
+    assert_eq!(whole, [(0, 0, 0, 2), (1, 0, 1, 2), (2, 1, 0, 2), (3, 1, 1, 2), (4, 2, 0, 1)]);
+    assert_eq!(backwards, [(4, 2, 1, 2), (3, 2, 0, 2), (2, 1, 1, 2), (1, 1, 0, 2), (0, 0, 0, 1)]);
 }

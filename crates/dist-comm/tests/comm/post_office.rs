@@ -1,14 +1,13 @@
-//! The least that a back end must do, on one shared table of messages.
+//! A user's back end: the least that one must do, on one shared table of messages.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use dist_comm::backend::{Envelope, Payload, ProcessGroup, Request, Topology};
+use dist_comm::{Error, Group, Result};
 use parking_lot::{Condvar, Mutex};
-
-use crate::backend::{Envelope, Payload, ProcessGroup, Request, Topology, Traffic};
-use crate::{Backend, Error, Group, Result};
 
 /// The group, the sender, the receiver and the tag.
 type Address = (Vec<u64>, usize, usize, u32);
@@ -32,7 +31,6 @@ struct Counter {
     topology: Topology,
     path: Vec<u64>,
     splits: AtomicU64,
-    traffic: Mutex<Traffic>,
 }
 
 pub(crate) fn groups(size: usize, timeout: Duration) -> Result<Vec<Group>> {
@@ -40,12 +38,12 @@ pub(crate) fn groups(size: usize, timeout: Duration) -> Result<Vec<Group>> {
     let group = |rank| {
         Ok(Group::new(Counter::new(&office, Topology::new(rank, vec![0; size], None)?, Vec::new())))
     };
-    (0..size.max(1)).map(group).collect()
+    (0..size).map(group).collect()
 }
 
 impl Counter {
     fn new(office: &Arc<Office>, topology: Topology, path: Vec<u64>) -> Self {
-        Self { office: office.clone(), topology, path, splits: 0.into(), traffic: Mutex::default() }
+        Self { office: office.clone(), topology, path, splits: 0.into() }
     }
 
     fn address(&self, from: usize, to: usize, tag: u32) -> Address {
@@ -61,7 +59,6 @@ impl ProcessGroup for Counter {
     fn start_send(&self, to: Envelope, mut data: Box<dyn Payload>) -> Result<Box<dyn Request>> {
         let address = self.address(self.topology.rank(), to.peer, to.tag);
         let letter = (*data).as_mut().to_vec();
-        self.traffic.lock().bytes_sent += letter.len() as u64;
         let mut shelves = self.office.shelves.lock();
         shelves.failure.clone().map_or(Ok(()), Err)?;
         shelves.letters.entry(address).or_default().push_back(Some(letter));
@@ -69,9 +66,8 @@ impl ProcessGroup for Counter {
         Ok(Box::new(Ticket { office: self.office.clone(), awaited: None, data }))
     }
 
-    fn start_recv(&self, from: Envelope, mut data: Box<dyn Payload>) -> Result<Box<dyn Request>> {
+    fn start_recv(&self, from: Envelope, data: Box<dyn Payload>) -> Result<Box<dyn Request>> {
         let address = self.address(from.peer, self.topology.rank(), from.tag);
-        self.traffic.lock().bytes_received += (*data).as_mut().len() as u64;
         let mut shelves = self.office.shelves.lock();
         let (posted, _) = shelves.counts.entry(address.clone()).or_default();
         *posted += 1;
@@ -87,14 +83,6 @@ impl ProcessGroup for Counter {
     fn fail(&self, error: Error) {
         self.office.shelves.lock().failure.get_or_insert(error);
         self.office.changed.notify_all();
-    }
-
-    fn backend(&self) -> Backend {
-        Backend::Memory
-    }
-
-    fn traffic(&self) -> Traffic {
-        *self.traffic.lock()
     }
 }
 

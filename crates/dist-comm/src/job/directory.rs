@@ -1,0 +1,173 @@
+//! Connects two ranks when they first need each other, so that a job of W ranks does not open W²
+//! connections.
+
+use std::collections::HashMap;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use rustix::event::PollFlags;
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::Secret;
+use crate::linux::{self, Region};
+use crate::net::{self, Patient, control, handshake};
+
+/// Names a group: the number of each split on the way to it from the whole job.
+pub(crate) type GroupPath = Vec<u64>;
+
+/// What a connection is for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Lane {
+    Control,
+    Collectives(GroupPath),
+    /// Tagged messages from the rank that dialled.
+    Messages(GroupPath),
+    /// Only hands over the memory of a group buffer.
+    Buffer(GroupPath),
+}
+
+/// Memory that can go along with a connection.
+#[derive(Clone)]
+pub(crate) struct Shared {
+    pub(crate) region: Arc<Region>,
+    /// `None` between threads.
+    file: Option<Arc<OwnedFd>>,
+}
+
+impl Shared {
+    pub(crate) fn new(len: usize, between_processes: bool) -> io::Result<Self> {
+        match between_processes {
+            true => Self::of(linux::memory_file(len)?),
+            false => Ok(Self { region: Arc::new(Region::private(len)?), file: None }),
+        }
+    }
+
+    fn of(file: OwnedFd) -> io::Result<Self> {
+        Ok(Self { region: Arc::new(Region::map(&file)?), file: Some(Arc::new(file)) })
+    }
+
+    pub(crate) fn reserve(&self, bytes: Range<usize>) -> io::Result<()> {
+        self.file.as_ref().map_or(Ok(()), |file| linux::reserve(file, bytes))
+    }
+}
+
+pub(crate) struct Connection {
+    pub(crate) socket: Socket,
+    pub(crate) shared: Option<Shared>,
+}
+
+/// The first message of a connection.
+#[derive(Serialize, Deserialize)]
+struct Introduction {
+    from: usize,
+    lane: Lane,
+    brings_memory: bool,
+}
+
+/// Connections that other ranks have dialled, until a group claims them.
+#[derive(Default)]
+pub(crate) struct Arrivals {
+    unclaimed: Mutex<HashMap<(Lane, usize), Connection>>,
+    changed: Condvar,
+}
+
+impl Arrivals {
+    /// The accepting side of [`Directory::dial`], after the handshake.
+    pub(super) fn admit(&self, socket: Socket, give_up: &dyn Fn() -> bool) -> io::Result<()> {
+        let mut stream = Patient { socket: &socket, give_up };
+        let Introduction { from, lane, brings_memory } = control::read(&mut stream)?;
+        let mut shared = None;
+        if brings_memory {
+            stream.wait(PollFlags::IN)?;
+            shared = Some(Shared::of(linux::receive_file(&socket)?)?);
+        }
+        // Under the lock, so that neither side can act on the connection before the other has it.
+        let mut unclaimed = self.unclaimed.lock();
+        net::send(&socket, &[0])?;
+        unclaimed.insert((lane, from), Connection { socket, shared });
+        self.changed.notify_all();
+        Ok(())
+    }
+}
+
+/// How the ranks of a job reach each other.
+pub(super) enum Routes {
+    Threads(Arc<[Arc<Arrivals>]>),
+    Sockets { addresses: Vec<SockAddr>, secret: Option<Secret>, purpose: String },
+}
+
+pub(crate) struct Directory {
+    pub(super) rank: usize,
+    pub(super) routes: Routes,
+    pub(super) arrivals: Arc<Arrivals>,
+}
+
+impl Directory {
+    pub(super) fn size(&self) -> usize {
+        match &self.routes {
+            Routes::Threads(ranks) => ranks.len(),
+            Routes::Sockets { addresses, .. } => addresses.len(),
+        }
+    }
+
+    /// The address of `rank`, unless it is a thread that needs none.
+    pub(super) fn address(&self, rank: usize) -> Option<&SockAddr> {
+        match &self.routes {
+            Routes::Sockets { addresses, .. } if rank != self.rank => Some(&addresses[rank]),
+            _ => None,
+        }
+    }
+
+    /// Returns once `rank` can claim the other end. Its own thread need not be doing anything.
+    pub(super) fn dial(
+        &self,
+        rank: usize,
+        lane: Lane,
+        shared: Option<&Shared>,
+        give_up: &dyn Fn() -> bool,
+    ) -> io::Result<Socket> {
+        let arrivals = match &self.routes {
+            Routes::Threads(ranks) => &ranks[rank],
+            Routes::Sockets { .. } if rank == self.rank => &self.arrivals,
+            Routes::Sockets { addresses, secret, purpose } => {
+                let socket = net::connect(&addresses[rank], give_up)?;
+                let stream = &mut Patient { socket: &socket, give_up };
+                handshake::dial_side(stream, secret.as_ref(), purpose)?;
+                let file = shared.and_then(|shared| shared.file.as_ref());
+                let brings_memory = file.is_some();
+                control::write(stream, &Introduction { from: self.rank, lane, brings_memory })?;
+                file.map_or(Ok(()), |file| linux::send_file(&socket, file.as_fd()))?;
+                stream.read_exact(&mut [0])?;
+                return Ok(socket);
+            }
+        };
+        let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+        let connection = Connection { socket: far, shared: shared.cloned() };
+        arrivals.unclaimed.lock().insert((lane, self.rank), connection);
+        arrivals.changed.notify_all();
+        Ok(near)
+    }
+
+    /// The connection that `rank` has dialled, if it arrives within `limit`.
+    pub(crate) fn take(&self, rank: usize, lane: Lane, limit: Duration) -> Option<Connection> {
+        let (key, mut unclaimed) = ((lane, rank), self.arrivals.unclaimed.lock());
+        if !limit.is_zero() {
+            self.arrivals.changed.wait_while_for(
+                &mut unclaimed,
+                |it| !it.contains_key(&key),
+                limit,
+            );
+        }
+        unclaimed.remove(&key)
+    }
+
+    pub(super) fn take_all(&self, lane: Lane) -> Vec<(usize, Connection)> {
+        let mut unclaimed = self.arrivals.unclaimed.lock();
+        unclaimed.extract_if(|key, _| key.0 == lane).map(|((_, rank), it)| (rank, it)).collect()
+    }
+}

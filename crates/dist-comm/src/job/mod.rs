@@ -1,0 +1,168 @@
+//! What all the groups of one rank share: how to reach the other ranks, and how they are.
+
+mod address;
+mod directory;
+mod health;
+mod monitor;
+mod rendezvous;
+mod stall;
+
+use std::fmt::Display;
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+
+pub(crate) use self::address::Master;
+use self::directory::{Arrivals, Directory, Routes};
+pub(crate) use self::directory::{Connection, GroupPath, Lane, Shared};
+pub(crate) use self::health::Witness;
+use self::health::{Health, Notice};
+use self::monitor::{Line, Monitor};
+pub(crate) use self::rendezvous::Rendezvous;
+pub(crate) use self::stall::Stall;
+use crate::backend::Topology;
+use crate::net::{Acceptor, TICK};
+use crate::service::Service;
+use crate::{Backend, Error, Options, Result, linux};
+
+/// How long a wait spins when every rank of the host has a processor to itself.
+const SPIN: Duration = Duration::from_micros(250);
+
+/// One rank's membership of a job. Dropping it tells the others that the rank has left.
+pub(crate) struct Job {
+    pub(crate) topology: Topology,
+    pub(crate) options: Options,
+    pub(crate) health: Arc<Health>,
+    pub(crate) directory: Arc<Directory>,
+    /// Bytes of this rank's group buffers that are in shared memory.
+    pub(crate) shared_bytes: Arc<AtomicUsize>,
+    spin: Duration,
+    _services: Option<(Service, Acceptor)>,
+}
+
+impl Job {
+    /// The ranks of the memory back end. Threads cannot die or stop alone, so they share one
+    /// record of health and need no heartbeats.
+    pub(crate) fn of_threads(size: usize, options: &Options) -> Result<Vec<Self>> {
+        let ranks: Arc<[Arc<Arrivals>]> = (0..size).map(|_| Arc::default()).collect();
+        let health = Arc::new(Health::default());
+        let spin = spin_for(size, linux::processors());
+        let job = |rank: usize| {
+            let hosts = (0..size).map(|rank| options.ranks_per_host.map(|count| rank / count));
+            let (routes, arrivals) = (Routes::Threads(ranks.clone()), ranks[rank].clone());
+            Ok(Self {
+                topology: Topology::new(rank, hosts, None)?,
+                options: Options { backend: Backend::Memory, ..options.clone() },
+                health: health.clone(),
+                directory: Arc::new(Directory { rank, routes, arrivals }),
+                shared_bytes: Arc::default(),
+                spin,
+                _services: None,
+            })
+        };
+        (0..size).map(job).collect()
+    }
+
+    /// A rank that has met the others. `options.backend` is `Auto` only if it is a mix.
+    fn of_sockets(
+        met: rendezvous::Met,
+        options: Options,
+        witness: Option<Witness>,
+    ) -> Result<Self> {
+        let rendezvous::Met { topology, addresses, listeners, lines, purpose, spin } = met;
+        let health = Arc::new(Health::new(witness));
+        let lines = lines.into_iter().map(|(rank, socket)| (rank, Line::new(socket, true)));
+        health.lines.lock().extend(lines);
+
+        let (arrivals, secret) = (Arc::<Arrivals>::default(), options.secret.clone());
+        let routes =
+            Routes::Sockets { addresses, secret: secret.clone(), purpose: purpose.clone() };
+        let directory =
+            Arc::new(Directory { rank: topology.rank(), routes, arrivals: arrivals.clone() });
+        let admit = move |socket, give_up: &dyn Fn() -> bool| arrivals.admit(socket, give_up);
+        let acceptor = Acceptor::start(listeners, secret, purpose, Box::new(admit))?;
+        let monitor = Monitor {
+            directory: directory.clone(),
+            health: health.clone(),
+            limit: options.heartbeat,
+        };
+        let monitor = Service::start("dist-monitor", move |stop| monitor.serve(stop))?;
+        let (shared_bytes, _services) = (Arc::default(), Some((monitor, acceptor)));
+        Ok(Self { topology, options, health, directory, shared_bytes, spin, _services })
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.topology.rank()
+    }
+
+    /// Whether memory can go along with a connection to `rank`.
+    pub(crate) fn is_near(&self, rank: usize) -> bool {
+        self.directory.address(rank).is_none_or(|address| address.is_unix())
+    }
+
+    /// Memory for this rank and `other`, if they are near and there is room.
+    pub(crate) fn share(&self, other: usize, len: usize) -> Option<Shared> {
+        let between_processes = self.directory.address(other).is_some();
+        self.is_near(other).then(|| Shared::new(len, between_processes).ok())?
+    }
+
+    pub(crate) fn dial(&self, rank: usize, lane: Lane, shared: Option<&Shared>) -> Result<Socket> {
+        let (start, limit) = (Instant::now(), self.options.timeout);
+        let give_up = || self.health.check().is_err() || start.elapsed() > limit;
+        self.directory.dial(rank, lane, shared, &give_up).map_err(|error| {
+            let address = self.directory.address(rank).and_then(|address| address.as_socket());
+            let place = address.map_or_else(|| "on this host".into(), |it| format!("at {it}"));
+            let operation = format!("connecting to rank {rank} {place}");
+            match error.kind() {
+                ErrorKind::TimedOut => {
+                    self.health.fail(Error::Timeout { operation, ranks: vec![rank], limit })
+                }
+                _ if error.raw_os_error() == Some(libc::EMFILE) => {
+                    self.fail_locally(Error::system(operation, error))
+                }
+                _ => self.health.lose(rank, format_args!("{operation}: {error}")),
+            }
+        })
+    }
+
+    /// Waits for `rank` to dial.
+    pub(crate) fn accept(
+        &self,
+        rank: usize,
+        lane: Lane,
+        operation: &dyn Display,
+    ) -> Result<Connection> {
+        let mut stall = Stall::new(self);
+        loop {
+            // Read first: a rank may dial and then leave.
+            let left = self.health.has_left(rank);
+            if let Some(connection) = self.directory.take(rank, lane.clone(), TICK) {
+                return Ok(connection);
+            }
+            if left {
+                return Err(self.health.lose(rank, "it left"));
+            }
+            stall.check(rank, operation)?;
+        }
+    }
+
+    /// Fails the job for a cause that lies with this rank.
+    pub(crate) fn fail_locally(&self, error: Error) -> Error {
+        self.health.fail(Error::Aborted { rank: self.rank(), reason: error.to_string() })
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.health.announce(Notice::Left(self.rank()));
+    }
+}
+
+/// Spinning only delays the awaited rank when it needs this one's processor.
+fn spin_for(ranks_on_host: usize, processors: [u64; 4]) -> Duration {
+    let processors: u32 = processors.iter().map(|bits| bits.count_ones()).sum();
+    if ranks_on_host <= processors as usize { SPIN } else { Duration::ZERO }
+}

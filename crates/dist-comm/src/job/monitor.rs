@@ -1,0 +1,188 @@
+//! The control plane: heartbeats and notices, on a thread of their own so that a rank that is
+//! only slow stays alive.
+//!
+//! The lines form a star. Its hub is the lowest rank that has not left, so when rank 0 finishes
+//! early the others connect to the next.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use socket2::Socket;
+
+use super::directory::{Directory, Lane};
+use super::health::{Health, Notice};
+use crate::Error;
+use crate::net::{self, control};
+use crate::service::Stop;
+
+/// The longest pause between two looks at the lines.
+const MAX_PERIOD: Duration = Duration::from_millis(200);
+/// Ranks mostly finish together, and then nobody needs a new hub.
+const HANDOVER_DELAY: Duration = Duration::from_millis(100);
+
+/// A control connection. Its messages are `Option<Notice>`: `None` is a heartbeat.
+pub(crate) struct Line {
+    socket: Arc<Socket>,
+    unsent: Vec<u8>,
+    received: Vec<u8>,
+    silence: Duration,
+    /// Until then, the other side may be leaving without having seen this line.
+    acknowledged: bool,
+}
+
+impl Line {
+    pub(super) fn new(socket: Socket, acknowledged: bool) -> Self {
+        let (unsent, received, silence) = Default::default();
+        Self { socket: Arc::new(socket), unsent, received, silence, acknowledged }
+    }
+
+    /// Never blocks. A broken line shows when it is read.
+    pub(super) fn send(&mut self, notice: Option<&Notice>) {
+        self.unsent.extend(control::encode(&notice).unwrap_or_default());
+        let sent = net::send(&self.socket, &self.unsent).unwrap_or(self.unsent.len());
+        self.unsent.drain(..sent);
+    }
+
+    /// Adds what has arrived to `notices`, also when the line has since closed.
+    fn receive(&mut self, notices: &mut Vec<Notice>) -> io::Result<()> {
+        let mut buffer = [0; 4096];
+        while let count @ 1.. = net::moved((&*self.socket).read(&mut buffer))? {
+            (self.silence, self.acknowledged) = (Duration::ZERO, true);
+            self.received.extend(&buffer[..count]);
+            while let Some(message) = control::take::<Option<Notice>>(&mut self.received)? {
+                notices.extend(message);
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct Monitor {
+    pub(super) directory: Arc<Directory>,
+    pub(super) health: Arc<Health>,
+    pub(super) limit: Duration,
+}
+
+impl Monitor {
+    pub(super) fn serve(&self, stop: &Stop) {
+        let interval = self.limit / 8;
+        let period = interval.min(MAX_PERIOD);
+        let (mut hub, mut hub_gone, mut as_new_hub) = (0, Duration::ZERO, Duration::ZERO);
+        let (mut last_look, mut last_beat) = (Instant::now(), Instant::now());
+        while !stop.is_requested() {
+            let ready = self.wait(stop, period);
+            // Time for which this process was itself stopped is not the others' silence.
+            let elapsed =
+                std::mem::replace(&mut last_look, Instant::now()).elapsed().min(2 * period);
+            let beat = last_beat.elapsed() >= interval;
+            if beat {
+                last_beat = last_look;
+            }
+            for (rank, connection) in self.directory.take_all(Lane::Control) {
+                self.adopt(rank, connection.socket);
+            }
+            self.tend(&ready, elapsed, beat);
+
+            if hub != self.directory.rank && self.health.has_left(hub) {
+                hub_gone += elapsed;
+                if hub_gone >= HANDOVER_DELAY {
+                    hub = self.find_hub(hub, stop);
+                }
+            } else if hub == self.directory.rank && hub > 0 && as_new_hub < self.limit {
+                as_new_hub += elapsed;
+                if as_new_hub >= self.limit {
+                    self.write_off_absent_ranks();
+                }
+            }
+        }
+    }
+
+    /// The ranks whose lines have something to read.
+    fn wait(&self, stop: &Stop, period: Duration) -> Vec<usize> {
+        let socket = |(&rank, line): (&usize, &Line)| (rank, line.socket.clone());
+        let sockets: Vec<_> = self.health.lines.lock().iter().map(socket).collect();
+        let watched = sockets.iter().map(|(_, socket)| PollFd::new(&**socket, PollFlags::IN));
+        let mut watched: Vec<_> = watched.chain([stop.watched()]).collect();
+        net::poll(&mut watched, period);
+        let ready = sockets.iter().zip(&watched).filter(|(_, it)| !it.revents().is_empty());
+        ready.map(|((rank, _), _)| *rank).collect()
+    }
+
+    fn tend(&self, ready: &[usize], elapsed: Duration, beat: bool) {
+        let lines = &mut *self.health.lines.lock();
+        for line in lines.values_mut() {
+            line.silence += elapsed;
+            if beat {
+                line.send(None);
+            }
+        }
+        for &rank in ready {
+            self.read(rank, lines);
+        }
+        if let Some((&rank, _)) = lines.iter().find(|(_, line)| line.silence > self.limit) {
+            let error = Error::Unresponsive { rank, limit: self.limit };
+            self.health.spread(&Notice::Failed(error), None, lines);
+        }
+    }
+
+    fn read(&self, rank: usize, lines: &mut BTreeMap<usize, Line>) {
+        let Some(line) = lines.get_mut(&rank) else { return };
+        let mut notices = Vec::new();
+        let (open, acknowledged) = (line.receive(&mut notices).is_ok(), line.acknowledged);
+        for notice in &notices {
+            self.health.spread(notice, Some(rank), lines);
+        }
+        if self.health.has_left(rank) {
+            lines.remove(&rank);
+        } else if !open {
+            lines.remove(&rank);
+            let reason = "it was killed, crashed, or exited without dropping its group".to_owned();
+            let notice = match acknowledged {
+                true => Notice::Failed(Error::Lost { rank, reason }),
+                false => Notice::Left(rank),
+            };
+            self.health.spread(&notice, None, lines);
+        }
+    }
+
+    fn adopt(&self, rank: usize, socket: Socket) {
+        let (mut line, mut lines) = (Line::new(socket, false), self.health.lines.lock());
+        line.send(None);
+        self.health.history().iter().for_each(|notice| line.send(Some(notice)));
+        lines.insert(rank, line);
+    }
+
+    /// Connects to the lowest rank after `old` that is still there, unless that is this one.
+    fn find_hub(&self, old: usize, stop: &Stop) -> usize {
+        for rank in (old + 1..self.directory.rank).filter(|&rank| !self.health.has_left(rank)) {
+            let start = Instant::now();
+            let give_up = || stop.is_requested() || start.elapsed() > self.limit;
+            match self.directory.dial(rank, Lane::Control, None, &give_up) {
+                Ok(socket) => self.adopt(rank, socket),
+                Err(_) if stop.is_requested() => {}
+                Err(_) if give_up() => {
+                    self.health.fail(Error::Unresponsive { rank, limit: self.limit });
+                }
+                Err(_) => {
+                    self.health.announce(Notice::Left(rank));
+                    continue;
+                }
+            }
+            return rank;
+        }
+        self.directory.rank
+    }
+
+    /// A rank that left together with the old hub could tell nobody.
+    fn write_off_absent_ranks(&self) {
+        let lines = &mut *self.health.lines.lock();
+        for rank in self.directory.rank + 1..self.directory.size() {
+            if !lines.contains_key(&rank) {
+                self.health.spread(&Notice::Left(rank), None, lines);
+            }
+        }
+    }
+}

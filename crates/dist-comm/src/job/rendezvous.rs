@@ -1,0 +1,331 @@
+//! How ranks meet: each sends rank 0 a card, and rank 0 sends all the cards to each. Those
+//! connections stay open as the control plane.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use socket2::{SockAddr, Socket};
+
+use super::address::advertised_ip;
+use super::{Job, Master, Witness, spin_for};
+use crate::backend::Topology;
+use crate::net::{self, Acceptor, HANDSHAKE_LIMIT, Patient, TICK, control, handshake};
+use crate::{Backend, Error, Options, Result, Secret, linux};
+
+/// How long a name may fail to resolve: a cluster's DNS can lag behind its containers.
+const LOOKUP_LIMIT: Duration = Duration::from_secs(5);
+/// How long past its deadline a rank waits for rank 0 to say who is missing.
+const REPLY_GRACE: Duration = Duration::from_secs(2);
+
+/// How to reach a rank.
+#[derive(Clone, Serialize, Deserialize)]
+struct Card {
+    host: [u8; 16],
+    processors: [u64; 4],
+    /// `None` on the master's host.
+    ip: Option<IpAddr>,
+    port: u16,
+    local_name: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Join {
+    rank: usize,
+    settings: String,
+    /// What is left of this rank's timeout.
+    patience: Duration,
+    card: Card,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Roster {
+    /// Random, so that no connection of another job or attempt is taken for one of ours.
+    job_id: String,
+    cards: Vec<Card>,
+}
+
+/// What a rank has after the meeting.
+pub(super) struct Met {
+    pub(super) topology: Topology,
+    pub(super) addresses: Vec<SockAddr>,
+    pub(super) listeners: Vec<Socket>,
+    pub(super) lines: BTreeMap<usize, Socket>,
+    pub(super) purpose: String,
+    pub(super) spin: Duration,
+}
+
+/// A rank's listeners for its peers, and the card that describes them.
+struct Doors {
+    card: Card,
+    tcp: Socket,
+    local: Socket,
+}
+
+/// One rank on its way into a job.
+pub(crate) struct Rendezvous<'a> {
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    pub(crate) master: &'a Master,
+    pub(crate) options: &'a Options,
+    pub(crate) deadline: Instant,
+}
+
+impl Rendezvous<'_> {
+    pub(crate) fn run(&self, witness: Option<Witness>) -> Result<Job> {
+        let met = if self.rank == 0 { self.host() } else { self.join() };
+        if let (Err(error), Some(witness)) = (&met, &witness) {
+            witness(error);
+        }
+        let met = met?;
+        let near = met.addresses.iter().filter(|address| address.is_unix()).count();
+        let backend = match self.options.backend {
+            Backend::Auto if near == self.size => Backend::Shm,
+            Backend::Auto if met.topology.nodes().len() == self.size => Backend::Tcp,
+            chosen => chosen,
+        };
+        Job::of_sockets(met, Options { backend, ..self.options.clone() }, witness)
+    }
+
+    fn host(&self) -> Result<Met> {
+        let own = match self.options.listen {
+            Some(ip) => ip,
+            None => self.master.resolve()?[0].ip(),
+        };
+        let address = SocketAddr::new(self.master.listen_ip(own, self.options), self.master.port);
+        let doors = self.open_doors(address.ip(), None)?;
+        let listener = net::listen(&address.into()).map_err(|error| {
+            let hint = match error.kind() {
+                ErrorKind::AddrInUse => "; another program or job has that port",
+                ErrorKind::AddrNotAvailable => "; rank 0 must run on the master's host",
+                _ => "",
+            };
+            Error::system(format_args!("listening on {address}"), format_args!("{error}{hint}"))
+        })?;
+
+        let mut guests = BTreeMap::new();
+        let roster = self.receive_guests(listener, address, &mut guests).and_then(|()| {
+            let cards = [&doors.card].into_iter().chain(guests.values().map(|(_, card)| card));
+            Ok(Roster {
+                job_id: Secret::random()?.expose().into(),
+                cards: cards.cloned().collect(),
+            })
+        });
+        let reply = control::encode(&roster).map_err(|error| Error::system(self.name(), error))?;
+        let start = Instant::now();
+        for (socket, _) in guests.values() {
+            // A rank that has gone is found by the monitor.
+            let give_up = &|| start.elapsed() > HANDSHAKE_LIMIT;
+            _ = io::Write::write_all(&mut Patient { socket, give_up }, &reply);
+        }
+        let route = guests.values().find_map(|(socket, _)| net::local_address(socket).ok());
+        let lines = guests.into_iter().map(|(rank, (socket, _))| (rank, socket)).collect();
+        self.conclude(roster?, doors, lines, route.unwrap_or(address).ip())
+    }
+
+    /// The listener closes before any rank is answered, so the port is free for the next meeting.
+    fn receive_guests(
+        &self,
+        listener: Socket,
+        address: SocketAddr,
+        guests: &mut BTreeMap<usize, (Socket, Card)>,
+    ) -> Result<()> {
+        let (announce, arrivals) = crossbeam_channel::unbounded();
+        let welcome = move |socket: Socket, give_up: &dyn Fn() -> bool| {
+            let join: Join = control::read(&mut Patient { socket: &socket, give_up })?;
+            announce.send((socket, join)).map_err(|_| ErrorKind::BrokenPipe.into())
+        };
+        let secret = self.options.secret.clone();
+        let acceptor = Acceptor::start(vec![listener], secret, self.purpose(), Box::new(welcome))?;
+        let mut deadline = self.deadline;
+        while guests.len() + 1 < self.size {
+            if let Ok((socket, join)) = arrivals.recv_timeout(TICK) {
+                if let Err(error) = self.check_join(&join, guests.contains_key(&join.rank)) {
+                    guests.insert(usize::MAX, (socket, join.card));
+                    return Err(error);
+                }
+                deadline = deadline.min(Instant::now() + join.patience.min(self.options.timeout));
+                guests.insert(join.rank, (socket, join.card));
+                continue;
+            }
+            if Instant::now() >= deadline {
+                let missing = (1..self.size).filter(|rank| !guests.contains_key(rank)).collect();
+                let note = match acceptor.strangers() {
+                    0 => format!("listening on {}", address.ip()),
+                    count => format!("{count} connections lacked its secret or generation"),
+                };
+                return Err(self.timeout(missing, &note));
+            }
+            // A guest has nothing more to say, so a readable socket is a closed one.
+            let watched = guests.values().map(|(socket, _)| PollFd::new(socket, PollFlags::IN));
+            let mut watched: Vec<_> = watched.collect();
+            net::poll(&mut watched, Duration::ZERO);
+            if let Some((&rank, _)) =
+                guests.keys().zip(&watched).find(|it| !it.1.revents().is_empty())
+            {
+                return Err(Error::Lost { rank, reason: "it ended during the rendezvous".into() });
+            }
+        }
+        Ok(())
+    }
+
+    fn check_join(&self, join: &Join, taken: bool) -> Result<()> {
+        if join.settings != self.settings() {
+            return Err(Error::mismatch((0, self.settings()), (join.rank, &join.settings)));
+        }
+        if taken || !(1..self.size).contains(&join.rank) {
+            let reason = format_args!("two processes claim to be rank {}", join.rank);
+            return Err(Error::invalid(self.name(), reason));
+        }
+        Ok(())
+    }
+
+    fn join(&self) -> Result<Met> {
+        let (socket, master) = self.reach_master()?;
+        let route = net::local_address(&socket).map_err(|it| Error::system(self.name(), it))?.ip();
+        let doors = self.open_doors(self.master.listen_ip(route, self.options), Some(route))?;
+        let patience = self.deadline.saturating_duration_since(Instant::now());
+        let join =
+            Join { rank: self.rank, settings: self.settings(), patience, card: doors.card.clone() };
+
+        let give_up = &|| Instant::now() > self.deadline + REPLY_GRACE;
+        let stream = &mut Patient { socket: &socket, give_up };
+        let reply =
+            control::write(stream, &join).and_then(|()| control::read::<Result<Roster>>(stream));
+        let roster = reply.map_err(|error| match error.kind() {
+            ErrorKind::TimedOut => self.timeout(vec![0], "it has stopped answering"),
+            _ => {
+                Error::Lost { rank: 0, reason: format!("it ended during the rendezvous: {error}") }
+            }
+        })??;
+        self.conclude(roster, doors, [(0, socket)].into(), master.ip())
+    }
+
+    /// Tries until the deadline, since rank 0 may start late, or an earlier attempt's end late.
+    fn reach_master(&self) -> Result<(Socket, SocketAddr)> {
+        let (start, mut pause) = (Instant::now(), Duration::from_millis(1));
+        let mut obstacle = String::from("it has not been tried");
+        loop {
+            let patient = start.elapsed() < LOOKUP_LIMIT && Instant::now() < self.deadline;
+            let addresses = match self.master.resolve() {
+                Err(_) if patient => Vec::new(),
+                resolved => resolved?,
+            };
+            for address in addresses {
+                match self.knock(address) {
+                    Ok(socket) => return Ok((socket, address)),
+                    Err(error) => match error.kind() {
+                        ErrorKind::InvalidData | ErrorKind::PermissionDenied => {
+                            return Err(Error::system(self.name(), error));
+                        }
+                        // The attempt that the deadline cut short says less than those before.
+                        ErrorKind::TimedOut if pause > Duration::from_millis(1) => {}
+                        _ => obstacle = error.to_string(),
+                    },
+                }
+                if Instant::now() >= self.deadline {
+                    return Err(self.timeout(vec![0], &obstacle));
+                }
+            }
+            std::thread::sleep(pause);
+            pause = (pause * 2).min(4 * TICK);
+        }
+    }
+
+    fn knock(&self, address: SocketAddr) -> io::Result<Socket> {
+        let limit = self.deadline.min(Instant::now() + HANDSHAKE_LIMIT);
+        let give_up = &|| Instant::now() > limit;
+        let socket = net::connect(&address.into(), give_up)?;
+        // Dialling a local port that nobody listens on can, by chance, connect a socket to itself.
+        if net::local_address(&socket)? == address {
+            socket.set_linger(Some(Duration::ZERO))?;
+            return Err(ErrorKind::ConnectionRefused.into());
+        }
+        let stream = &mut Patient { socket: &socket, give_up };
+        handshake::dial_side(stream, self.options.secret.as_ref(), &self.purpose())?;
+        Ok(socket)
+    }
+
+    fn open_doors(&self, ip: IpAddr, route: Option<IpAddr>) -> Result<Doors> {
+        net::check_exposure(ip, self.options.secret.is_some(), self.options.allow_no_secret)?;
+        let local_name = Secret::random()?.expose()[..24].to_owned();
+        let open = || {
+            let tcp = net::listen(&SocketAddr::new(ip, 0).into())?;
+            let local = net::listen(&linux::local_address(&local_name)?)?;
+            let mut host = [0; 16];
+            host.copy_from_slice(&Sha256::digest(linux::host_identity())[..16]);
+            let (ip, port) =
+                (advertised_ip(ip, route, self.options), net::local_address(&tcp)?.port());
+            let card = Card { host, processors: linux::processors(), ip, port, local_name };
+            Ok(Doors { card, tcp, local })
+        };
+        open().map_err(|error: io::Error| Error::system(format_args!("listening on {ip}"), error))
+    }
+
+    fn conclude(
+        &self,
+        Roster { job_id, cards }: Roster,
+        doors: Doors,
+        lines: BTreeMap<usize, Socket>,
+        master_ip: IpAddr,
+    ) -> Result<Met> {
+        let Options { backend, ranks_per_host, .. } = *self.options;
+        let node = |rank: usize| (cards[rank].host, ranks_per_host.map(|count| rank / count));
+        let master = Some(self.master.to_string());
+        let topology = Topology::new(self.rank, (0..cards.len()).map(node), master)?;
+        if let (Backend::Shm, Some(rank)) =
+            (backend, cards.iter().position(|it| it.host != cards[0].host))
+        {
+            let reason = format_args!("ranks 0 and {rank} are on different hosts; use auto or tcp");
+            return Err(Error::invalid("the shm back end", reason));
+        }
+        let address = |(rank, card): (usize, &Card)| {
+            if backend == Backend::Shm || backend == Backend::Auto && node(rank) == node(self.rank)
+            {
+                return linux::local_address(&card.local_name);
+            }
+            Ok(SocketAddr::new(card.ip.unwrap_or(master_ip), card.port).into())
+        };
+        let addresses: io::Result<Vec<_>> = cards.iter().enumerate().map(address).collect();
+        let addresses = addresses.map_err(|error| Error::system(self.name(), error))?;
+        let needed = |unix| addresses.iter().any(|address| address.is_unix() == unix);
+        let listeners = [needed(false).then_some(doors.tcp), needed(true).then_some(doors.local)];
+
+        let neighbours = cards.iter().filter(|card| card.host == doors.card.host);
+        let union =
+            |all: [u64; 4], card: &Card| std::array::from_fn(|i| all[i] | card.processors[i]);
+        let spin = spin_for(neighbours.clone().count(), neighbours.fold([0; 4], union));
+        let listeners = listeners.into_iter().flatten().collect();
+        Ok(Met { topology, addresses, listeners, lines, purpose: job_id, spin })
+    }
+
+    /// What the ranks must agree on, as the call that an error shows.
+    fn settings(&self) -> String {
+        let Options { backend, algorithm, chunk_bytes, ranks_per_host, heartbeat, .. } =
+            self.options;
+        let optional = |name, value: &Option<usize>| value.map(|it| format!(", {name} {it}"));
+        format!(
+            "connect({} ranks, back end {backend}, algorithm {algorithm}, heartbeat {heartbeat:?}{}{})",
+            self.size,
+            optional("chunk_bytes", chunk_bytes).unwrap_or_default(),
+            optional("ranks_per_host", ranks_per_host).unwrap_or_default(),
+        )
+    }
+
+    fn purpose(&self) -> String {
+        format!("rendezvous {}", self.options.generation.unwrap_or(0))
+    }
+
+    fn name(&self) -> String {
+        format!("the rendezvous at {}", self.master)
+    }
+
+    fn timeout(&self, ranks: Vec<usize>, note: &str) -> Error {
+        let operation = format!("{} ({note})", self.name());
+        Error::Timeout { operation, ranks, limit: self.options.timeout }
+    }
+}

@@ -1,0 +1,60 @@
+//! A link whose data goes through its socket.
+
+use std::io::{self, IoSlice, Read};
+use std::ops::Range;
+
+use socket2::Socket;
+
+use crate::algorithms::Fold;
+use crate::net;
+
+/// A read for a header takes this much with it, so that a short message costs one system call.
+const READ_AHEAD_BYTES: usize = 8 << 10;
+/// No element is wider.
+const ELEMENT_BYTES: usize = 8;
+
+pub(super) struct Stream {
+    buffer: Box<[u8]>,
+    unread: Range<usize>,
+}
+
+impl Stream {
+    pub(super) fn new(buffer_bytes: usize) -> Self {
+        Self { buffer: vec![0; buffer_bytes.max(READ_AHEAD_BYTES)].into(), unread: 0..0 }
+    }
+
+    pub(super) fn write(socket: &Socket, head: &[u8], body: &[u8]) -> io::Result<usize> {
+        let parts = [IoSlice::new(head), IoSlice::new(body)];
+        net::moved(socket.send_vectored_with_flags(&parts, libc::MSG_NOSIGNAL))
+    }
+
+    pub(super) fn read(
+        &mut self,
+        mut socket: &Socket,
+        into: &mut [u8],
+        fold: Option<Fold>,
+    ) -> io::Result<usize> {
+        let least = if fold.is_some() { into.len().min(ELEMENT_BYTES) } else { 1 };
+        if self.unread.len() < least {
+            if fold.is_none() && into.len() >= READ_AHEAD_BYTES {
+                return net::moved(socket.read(into));
+            }
+            self.buffer.copy_within(self.unread.clone(), 0);
+            self.unread = 0..self.unread.len();
+            let end = into.len().clamp(READ_AHEAD_BYTES, self.buffer.len());
+            self.unread.end += net::moved(socket.read(&mut self.buffer[self.unread.end..end]))?;
+        }
+        let count = match self.unread.len() {
+            available if available >= into.len() => into.len(),
+            available if fold.is_some() => available - available % ELEMENT_BYTES,
+            available => available,
+        };
+        let bytes = &self.buffer[self.unread.start..][..count];
+        match fold {
+            Some(fold) => fold(&mut into[..count], bytes),
+            None => into[..count].copy_from_slice(bytes),
+        }
+        self.unread.start += count;
+        Ok(count)
+    }
+}
