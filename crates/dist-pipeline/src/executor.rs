@@ -79,7 +79,7 @@ fn run(
     stages: &mut dyn Stages,
 ) -> Result<Timings> {
     let called = Instant::now();
-    Error::expect_equal("ranks in the group, for its schedule", schedule.ranks(), group.size())?;
+    schedule.check_group(group)?;
     check_agreement(group, schedule)?;
     let began = Instant::now();
     let mut links = Links::open(group, schedule, buffers);
@@ -112,6 +112,12 @@ fn perform(stages: &mut dyn Stages, action: Action, tensors: Vec<Tensor>) -> Res
         Pass::Backward => stages.backward(stage, micro_batch, tensors),
         Pass::BackwardInput => stages.backward_input(stage, micro_batch, tensors),
         Pass::BackwardWeights => stages.backward_weights(stage, micro_batch).map(|()| Vec::new()),
+    }
+}
+
+impl Schedule {
+    pub(crate) fn check_group(&self, group: &Group) -> Result<()> {
+        Error::expect_equal("ranks in the group, for its schedule", self.ranks(), group.size())
     }
 }
 

@@ -2,7 +2,9 @@
 //! tensors is one header.
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
-use dist_core::{BufferPool, DType, Error, Result, Tensor, bf16, element_count, f16};
+use dist_core::{BufferPool, DType, Error, Result, Tensor, element_count};
+
+use crate::tensors::{from_bytes, with_number};
 
 const MAX_TENSORS: usize = 1 << 16;
 const MAX_AXES: usize = 16;
@@ -66,23 +68,6 @@ fn at_most(what: &str, limit: u64, value: u64) -> Result<usize> {
     within.ok_or_else(|| Error::mismatch(what, format_args!("at most {limit}"), value))
 }
 
-/// Evaluates `$body` with `$T` as the type that `$dtype` names, unless that is `bool`.
-macro_rules! with_number {
-    ($dtype:expr, $T:ident => $body:expr) => {
-        with_number!($dtype, $T => $body; U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32, U64 u64,
-                     I64 i64, F16 f16, BF16 bf16, F32 f32, F64 f64)
-    };
-    ($dtype:expr, $T:ident => $body:expr; $($variant:ident $name:ty),*) => {
-        match $dtype {
-            $(DType::$variant => {
-                type $T = $name;
-                $body
-            })*
-            other => Err(Error::invalid("moving a tensor", format_args!("{other} is no number"))),
-        }
-    };
-}
-
 /// A tensor's bytes, owned by a send or a receive. Not every byte is a `bool`, so those travel as
 /// `u8` and are checked on arrival.
 pub(super) struct Body {
@@ -112,12 +97,10 @@ impl Body {
     }
 
     pub(super) fn into_tensor(self, pool: &BufferPool) -> Result<Tensor> {
-        if !self.is_bool {
-            return Ok(self.numbers);
+        match self.is_bool {
+            true => from_bytes(pool, DType::Bool, self.numbers.shape(), self.numbers.as_bytes()),
+            false => Ok(self.numbers),
         }
-        let values = bytemuck::checked::try_cast_slice::<u8, bool>(self.numbers.as_bytes())
-            .map_err(|_| Error::invalid("receiving bool values", "a byte is neither 0 nor 1"))?;
-        Tensor::from_slice(pool, self.numbers.shape(), values)
     }
 }
 

@@ -17,7 +17,7 @@ use crate::Schedule;
 use crate::schedule::Handover;
 
 /// Within the 32,767 that every MPI allows.
-const TAG: u32 = 28777;
+pub(crate) const TAG: u32 = 28777;
 
 /// One rank's traffic for one step.
 pub(crate) struct Links<'a> {

@@ -94,10 +94,18 @@ impl Schedule {
 
     /// The same without its backward passes, for evaluation.
     pub fn forward_only(&self) -> Self {
+        self.filtered(|action| action.pass == Pass::Forward)
+    }
+
+    /// The same with no more than `micro_batches`. What is left of a sound schedule is sound.
+    pub(crate) fn truncated(&self, micro_batches: usize) -> Self {
+        let micro_batches = micro_batches.min(self.micro_batches);
+        Self { micro_batches, ..self.filtered(|action| action.micro_batch < micro_batches) }
+    }
+
+    fn filtered(&self, keep: impl Fn(&Action) -> bool) -> Self {
         let mut schedule = self.clone();
-        for actions in &mut schedule.actions {
-            actions.retain(|action| action.pass == Pass::Forward);
-        }
+        schedule.actions.iter_mut().for_each(|actions| actions.retain(&keep));
         schedule
     }
 

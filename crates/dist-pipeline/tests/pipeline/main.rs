@@ -2,8 +2,11 @@
 
 mod balance;
 mod executor;
+mod gradients;
+mod reference;
 mod schedules;
 mod simulator;
+mod standalone;
 mod unbuffered;
 
 use std::time::Duration;
