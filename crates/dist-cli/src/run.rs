@@ -1,23 +1,43 @@
 //! `distkit run`.
 
 use std::ffi::OsString;
+use std::ops::RangeInclusive;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use dist_comm::launch::{Job, Output};
+use dist_comm::launch::{Hosts, Job, Output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Ranks to start on this host.
     #[arg(short = 'n', long, value_name = "N")]
     ranks: usize,
+    /// The number of hosts, each of which runs this command; with MIN:MAX, a restart goes on with
+    /// those that are left. Give all of them the same DISTKIT_SECRET.
+    #[arg(long, value_name = "K|MIN:MAX", value_parser = host_count)]
+    nodes: Option<RangeInclusive<usize>>,
+    /// This host's number, from 0.
+    #[arg(long, value_name = "I", requires = "nodes", default_value_t = 0)]
+    node_rank: usize,
+    /// Where node 0 listens and the other hosts connect.
+    #[arg(long, value_name = "HOST:PORT", requires = "nodes", default_value = "127.0.0.1:29500")]
+    master: String,
+    /// Allow a master beyond loopback with no DISTKIT_SECRET: anyone who reaches it can join.
+    #[arg(long, requires = "nodes")]
+    allow_no_secret: bool,
+    /// How long to wait for the least number of hosts.
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+    join_timeout: Duration,
+    /// With MIN:MAX, how long the first attempt then waits for more.
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    last_call: Duration,
     /// Start all ranks again, at most this often, after one dies or hangs.
     #[arg(long, value_name = "R", default_value_t = 0)]
     max_restarts: usize,
     /// How long the ranks have to save and exit after SIGTERM or Ctrl-C.
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     grace: Duration,
-    /// How long a rank or a host may stay silent.
+    /// How long a rank or a host may stay silent [default: DISTKIT_HEARTBEAT, or 30]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     heartbeat_limit: Option<Duration>,
     /// Let the ranks write to this terminal directly, with no `[rank N]` before each line.
@@ -37,6 +57,12 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     if let Some(limit) = args.heartbeat_limit {
         job = job.heartbeat_limit(limit);
     }
+    if let Some(count) = args.nodes {
+        let mut hosts = Hosts::new(count, args.node_rank, args.master);
+        hosts.allow_no_secret |= args.allow_no_secret;
+        (hosts.join_timeout, hosts.last_call) = (args.join_timeout, args.last_call);
+        job = job.hosts(hosts);
+    }
     Ok(run_to_exit_code(&job))
 }
 
@@ -49,6 +75,12 @@ pub(crate) fn run_to_exit_code(job: &Job) -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+fn host_count(text: &str) -> Result<RangeInclusive<usize>, &'static str> {
+    let (min, max) = text.split_once(':').unwrap_or((text, text));
+    let number = |text: &str| text.parse().map_err(|_| "expected a number, or two as in 1:4");
+    Ok(number(min)?..=number(max)?)
 }
 
 pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -145,6 +145,13 @@ impl Finished {
         self
     }
 
+    /// The last line of standard output.
+    #[track_caller]
+    pub(crate) fn json(&self) -> serde_json::Value {
+        let last = self.stdout.lines().last().unwrap_or_default();
+        serde_json::from_str(last).unwrap_or_else(|error| panic!("{error}: {self:#?}"))
+    }
+
     pub(crate) fn sorted_lines(&self) -> Vec<&str> {
         let mut lines: Vec<_> = self.stdout.lines().collect();
         lines.sort_unstable();

@@ -1,6 +1,8 @@
 //! Starts the real `distkit` on real processes.
 #![allow(clippy::unwrap_used)]
 
+mod bench;
 mod harness;
 mod one_host;
+mod several_hosts;
 mod signals;

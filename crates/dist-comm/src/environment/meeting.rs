@@ -15,8 +15,9 @@ use std::time::{Duration, Instant};
 use rustix::process::geteuid;
 use socket2::{Domain, Socket, Type};
 
-use super::report::{abstract_address, hex};
+use super::report::abstract_address;
 use super::{Environment, Master};
+use crate::Secret;
 
 const RETRY: Duration = Duration::from_millis(10);
 /// How long one exchange with a process on this host may take.
@@ -59,9 +60,7 @@ impl Environment {
 
 /// 256 random bits as text.
 pub(crate) fn fresh_token() -> io::Result<String> {
-    let mut bytes = [0; 32];
-    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(hex(&bytes))
+    Ok(Secret::random().map_err(io::Error::other)?.expose().into())
 }
 
 /// Picks a free port and holds it without listening. The kernel hands it to nobody else, yet a

@@ -1,7 +1,5 @@
 //! What the launcher that started this process says about its place in the job.
 
-#![allow(dead_code, unused_imports, unreachable_pub)] // Until the group constructor uses it.
-
 mod launchers;
 mod meeting;
 pub(crate) mod report;
@@ -13,7 +11,7 @@ mod variables;
 use std::ffi::OsString;
 use std::fmt;
 
-pub(crate) use meeting::{Meeting, fresh_token, reserve_port};
+pub(crate) use meeting::{fresh_token, reserve_port};
 pub use variables::VariableError;
 use variables::Variables;
 

@@ -31,7 +31,7 @@ impl Master {
     }
 
     /// At least one address, IPv4 first so that every rank prefers the same.
-    pub(super) fn resolve(&self) -> Result<Vec<SocketAddr>> {
+    pub(crate) fn resolve(&self) -> Result<Vec<SocketAddr>> {
         let failed = |reason: &dyn fmt::Display| {
             Error::system(format_args!("looking up the master {:?}", self.host), reason)
         };

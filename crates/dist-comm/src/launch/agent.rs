@@ -13,6 +13,7 @@ use super::events::Event;
 use super::protocol::{End, Message, Placement};
 use super::workers::Workers;
 use super::{Job, LaunchError};
+use crate::Secret;
 use crate::environment::report::hex;
 
 /// One Ctrl-C can arrive twice, from the terminal and from a parent that passes it on.
@@ -181,7 +182,8 @@ impl<'a> Agent<'a> {
         ];
         command.envs(numbers.map(|(name, number)| (name, number.to_string())));
         // The nonce crosses the network in the clear; the hosts' own secret does not.
-        let hosts_secret = job.hosts.as_ref().and_then(|hosts| hosts.secret.as_deref());
+        let hosts_secret =
+            job.hosts.as_ref().and_then(|hosts| hosts.secret.as_ref().map(Secret::expose));
         let secret = hex(&Sha256::digest(format!("{nonce}{}", hosts_secret.unwrap_or_default())));
         command.envs([
             ("MASTER_ADDR", self.master_host.as_str()),

@@ -8,11 +8,17 @@ use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
 use rustix::process::Pid;
 use signal_hook::iterator::{Handle, Signals};
 
-use super::protocol::End;
+use super::link::Link;
+use super::protocol::{End, Message};
 
 pub(super) enum Event {
     Signal(i32),
     Exited(Pid, End),
+    Connected(Link),
+    /// From the link with this id.
+    Received(u64, Message),
+    /// The link with this id has ended, or could not be made, for this reason.
+    Closed(u64, String),
 }
 
 /// Turns signals into events until it is dropped.

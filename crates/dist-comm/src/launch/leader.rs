@@ -1,42 +1,61 @@
 //! The loop of node 0, or of the only host: drives the coordinator and this host's agent.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::Receiver;
 use socket2::Socket;
 
 use super::agent::Agent;
 use super::coordinator::{Action, Coordinator, Rules};
 use super::events::Event;
+use super::link::{self, Link, Settings};
 use super::output::notice;
 use super::protocol::{Message, Placement};
-use super::{Job, LaunchError};
+use super::{Hosts, Job, LaunchError};
 use crate::environment::{fresh_token, reserve_port};
+use crate::net::{self, Acceptor};
 
 struct Leader<'a> {
     coordinator: Coordinator,
     agent: Agent<'a>,
+    /// Links that have not joined yet, by their id.
+    newcomers: HashMap<u64, Link>,
+    /// Links by node rank.
+    followers: HashMap<usize, Link>,
+    /// The address that the launcher listens on.
+    ip: IpAddr,
     /// Holds the port of the current attempt's rank 0.
     reservation: Option<Socket>,
 }
 
 pub(super) fn run(
     job: &Job,
-    sender: Sender<Event>,
+    settings: Settings,
     events: &Receiver<Event>,
 ) -> Result<(), LaunchError> {
+    let hosts = job.hosts.as_ref();
+    let (min_hosts, max_hosts) = hosts.map_or((1, 1), |hosts| hosts.count.clone().into_inner());
     let rules = Rules {
-        min_hosts: 1,
-        max_hosts: 1,
+        min_hosts,
+        max_hosts,
         max_restarts: job.max_restarts,
-        last_call: job.grace,
-        join_timeout: job.grace,
+        last_call: hosts.map_or(Duration::ZERO, |hosts| hosts.last_call),
+        join_timeout: hosts.map_or(Duration::ZERO, |hosts| hosts.join_timeout),
     };
-    let coordinator = Coordinator::new(rules, job.ranks, Instant::now());
-    let mut leader = Leader { coordinator, agent: Agent::new(job, sender), reservation: None };
+    let listening =
+        hosts.filter(|_| max_hosts > 1).map(|hosts| listen(hosts, &settings)).transpose()?;
+    let mut leader = Leader {
+        coordinator: Coordinator::new(rules, job.ranks, Instant::now()),
+        agent: Agent::new(job, settings.events),
+        newcomers: HashMap::new(),
+        followers: HashMap::new(),
+        ip: listening.as_ref().map_or(Ipv4Addr::LOCALHOST.into(), |&(_, ip)| ip),
+        reservation: None,
+    };
     loop {
-        leader.exchange()?;
+        leader.exchange();
         if let Some(outcome) = leader.agent.outcome() {
             return outcome;
         }
@@ -45,16 +64,60 @@ pub(super) fn run(
     }
 }
 
+fn listen(hosts: &Hosts, settings: &Settings) -> Result<(Acceptor, IpAddr), LaunchError> {
+    let action = format!("listen on {}", hosts.master);
+    let address = hosts.resolve()?[0];
+    let listener = net::listen(&address.into()).map_err(|it| LaunchError::cannot(&action, it))?;
+    let listener =
+        link::accept(listener, settings.clone()).map_err(|it| LaunchError::cannot(&action, it))?;
+    let was_asked_for =
+        hosts.master == address.to_string() || hosts.master.starts_with("localhost:");
+    if address.ip().is_loopback() && !was_asked_for {
+        notice(format_args!(
+            "{} is {address} here, which no other host can reach; give this one its IP address",
+            hosts.master
+        ));
+    }
+    Ok((listener, address.ip()))
+}
+
 impl Leader<'_> {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Signal(signal) => self.agent.signal(signal),
             Event::Exited(pid, end) => self.agent.exited(pid, end),
+            Event::Connected(link) => _ = self.newcomers.insert(link.id, link),
+            Event::Received(id, Message::Join(join)) => {
+                let Some(link) = self.newcomers.remove(&id) else { return };
+                match self.coordinator.join(&join) {
+                    Ok(()) => _ = self.followers.insert(join.node_rank, link),
+                    Err(why) => {
+                        notice(format_args!("refused {}: {why}", link.remote.ip()));
+                        link.send(Message::Finish(Err(LaunchError::cannot("join the job", why))));
+                    }
+                }
+            }
+            Event::Received(id, message) => {
+                if let Some(node) = self.node_of(id) {
+                    self.coordinator.receive(node, message);
+                }
+            }
+            Event::Closed(id, reason) => {
+                self.newcomers.remove(&id);
+                if let Some(node) = self.node_of(id) {
+                    self.followers.remove(&node);
+                    self.coordinator.lose(node, reason);
+                }
+            }
         }
     }
 
+    fn node_of(&self, link_id: u64) -> Option<usize> {
+        self.followers.iter().find(|(_, link)| link.id == link_id).map(|(&node, _)| node)
+    }
+
     /// Passes messages between the coordinator and the agents until neither has more to say.
-    fn exchange(&mut self) -> Result<(), LaunchError> {
+    fn exchange(&mut self) {
         loop {
             for message in self.agent.advance() {
                 self.coordinator.receive(0, message);
@@ -63,23 +126,31 @@ impl Leader<'_> {
             while let Some(action) = self.coordinator.poll(Instant::now()) {
                 is_quiet = false;
                 match action {
-                    Action::Start(placements) => self.start(placements)?,
                     Action::Send(node, message) => self.send(node, message),
                     Action::Notice(text) => notice(text),
+                    Action::Start(placements) => {
+                        if let Err(error) = self.start(placements) {
+                            let error = LaunchError::cannot("choose a port and a secret", error);
+                            self.coordinator.finish(Err(error));
+                        }
+                    }
                 }
             }
             if is_quiet {
-                return Ok(());
+                return;
             }
         }
     }
 
-    fn start(&mut self, placements: Vec<(usize, Placement)>) -> Result<(), LaunchError> {
-        let ip = IpAddr::from(Ipv4Addr::LOCALHOST);
+    fn start(&mut self, placements: Vec<(usize, Placement)>) -> std::io::Result<()> {
+        // Rank 0 listens on one address. If this launcher has all, take one that others can reach.
+        let reached = self.followers.values().map(|link| link.local.ip().to_canonical());
+        let ip = match self.ip.is_unspecified() {
+            true => reached.min_by_key(IpAddr::is_loopback).unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            false => self.ip,
+        };
         // Made while the last is still held, so that two attempts in a row never share a port.
-        let (reservation, port) =
-            reserve_port(ip).map_err(|error| LaunchError::cannot("reserve a port", error))?;
-        let nonce = fresh_token().map_err(|error| LaunchError::cannot("make a secret", error))?;
+        let ((reservation, port), nonce) = (reserve_port(ip)?, fresh_token()?);
         self.reservation = Some(reservation);
         self.agent.master_host = ip.to_string();
         // This host last: starting its ranks takes time.
@@ -89,7 +160,11 @@ impl Leader<'_> {
         Ok(())
     }
 
-    fn send(&mut self, _node: usize, message: Message) {
-        self.agent.obey(message);
+    fn send(&mut self, node: usize, message: Message) {
+        match self.followers.get(&node) {
+            Some(link) => link.send(message),
+            None if node == 0 => self.agent.obey(message),
+            None => {}
+        }
     }
 }

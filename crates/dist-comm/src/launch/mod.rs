@@ -9,12 +9,11 @@
 //! assert_eq!(error.exit_code(), 7);
 //! ```
 //!
-//! A program can start its own ranks: if `Environment::detect` finds no launcher, it runs
+//! A program can start its own ranks: if [`Environment::detect`](crate::Environment::detect) finds no launcher, it runs
 //! [`Job::this_program`] and exits with the result.
 //!
 //! The ranks get torchrun's variables (`RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `MASTER_ADDR` and the
 //! rest), and for each attempt a new port, secret and generation. Rank 0 gets the standard input.
-#![allow(dead_code)] // Until the links between hosts use the rest.
 
 mod agent;
 mod blames;
@@ -23,7 +22,10 @@ mod coordinator;
 mod error;
 mod events;
 mod family;
+mod follower;
+mod hosts;
 mod leader;
+mod link;
 mod output;
 mod protocol;
 mod workers;
@@ -34,6 +36,9 @@ use std::time::Duration;
 
 pub use error::LaunchError;
 use events::SignalWatch;
+pub use hosts::Hosts;
+
+use crate::Options;
 
 /// More than this on one host is a typing mistake, and would exhaust it.
 const MAX_LOCAL_RANKS: usize = 4096;
@@ -47,10 +52,6 @@ pub enum Output {
     Prefixed,
     /// The ranks share the launcher's own, terminal included.
     Inherited,
-}
-
-struct Hosts {
-    secret: Option<String>,
 }
 
 /// A program to run on several ranks.
@@ -77,7 +78,7 @@ impl Job {
             ranks,
             output: Output::default(),
             grace: Duration::from_secs(10),
-            heartbeat_limit: Duration::from_secs(30),
+            heartbeat_limit: inherited_heartbeat_limit().unwrap_or(Options::default().heartbeat),
             max_restarts: 0,
             hosts: None,
         }
@@ -120,9 +121,17 @@ impl Job {
         self
     }
 
-    /// How long a rank may stay stopped, or another host silent; 30 s by default.
+    /// How long a rank or a host may stay silent or stopped. The ranks' groups get it too, as
+    /// `DISTKIT_HEARTBEAT`. By default it is that variable, or else 30 s.
     pub fn heartbeat_limit(mut self, limit: Duration) -> Self {
         self.heartbeat_limit = limit;
+        self.env("DISTKIT_HEARTBEAT", limit.as_secs_f64().to_string())
+    }
+
+    /// Makes this launcher one of several, each with its own number of ranks. Node 0's
+    /// [`max_restarts`](Self::max_restarts) counts for all.
+    pub fn hosts(mut self, hosts: Hosts) -> Self {
+        self.hosts = Some(hosts);
         self
     }
 
@@ -137,13 +146,22 @@ impl Job {
     /// | Ctrl-Z | the ranks stop and continue with the launcher |
     /// | SIGKILL | every process is killed |
     ///
+    /// A signal that ends one host's ranks is passed to those of all hosts, so that they can save
+    /// together. If that host is not node 0 and the job can do without it, the others restart.
+    ///
     /// These signals stay caught afterwards, so a program should exit soon after this returns.
     pub fn run(&self) -> Result<(), LaunchError> {
         self.validate().map_err(LaunchError::Invalid)?;
         let (sender, events) = crossbeam_channel::unbounded();
         let _signals = SignalWatch::start(sender.clone())
             .map_err(|error| LaunchError::cannot("watch for signals", error))?;
-        leader::run(self, sender, &events)
+        let secret = self.hosts.as_ref().and_then(|hosts| hosts.secret.clone());
+        let settings =
+            link::Settings { secret, heartbeat_limit: self.heartbeat_limit, events: sender };
+        match &self.hosts {
+            Some(hosts) if hosts.node_rank > 0 => follower::run(self, hosts, settings, &events),
+            _ => leader::run(self, settings, &events),
+        }
     }
 
     fn validate(&self) -> Result<(), String> {
@@ -153,8 +171,14 @@ impl Job {
         if self.heartbeat_limit.is_zero() {
             return Err("the heartbeat limit must be above zero".into());
         }
-        Ok(())
+        self.hosts.as_ref().map_or(Ok(()), Hosts::validate)
     }
+}
+
+/// A wrong value is left for the ranks to refuse by name.
+fn inherited_heartbeat_limit() -> Option<Duration> {
+    let seconds = std::env::var("DISTKIT_HEARTBEAT").ok()?.trim().parse().ok()?;
+    Duration::try_from_secs_f64(seconds).ok()
 }
 
 // Written out because the variables may hold secrets.
