@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use crate::environment::{MAX_RANKS, reserve_port};
 use crate::job::{Job, Master, Rendezvous, Witness};
+#[cfg(feature = "mpi")]
+use crate::mpi::connect as connect_mpi;
 use crate::transport::TransportGroup;
 use crate::{Backend, Environment, Error, Group, Options, Result, Secret, VariableError, linux};
 
@@ -119,6 +121,7 @@ fn group_of(job: Job) -> Result<Group> {
     TransportGroup::of_job(job).map(Group::new)
 }
 
+#[cfg(not(feature = "mpi"))]
 fn connect_mpi(_options: &Options) -> Result<Group> {
     Err(Error::invalid("the mpi back end", "it was not built in: turn on the feature `mpi`"))
 }
@@ -153,7 +156,7 @@ fn check_between_processes(backend: Backend) -> Result<()> {
     Err(Error::invalid(format_args!("the {backend} back end"), reason))
 }
 
-fn checked(options: &Options) -> Result<Options> {
+pub(crate) fn checked(options: &Options) -> Result<Options> {
     let zeros = [
         ("timeout", options.timeout.is_zero()),
         ("heartbeat", options.heartbeat.is_zero()),

@@ -2,6 +2,8 @@
 
 mod backends;
 mod conformance;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod post_office;
 
 use std::time::Duration;
