@@ -43,7 +43,7 @@ pub use half::{bf16, f16};
 pub use layer::{Context, Layer, Mode};
 pub use loss::{Loss, LossSum};
 pub use ndarray;
-pub use parameter::{Init, Parameter, ParameterSpec, Parameters, Role};
+pub use parameter::{Init, Parameter, ParameterSpec, Parameters, Role, Split};
 pub use profiler::{Profiler, Scope, ScopeTotal, Summary, Trace};
 pub use random::RandomKey;
 pub use stash::Stash;

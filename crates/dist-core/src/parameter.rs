@@ -49,6 +49,22 @@ pub enum Role {
     Frozen,
 }
 
+/// One rank's part of a parameter under tensor parallelism.
+///
+/// The axis is cut into `groups` equal runs (three for fused queries, keys and values), and each
+/// run into `ranks` equal parts. A rank holds its part of every run, side by side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Split {
+    /// The axis that is cut.
+    pub axis: usize,
+    /// The runs along that axis.
+    pub groups: usize,
+    /// Which part of each run this is.
+    pub rank: usize,
+    /// The parts of each run.
+    pub ranks: usize,
+}
+
 /// A parameter that a [`Layer`](crate::Layer) declares. Two declarations of one name are one tied
 /// parameter, and must agree.
 #[derive(Clone, Debug, PartialEq)]
@@ -56,8 +72,10 @@ pub enum Role {
 pub struct ParameterSpec {
     /// The name within the whole model.
     pub name: String,
-    /// The extent of each axis, row-major.
+    /// The extent of each axis of the whole parameter, row-major.
     pub shape: Vec<usize>,
+    /// The part of it that this rank's layer is lent, if not all.
+    pub split: Option<Split>,
     /// How its first values are drawn.
     pub init: Init,
     /// What training does with it.
@@ -67,12 +85,17 @@ pub struct ParameterSpec {
 impl ParameterSpec {
     /// A trained parameter.
     pub fn new(name: impl Into<String>, shape: &[usize], init: Init) -> Self {
-        Self { name: name.into(), shape: shape.to_vec(), init, role: Role::Trained }
+        Self { name: name.into(), shape: shape.to_vec(), split: None, init, role: Role::Trained }
     }
 
     /// The same with another role.
     pub fn with_role(self, role: Role) -> Self {
         Self { role, ..self }
+    }
+
+    /// The same, split among tensor-parallel ranks.
+    pub fn with_split(self, split: Split) -> Self {
+        Self { split: Some(split), ..self }
     }
 }
 

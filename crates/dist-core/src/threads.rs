@@ -1,4 +1,3 @@
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -64,18 +63,18 @@ impl ThreadPool {
     /// Calls `task` on every item, in no fixed order. A pool of one thread runs them on the
     /// caller's. Cut the work by shape, never by [`ThreadPool::threads`], to keep its bits.
     pub fn for_each<I: Send>(&self, items: impl IntoIterator<Item = I>, task: impl Fn(I) + Sync) {
-        let Ok(()) = self.try_for_each(items, |item| {
+        _ = self.try_for_each(items, |item| {
             task(item);
-            Ok::<(), Infallible>(())
+            Ok(())
         });
     }
 
     /// [`ThreadPool::for_each`] that gives up at an error.
-    pub fn try_for_each<I: Send, E: Send>(
+    pub fn try_for_each<I: Send>(
         &self,
         items: impl IntoIterator<Item = I>,
-        task: impl Fn(I) -> Result<(), E> + Sync,
-    ) -> Result<(), E> {
+        task: impl Fn(I) -> Result<()> + Sync,
+    ) -> Result<()> {
         let (start, mut tasks) = (Instant::now(), 0);
         let mut items = items.into_iter().inspect(|_| tasks += 1);
         let result = if self.threads() == 1 || items.size_hint().1.is_some_and(|most| most <= 1) {

@@ -32,7 +32,33 @@ impl Gpt {
     /// The model, from `u32` tokens `[samples, length]` to logits `[samples, length, vocabulary]`:
     /// the embedding, two layers per block, and the head, whose weight is tied to the embedding's.
     pub fn layers<T: Real>(&self) -> Result<Vec<Box<dyn Layer<T>>>> {
-        self.validate()?;
+        self.build(1, |linear, _| Ok(linear), Ok)
+    }
+
+    /// [`Gpt::layers`] with each block split among `group`: attention by heads, and the
+    /// feed-forward layer by hidden units. The embedding, the norms and the head are replicated.
+    #[cfg(feature = "comm")]
+    pub fn split_layers<T: Real>(
+        &self,
+        group: &dist_comm::Group,
+    ) -> Result<Vec<Box<dyn Layer<T>>>> {
+        match group.size() {
+            1 => self.layers(),
+            ranks => self.build(
+                ranks,
+                |linear, runs| linear.split_columns(group, runs),
+                |linear| linear.split_rows(group),
+            ),
+        }
+    }
+
+    fn build<T: Real>(
+        &self,
+        ranks: usize,
+        columns: impl Fn(Linear, usize) -> Result<Linear>,
+        rows: impl Fn(Linear) -> Result<Linear>,
+    ) -> Result<Vec<Box<dyn Layer<T>>>> {
+        self.validate(ranks)?;
         let Self { vocabulary, blocks, heads, width, context, .. } = *self;
         let dropout = Dropout::new(self.dropout)?;
         let ending =
@@ -49,14 +75,21 @@ impl Gpt {
             let name = |part: &str| format!("h.{block}.{part}");
             let attention = Sequential::new()
                 .then(LayerNorm::new(name("ln_1"), width))
-                .then(Linear::new(name("attn.c_attn"), width, 3 * width).with_init(init))
-                .then(CausalAttention::new(heads))
-                .then(Linear::new(name("attn.c_proj"), width, width).with_init(residual_init));
+                .then(columns(
+                    Linear::new(name("attn.c_attn"), width, 3 * width).with_init(init),
+                    3,
+                )?)
+                .then(CausalAttention::new(heads / ranks))
+                .then(rows(
+                    Linear::new(name("attn.c_proj"), width, width).with_init(residual_init),
+                )?);
             let feed_forward = Sequential::new()
                 .then(LayerNorm::new(name("ln_2"), width))
-                .then(Linear::new(name("mlp.c_fc"), width, 4 * width).with_init(init))
+                .then(columns(Linear::new(name("mlp.c_fc"), width, 4 * width).with_init(init), 1)?)
                 .then(Gelu)
-                .then(Linear::new(name("mlp.c_proj"), 4 * width, width).with_init(residual_init));
+                .then(rows(
+                    Linear::new(name("mlp.c_proj"), 4 * width, width).with_init(residual_init),
+                )?);
             layers.push(Box::new(Residual(ending(attention))));
             layers.push(Box::new(Residual(ending(feed_forward))));
         }
@@ -66,7 +99,8 @@ impl Gpt {
         Ok(layers)
     }
 
-    fn validate(&self) -> Result<()> {
+    /// Checks the sizes, and that this many tensor-parallel ranks can share the heads.
+    pub fn validate(&self, ranks: usize) -> Result<()> {
         for (name, size, most) in [
             ("vocabulary", self.vocabulary, 1 << 24),
             ("layers", self.blocks, 1 << 12),
@@ -81,6 +115,10 @@ impl Gpt {
         if !self.width.is_multiple_of(self.heads) {
             let expected = format_args!("a multiple of the {} heads", self.heads);
             return Err(Error::mismatch("width", expected, self.width));
+        }
+        if !self.heads.is_multiple_of(ranks) {
+            let expected = format_args!("a multiple of the {ranks} tensor-parallel ranks");
+            return Err(Error::mismatch("heads", expected, self.heads));
         }
         Ok(())
     }

@@ -64,6 +64,7 @@ fn a_thread_pool_runs_closures_on_its_own_threads() {
     pool.for_each(1..=100, |item| _ = total.fetch_add(item, Ordering::Relaxed));
     assert_eq!(total.into_inner(), 5050);
     assert_eq!((pool.stats().calls, pool.stats().tasks), (2, 101));
-    assert_eq!(pool.try_for_each(0..9, |item| if item == 4 { Err(item) } else { Ok(()) }), Err(4));
+    let failed = pool.try_for_each(0..9, |item| Error::expect_equal("item", item == 4, false));
+    assert_eq!(failed.unwrap_err().to_string(), "item: expected true, got false");
     assert_eq!(ThreadPool::new(0).unwrap_err().to_string(), "threads: expected 1 to 1024, got 0");
 }

@@ -1,6 +1,7 @@
-use dist_core::{Context, Init, Layer, ParameterSpec, Real, Result, Stash, Tensor};
+use dist_core::{Context, Error, Init, Layer, ParameterSpec, Real, Result, Stash, Tensor};
 use ndarray::ArrayView2;
 
+use super::cut::Cut;
 use crate::arguments::{check_gradient, check_slices, matrix, matrix_mut, only, rows, with_width};
 use crate::math::sum_rows;
 use crate::matmul::{Start, threaded_product};
@@ -9,18 +10,28 @@ use crate::matmul::{Start, threaded_product};
 #[derive(Clone, Debug)]
 pub struct Linear {
     name: String,
+    /// This rank's widths, which a split has already divided.
     inputs: usize,
     outputs: usize,
     init: Init,
     bias: bool,
     transposed: bool,
+    cut: Cut,
 }
 
 impl Linear {
     /// A layer with Xavier weights and a bias of zeros.
     pub fn new(name: impl Into<String>, inputs: usize, outputs: usize) -> Self {
         let init = Init::Xavier { fan_in: inputs, fan_out: outputs };
-        Self { name: name.into(), inputs, outputs, init, bias: true, transposed: false }
+        Self {
+            name: name.into(),
+            inputs,
+            outputs,
+            init,
+            bias: true,
+            transposed: false,
+            cut: Cut::Whole,
+        }
     }
 
     /// The same with other first weights.
@@ -39,9 +50,26 @@ impl Linear {
         Self { transposed: true, ..self }
     }
 
+    /// The same with its outputs split among `group`, for tensor parallelism. Every rank takes the
+    /// whole input, and gives its part of each of the `runs` equal runs of the outputs: one, or
+    /// three for fused queries, keys and values.
+    #[cfg(feature = "comm")]
+    pub fn split_columns(self, group: &dist_comm::Group, runs: usize) -> Result<Self> {
+        let outputs = self.cut.divide(&self.name, self.outputs, runs, group)?;
+        Ok(Self { outputs, cut: Cut::Columns { group: group.clone(), runs }, ..self })
+    }
+
+    /// The same with its inputs split among `group`. Every rank takes its part of the input, as
+    /// [`Linear::split_columns`] leaves it, and gives the whole output.
+    #[cfg(feature = "comm")]
+    pub fn split_rows(self, group: &dist_comm::Group) -> Result<Self> {
+        let inputs = self.cut.divide(&self.name, self.inputs, 1, group)?;
+        Ok(Self { inputs, cut: Cut::Rows { group: group.clone() }, ..self })
+    }
+
     fn check<T>(&self, slices: &[impl AsRef<[T]>]) -> Result<()> {
         if self.inputs == 0 || self.outputs == 0 {
-            return Err(dist_core::Error::invalid(&self.name, "a width of 0"));
+            return Err(Error::invalid(&self.name, "a width of 0"));
         }
         let lengths = [self.inputs.saturating_mul(self.outputs), self.outputs];
         check_slices(&self.name, slices, &lengths[..1 + usize::from(self.bias)])
@@ -63,7 +91,9 @@ impl<T: Real> Layer<T> for Linear {
         let shape = if self.transposed { [*outputs, *inputs] } else { [*inputs, *outputs] };
         let weight = ParameterSpec::new(format!("{name}.weight"), &shape, self.init);
         let bias = ParameterSpec::new(format!("{name}.bias"), &[*outputs], Init::Constant(0.0));
-        std::iter::once(weight).chain(self.bias.then_some(bias)).collect()
+        let (input_axis, output_axis) = if self.transposed { (1, 0) } else { (0, 1) };
+        let weight = self.cut.declare(weight, Some(input_axis), output_axis);
+        std::iter::once(weight).chain(self.bias.then(|| self.cut.declare(bias, None, 0))).collect()
     }
 
     fn forward(
@@ -81,8 +111,12 @@ impl<T: Real> Layer<T> for Linear {
             matrix(input.as_slice()?, self.inputs),
             weight,
             matrix_mut(output.as_slice_mut()?, self.outputs),
-            weights.get(1).map_or(Start::Zero, |bias| Start::Bias(bias)),
+            weights
+                .get(1)
+                .filter(|_| self.cut.adds_bias())
+                .map_or(Start::Zero, |bias| Start::Bias(bias)),
         );
+        self.cut.finish_output::<T>(output.as_slice_mut()?)?;
         stash.push(input);
         Ok(vec![output])
     }
@@ -107,6 +141,7 @@ impl<T: Real> Layer<T> for Linear {
                 matrix_mut(result.as_slice_mut()?, self.inputs),
                 Start::Zero,
             );
+            self.cut.finish_input_gradient::<T>(result.as_slice_mut()?)?;
             input_gradients.push(result);
         }
         stash.push(input);

@@ -2,6 +2,8 @@ mod activation;
 mod attention;
 mod containers;
 mod conv;
+#[cfg_attr(not(feature = "comm"), path = "uncut.rs")]
+mod cut;
 mod dropout;
 mod embedding;
 mod flatten;
