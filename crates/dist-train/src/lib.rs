@@ -1,0 +1,73 @@
+//! Trains one model across ranks, and ends with the same weights, bit for bit, on any layout.
+//!
+//! A [`Trainer`] runs a model given as a sequence of [`Layer`](dist_core::Layer)s, with any of the
+//! strategies in [`Config`]. [`DataParallel`] serves a model that keeps its own weights and runs
+//! its own backward pass.
+//!
+//! ```
+//! use dist_comm::{Options, run_ranks};
+//! use dist_core::{BufferPool, Layer, Result, Tensor};
+//! use dist_nn::{Linear, MeanSquaredError};
+//! use dist_train::{Config, Dataset, Mesh, Sampler, Trainer};
+//!
+//! /// Points on the line y = 2x.
+//! struct Line;
+//!
+//! fn column(samples: &[usize], slope: f32, pool: &BufferPool) -> Result<Vec<Tensor>> {
+//!     let values: Vec<f32> = samples.iter().map(|&sample| slope * sample as f32 / 50.0).collect();
+//!     Ok(vec![Tensor::from_slice(pool, &[samples.len(), 1], &values)?])
+//! }
+//!
+//! impl Dataset for Line {
+//!     fn inputs(&self, samples: &[usize], pool: &BufferPool) -> Result<Vec<Tensor>> {
+//!         column(samples, 1.0, pool)
+//!     }
+//!     fn targets(&self, samples: &[usize], pool: &BufferPool) -> Result<Vec<Tensor>> {
+//!         column(samples, 2.0, pool)
+//!     }
+//! }
+//!
+//! let train = |group| -> Result<Option<f64>> {
+//!     let mut config = Config::default();
+//!     config.lr = 0.1;
+//!     let layers: Vec<Box<dyn Layer>> = vec![Box::new(Linear::new("line", 1, 1))];
+//!     let mut trainer = Trainer::new(Mesh::new(&group, &config)?, layers)?;
+//!     let sampler = Sampler::new(50, 16, config.seed)?;
+//!     for step in 0..100 {
+//!         trainer.step(&Line, &sampler.batch(step), &MeanSquaredError)?;
+//!     }
+//!     Ok(trainer.evaluate(&Line, &[10, 40], &MeanSquaredError)?.mean())
+//! };
+//! let alone = run_ranks(1, &Options::default(), train)?[0];
+//! assert!(alone < Some(0.01));
+//! assert_eq!(run_ranks(3, &Options::default(), train)?, [alone; 3]);
+//! # Ok::<(), dist_core::Error>(())
+//! ```
+//!
+//! Every rank makes the same calls with the same global batch. An error on one rank ends the job
+//! on all of them.
+//!
+//! The features `pipeline` and `compress` add their options to [`Config`].
+
+mod agreement;
+mod assignment;
+mod config;
+mod data;
+mod data_parallel;
+mod engine;
+mod exact;
+mod gradients;
+mod layout;
+mod mesh;
+mod optimizer;
+mod stats;
+mod tally;
+mod trainer;
+
+pub use config::{Config, Decay, Optimizer};
+pub use data::{Dataset, Sampler};
+pub use data_parallel::{DataParallel, MicroBatch};
+pub use engine::Step;
+pub use mesh::Mesh;
+pub use stats::Stats;
+pub use trainer::Trainer;
