@@ -4,6 +4,7 @@ mod bench;
 mod ckpt;
 mod run;
 mod schedule;
+mod train;
 
 use std::fmt;
 use std::process::ExitCode;
@@ -20,6 +21,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Train a reference model on text or images.
+    Train(Box<train::Args>),
     /// Start a program on several ranks.
     Run(run::Args),
     /// Time and verify a collective.
@@ -44,6 +47,7 @@ impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
+        Command::Train(args) => train::main(&args),
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Ckpt(args) => ckpt::main(args),

@@ -1,0 +1,173 @@
+//! The options of `distkit train`. Each has the name of its key in a configuration file, and the
+//! library holds their defaults and checks their values.
+
+use std::path::PathBuf;
+
+use serde::{Serialize, Serializer};
+use serde_with::skip_serializing_none;
+
+#[skip_serializing_none]
+#[derive(clap::Args, Serialize)]
+#[command(allow_negative_numbers = true)]
+pub(crate) struct Args {
+    /// A TOML file of options, which those given here override.
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    pub(super) config: Option<PathBuf>,
+    /// End with one line of JSON instead of the report.
+    #[arg(long)]
+    #[serde(skip)]
+    pub(super) json: bool,
+
+    /// A text file, a folder of text, or a folder of IDX images (plain or gzipped)
+    #[arg(long, value_name = "PATH", help_heading = "Model and data")]
+    data: Option<PathBuf>,
+    /// gpt-tiny, mlp or cnn [default: gpt-tiny]
+    #[arg(long, value_name = "NAME", help_heading = "Model and data")]
+    model: Option<String>,
+    /// The GPT's number of blocks [default: 4]
+    #[arg(long, value_name = "N", help_heading = "Model and data")]
+    layers: Option<usize>,
+    /// The GPT's width [default: 128]
+    #[arg(long, value_name = "N", help_heading = "Model and data")]
+    width: Option<usize>,
+    /// The GPT's attention heads [default: 4]
+    #[arg(long, value_name = "N", help_heading = "Model and data")]
+    heads: Option<usize>,
+    /// The GPT's sequence length [default: 64]
+    #[arg(long, value_name = "N", help_heading = "Model and data")]
+    context: Option<usize>,
+    /// The GPT's dropout [default: 0]
+    #[arg(long, value_name = "P", help_heading = "Model and data")]
+    dropout: Option<f64>,
+
+    /// The step to end at, those before a resume counted [default: 500]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    steps: Option<u64>,
+    /// Seeds the weights, the order of the samples and dropout [default: 0]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    seed: Option<u64>,
+    /// Sequences or images per step, over all ranks [default: 32]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    batch: Option<usize>,
+    /// Sequences or images per forward pass [default: 4]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    micro_batch: Option<usize>,
+    /// adamw or sgd [default: adamw]
+    #[arg(long, value_name = "NAME", help_heading = "Training")]
+    optimizer: Option<String>,
+    /// The peak learning rate [default: 0.001]
+    #[arg(long, value_name = "RATE", help_heading = "Training")]
+    lr: Option<f64>,
+    /// Updates over which the learning rate rises [default: 0]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    warmup: Option<u64>,
+    /// What it does afterwards: constant or cosine [default: constant]
+    #[arg(long, value_name = "NAME", help_heading = "Training")]
+    decay: Option<String>,
+    /// The update at which the cosine ends [default: --steps]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    decay_steps: Option<u64>,
+    /// The optimizer's weight decay [default: 0]
+    #[arg(long, value_name = "RATE", help_heading = "Training")]
+    weight_decay: Option<f64>,
+    /// The gradient norm to clip at, or 0 for none [default: 1]
+    #[arg(long, value_name = "NORM", help_heading = "Training")]
+    clip: Option<f64>,
+    /// f32, bf16 or f16 [default: f32]
+    #[arg(long, value_name = "TYPE", help_heading = "Training")]
+    precision: Option<String>,
+
+    /// All ranks, servers too. It starts them unless a launcher did [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Layout")]
+    ranks: Option<usize>,
+    /// Compute threads per rank [default: cores ÷ ranks]
+    #[arg(long, value_name = "N", help_heading = "Layout")]
+    threads: Option<usize>,
+    /// Ranks per pipeline [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Layout")]
+    stages: Option<usize>,
+    /// 1f1b, gpipe, interleaved, zero-bubble or zero-bubble-v [default: 1f1b]
+    #[arg(long, value_name = "NAME", help_heading = "Layout")]
+    schedule: Option<String>,
+    /// Parts of the model per rank when interleaved [default: 2]
+    #[arg(long, value_name = "N", help_heading = "Layout")]
+    chunks: Option<usize>,
+    /// Keep only each layer's input, and run it again in the backward pass
+    #[arg(long, help_heading = "Layout")]
+    #[serde(skip_serializing_if = "is_off")]
+    recompute: bool,
+    /// Ranks that split each layer [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Layout")]
+    tensor: Option<usize>,
+    /// Shard the optimizer (1), also the gradients (2), also the weights (3) [default: 0]
+    #[arg(long, value_name = "LEVEL", help_heading = "Layout")]
+    zero: Option<u8>,
+
+    /// auto, memory, shm, tcp or mpi [default: auto]
+    #[arg(long, value_name = "NAME", help_heading = "Communication")]
+    backend: Option<String>,
+    /// auto, ring, tree, hierarchical or server. Only auto and server keep the same bits [default: auto]
+    #[arg(long, value_name = "NAME", help_heading = "Communication")]
+    sync: Option<String>,
+    /// Parameter servers, with --sync server [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Communication")]
+    servers: Option<usize>,
+    /// Steps that a worker may run ahead of the servers [default: 0]
+    #[arg(long, value_name = "N", help_heading = "Communication")]
+    staleness: Option<usize>,
+    /// none, f16, bf16, topk:0.01, randk:0.01, quant:8 or powersgd:4 [default: none]
+    #[arg(long, value_name = "METHOD", help_heading = "Communication")]
+    compress: Option<String>,
+    /// How much gradient is reduced together [default: 25]
+    #[arg(long, value_name = "MIB", help_heading = "Communication")]
+    bucket_mb: Option<f64>,
+    /// Reduce only after the backward pass
+    #[arg(long, help_heading = "Communication")]
+    #[serde(rename = "overlap", skip_serializing_if = "is_off", serialize_with = "negated")]
+    no_overlap: bool,
+    /// Save the ordered sum's buffers, and give up the same bits
+    #[arg(long, help_heading = "Communication")]
+    #[serde(skip_serializing_if = "is_off")]
+    unordered_sum: bool,
+    /// How long an operation may go without progress [default: 300]
+    #[arg(long, value_name = "SECONDS", help_heading = "Communication")]
+    timeout: Option<f64>,
+    /// How long a rank may go without a heartbeat [default: 30]
+    #[arg(long, value_name = "SECONDS", help_heading = "Communication")]
+    heartbeat: Option<f64>,
+
+    /// Save here at the end and on SIGTERM or Ctrl-C, and resume from here
+    #[arg(long, value_name = "DIR", help_heading = "Checkpoints")]
+    ckpt: Option<PathBuf>,
+    /// Also save every N steps
+    #[arg(long, value_name = "N", help_heading = "Checkpoints")]
+    ckpt_every: Option<u64>,
+    /// Checkpoints to keep [default: 2]
+    #[arg(long, value_name = "N", help_heading = "Checkpoints")]
+    ckpt_keep: Option<usize>,
+    /// Start the ranks again after one dies or hangs, this often [default: 0]
+    #[arg(long, value_name = "N", help_heading = "Checkpoints")]
+    max_restarts: Option<usize>,
+
+    /// Also validate every N steps
+    #[arg(long, value_name = "N", help_heading = "Output")]
+    eval_every: Option<u64>,
+    /// Append a line of JSON per step
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    log: Option<PathBuf>,
+    /// Write a Perfetto trace of all ranks
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    trace: Option<PathBuf>,
+    /// Write the trained weights to DIR/model.safetensors
+    #[arg(long, value_name = "DIR", help_heading = "Output")]
+    export: Option<PathBuf>,
+}
+
+fn is_off(flag: &bool) -> bool {
+    !flag
+}
+
+fn negated<S: Serializer>(flag: &bool, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bool(!flag)
+}

@@ -1,0 +1,145 @@
+//! What rank 0 shows: progress on standard error, and the report on standard output.
+
+use std::fmt::Write as _;
+use std::io::{IsTerminal, Write};
+
+use dist_comm::Group;
+use dist_core::{Error, Result};
+use dist_recipes::{Config, Event, Model, Progress, Report};
+use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Lines of progress in a run, when there is no terminal for a bar.
+const PLAIN_LINES: u64 = 10;
+
+pub(super) struct Display<'a> {
+    config: &'a Config,
+    ranks: String,
+    json: bool,
+    bar: Option<ProgressBar>,
+}
+
+impl<'a> Display<'a> {
+    pub(super) fn new(config: &'a Config, group: &Group, json: bool) -> Self {
+        let ranks = match group.size() {
+            1 => "1 rank".into(),
+            size => format!("{size} ranks over {}", group.backend()),
+        };
+        Self { config, ranks, json, bar: None }
+    }
+
+    fn unit(&self) -> &'static str {
+        if self.config.model == Model::GptTiny { "tokens/s" } else { "images/s" }
+    }
+
+    /// Progress is not worth failing a run for, so a closed standard error is ignored.
+    fn say(&self, line: &str) {
+        match &self.bar {
+            Some(bar) => bar.println(line),
+            None => _ = std::io::stderr().write_all(format!("{line}\n").as_bytes()),
+        }
+    }
+
+    pub(super) fn show(&mut self, event: &Event) {
+        match event {
+            Event::Started { parameters, step, .. } => {
+                let resumed =
+                    if *step > 0 { format!(", resuming after step {step}") } else { String::new() };
+                let parameters = HumanCount(*parameters as u64);
+                self.say(&format!("training {parameters} parameters on {}{resumed}", self.ranks));
+                self.bar = std::io::stderr().is_terminal().then(|| {
+                    let style =
+                        ProgressStyle::with_template("{bar:24} {pos}/{len}  {msg}  {eta} left");
+                    let bar = ProgressBar::new(self.config.steps).with_position(*step);
+                    bar.reset_eta();
+                    bar.with_style(style.unwrap_or(ProgressStyle::default_bar()))
+                        .with_finish(ProgressFinish::AndClear)
+                });
+            }
+            Event::Warning(warning) => self.say(&format!("warning: {warning}")),
+            Event::Step(progress) => self.show_step(progress),
+            _ => {}
+        }
+    }
+
+    fn show_step(&self, progress: &Progress) {
+        let (step, steps) = (progress.step, self.config.steps);
+        let rate = HumanCount(progress.tokens_per_s as u64);
+        let status = format!("loss {}  {rate} {}", decimals(progress.loss), self.unit());
+        if let Some(bar) = &self.bar {
+            bar.set_message(status.clone());
+            bar.set_position(step);
+        }
+        if let Some(val_loss) = progress.val_loss {
+            self.say(&format!("step {step}/{steps}  {status}  validation loss {val_loss:.4}"));
+        } else if self.bar.is_none()
+            && (step == steps || step.is_multiple_of(steps.div_ceil(PLAIN_LINES).min(100)))
+        {
+            self.say(&format!("step {step}/{steps}  {status}"));
+        }
+    }
+
+    pub(super) fn finish(mut self, report: &Report) -> Result<()> {
+        self.bar = None;
+        if report.interrupted {
+            let saved =
+                self.config.ckpt.as_ref().map(|folder| format!("saved in {}", folder.display()));
+            let saved = saved.unwrap_or("not saved, since there is no --ckpt".into());
+            self.say(&format!("interrupted after step {}: {saved}", report.steps));
+        }
+        let text = match (self.json, report.interrupted) {
+            (true, _) => serde_json::to_string(report).map_err(Error::external)?,
+            (false, true) => return Ok(()),
+            (false, false) => self.prose(report).map_err(Error::external)?,
+        };
+        writeln!(std::io::stdout(), "{text}")
+            .map_err(|error| Error::invalid("writing the report", error))
+    }
+
+    fn prose(&self, report: &Report) -> Result<String, std::fmt::Error> {
+        let (mut text, stats) = (String::new(), &report.stats);
+        writeln!(
+            text,
+            "\nsteps            {} ({} skipped, {} restarts)",
+            report.steps, report.skipped_steps, report.restarts
+        )?;
+        writeln!(text, "training loss    {}", decimals(report.loss))?;
+        writeln!(text, "validation loss  {}", decimals(report.val_loss))?;
+        if let Some(accuracy) = report.val_accuracy {
+            writeln!(text, "test accuracy    {:.2}%", 100.0 * accuracy)?;
+        }
+        if let Some(rate) = report.tokens_per_s {
+            let computing = 100.0 * stats.efficiency();
+            writeln!(
+                text,
+                "speed            {} {}, {computing:.0}% of the time computing",
+                HumanCount(rate as u64),
+                self.unit()
+            )?;
+        }
+        if stats.bytes_sent > 0 {
+            let (sent, bandwidth) =
+                (HumanBytes(stats.bytes_sent), HumanBytes(stats.bandwidth() as u64));
+            writeln!(
+                text,
+                "rank 0 sent      {sent} in {} calls, at {bandwidth}/s",
+                HumanCount(stats.calls)
+            )?;
+        }
+        writeln!(text, "peak memory      {:.0} MiB in the largest rank", report.peak_rss_mb)?;
+        write!(text, "weights hash     {}", report.weights_hash)?;
+        if stats.steps > 0 {
+            write!(text, "\n\nWhere rank 0's time went:\n{}", report.profile)?;
+        }
+        if let Some(sample) = &report.sample {
+            // A young model writes any byte, escape sequences too.
+            let printable =
+                sample.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}");
+            write!(text, "\n\nA sample of what it writes:\n{printable}")?;
+        }
+        Ok(text)
+    }
+}
+
+fn decimals(loss: Option<f64>) -> String {
+    loss.map_or("none".into(), |loss| format!("{loss:.4}"))
+}

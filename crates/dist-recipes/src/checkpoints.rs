@@ -1,0 +1,136 @@
+//! What a run saves, and when.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use dist_ckpt::{Directory, SaveOptions};
+use dist_comm::Group;
+use dist_core::state::{Placement, Restore, Snapshot, State};
+use dist_core::{Error, Result};
+use dist_train::Trainer;
+
+use crate::Config;
+
+type Identity = BTreeMap<String, String>;
+
+/// Everything that the rest of a run depends on. The sampler and dropout need only the step.
+pub(crate) struct RunState {
+    pub(crate) trainer: Trainer,
+    pub(crate) loss: Option<f64>,
+    identity: Identity,
+}
+
+impl RunState {
+    /// Collective: fails unless all ranks have read the same data for the same model.
+    pub(crate) fn new(group: &Group, trainer: Trainer, identity: Identity) -> Result<Self> {
+        let state = Self { trainer, loss: None, identity };
+        let all = group
+            .all_gather_vecs(&serde_json::to_vec(&state.identity).map_err(Error::external)?)?;
+        for (rank, json) in all.iter().enumerate() {
+            let theirs = serde_json::from_slice(json).map_err(Error::external)?;
+            state.require_same(&theirs, &format!("rank {rank}"))?;
+        }
+        Ok(state)
+    }
+
+    fn require_same(&self, other: &Identity, whose: &str) -> Result<()> {
+        // Another model differs in much else, so it is named first.
+        let keys = std::iter::once("model").chain(self.identity.keys().map(String::as_str));
+        let facts = keys.map(|key| {
+            (
+                key,
+                [other, &self.identity].map(|side| side.get(key).map_or("absent", String::as_str)),
+            )
+        });
+        match facts.into_iter().find(|(_, [there, here])| there != here) {
+            None => Ok(()),
+            Some((key, [there, here])) => Err(Error::invalid(
+                format_args!("{whose} is of another run"),
+                format_args!("`{key}` is {there} there and {here} here"),
+            )),
+        }
+    }
+
+    /// Catches up with the servers, if this rank runs ahead of them.
+    pub(crate) fn settle(&mut self) -> Result<()> {
+        if let Some(step) = self.trainer.settle()? {
+            self.loss = step.loss.mean();
+        }
+        Ok(())
+    }
+}
+
+impl State for RunState {
+    fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
+        to.value("run", &self.identity)?;
+        to.value("loss", &self.loss)?;
+        self.trainer.save(to)
+    }
+
+    fn load(&mut self, from: &Restore<'_>) -> Result<()> {
+        self.require_same(&from.value("run")?, "the checkpoint")?;
+        self.loss = from.value("loss")?;
+        self.trainer.load(from)
+    }
+}
+
+/// A run's folder of checkpoints, if it has one. Every call is collective.
+pub(crate) struct Checkpoints {
+    directory: Option<Directory>,
+    newest: Option<u64>,
+}
+
+impl Checkpoints {
+    pub(crate) fn open(config: &Config, group: &Group) -> Result<Self> {
+        let directory =
+            config.ckpt.as_ref().map(|path| Directory::shared(path, group)).transpose()?;
+        Ok(Self { directory: directory.map(|it| it.keep_last(config.ckpt_keep)), newest: None })
+    }
+
+    /// Loads the newest sound checkpoint, and returns a warning for each one that it passed over.
+    /// With none, it saves the first state, so that a folder that cannot be written shows at once.
+    pub(crate) fn resume(&mut self, state: &mut RunState) -> Result<Vec<String>> {
+        let Some(directory) = &mut self.directory else { return Ok(Vec::new()) };
+        let Some(resumed) = directory.resume(state)? else {
+            return self.finish(state).map(|()| Vec::new());
+        };
+        self.newest = Some(resumed.step);
+        Ok(resumed.skipped.iter().map(ToString::to_string).collect())
+    }
+
+    /// Copies the state, and writes it while training goes on.
+    pub(crate) fn start_saving(&mut self, state: &mut RunState) -> Result<()> {
+        let Some(directory) = &mut self.directory else { return Ok(()) };
+        state.settle()?;
+        self.newest = Some(state.trainer.steps());
+        Ok(directory.save_in_background(state.trainer.steps(), state)?)
+    }
+
+    /// Returns once the state as it is now is on disk.
+    pub(crate) fn finish(&mut self, state: &mut RunState) -> Result<()> {
+        state.settle()?;
+        let (Some(directory), step) = (&mut self.directory, state.trainer.steps()) else {
+            return Ok(());
+        };
+        directory.wait()?;
+        if self.newest.replace(step) != Some(step) {
+            directory.save(step, state)?;
+        }
+        Ok(())
+    }
+}
+
+/// Collective: rank 0 writes the whole weights to `folder/model.safetensors`.
+pub(crate) fn export(trainer: &mut Trainer, group: &Group, folder: &Path) -> Result<()> {
+    let mut snapshot = Snapshot::default();
+    trainer.visit_weights(|name, shape, values| match group.rank() {
+        0 => snapshot.tensor(name, shape, Placement::Replicated, values.to_vec()),
+        _ => Ok(()),
+    })?;
+    if group.rank() == 0 {
+        // Hugging Face's loaders ask for this.
+        snapshot.value("format", "pt")?;
+        SaveOptions::new().save_snapshot(folder.join("model.safetensors"), &snapshot)?;
+    }
+    Ok(group.barrier()?)
+}

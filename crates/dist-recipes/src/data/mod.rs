@@ -1,0 +1,7 @@
+//! The data sets: text as bytes, and IDX images.
+
+mod images;
+mod text;
+
+pub(crate) use images::Images;
+pub(crate) use text::{Text, decode};

@@ -1,0 +1,142 @@
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+
+use dist_comm::Group;
+use dist_core::{Error, Layer, Result};
+use dist_train::Dataset;
+
+use crate::data::{Images, Text};
+use crate::{Config, Event, Model, Report, memory};
+
+pub(crate) enum Data {
+    Text(Text),
+    Images(Images),
+}
+
+/// A configuration with its data loaded, ready to run on any group.
+pub struct Recipe {
+    pub(crate) config: Config,
+    pub(crate) data: Data,
+}
+
+impl Recipe {
+    /// Reads the data and checks it against the model.
+    pub fn load(config: Config) -> Result<Self> {
+        let data = match config.model {
+            Model::GptTiny => {
+                config.gpt().validate(1)?;
+                Data::Text(Text::read(&config.data, config.gpt().context)?)
+            }
+            Model::Mlp | Model::Cnn => Data::Images(Images::read(&config.data)?),
+        };
+        let recipe = Self { config, data };
+        recipe.layers(None)?;
+        Ok(recipe)
+    }
+
+    /// Fails if `local_ranks` of a job's `ranks` could never fit in this host's memory. It is better
+    /// to hear that now than from the kernel's out-of-memory killer.
+    pub fn check_memory(&self, ranks: usize, local_ranks: usize) -> Result<()> {
+        let (train, parameters) = (&self.config.train, self.parameters()?);
+        let (whole, shared) = (1.0 / (train.stages * train.tensor) as f64, 1.0 / ranks as f64);
+        let copy = |sharded_from: u8| if train.zero >= sharded_from { shared } else { whole };
+        // Weights, gradient, and one moment that at best is shared out.
+        let copies =
+            copy(3) + copy(2) + if self.config.resolved().servers > 0 { 0.0 } else { copy(1) };
+        let needed = copies * local_ranks as f64 * parameters as f64 * size_of::<f32>() as f64;
+        match memory::installed().map(|bytes| bytes as f64) {
+            Some(installed) if needed > installed => Err(Error::invalid(
+                format_args!("a model of {parameters} parameters"),
+                format_args!(
+                    "this layout needs more than {:.0} GB on this host, which has {:.0} GB",
+                    needed / 1e9,
+                    installed / 1e9
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Collective: trains to the configured step, or until `stop` is set on any rank. An error
+    /// from `observe` ends the run.
+    pub fn run(
+        &self,
+        group: &Group,
+        stop: &AtomicBool,
+        observe: &mut dyn FnMut(&Event) -> Result<()>,
+    ) -> Result<Report> {
+        crate::run::run(self, group, stop, observe).inspect_err(|error| group.abort(error))
+    }
+
+    pub(crate) fn layers(&self, tensor_group: Option<&Group>) -> Result<Vec<Box<dyn Layer>>> {
+        match (&self.data, self.config.model, tensor_group) {
+            (Data::Text(_), _, Some(group)) => self.config.gpt().split_layers(group),
+            (Data::Text(_), _, None) => self.config.gpt().layers(),
+            (Data::Images(images), Model::Cnn, _) => dist_nn::cnn(images.shape, images.classes()),
+            (Data::Images(images), ..) => {
+                Ok(dist_nn::mlp(images.shape.iter().product(), images.classes()))
+            }
+        }
+    }
+
+    pub(crate) fn parameters(&self) -> Result<usize> {
+        let layers = self.layers(None)?;
+        let specs = layers.iter().flat_map(|layer| layer.parameters());
+        let sizes: BTreeMap<_, usize> =
+            specs.map(|spec| (spec.name, spec.shape.iter().product())).collect();
+        Ok(sizes.values().sum())
+    }
+
+    /// What a resumed run, and every rank of one, must have in common.
+    pub(crate) fn identity(&self) -> BTreeMap<String, String> {
+        let Config { model, batch, train, .. } = &self.config;
+        let mut data = blake3::Hasher::new();
+        let mut facts = vec![
+            ("model", format!("{model:?}")),
+            ("seed", train.seed.to_string()),
+            ("batch", batch.to_string()),
+        ];
+        match &self.data {
+            Data::Text(text) => {
+                let gpt = self.config.gpt();
+                let sizes = [
+                    ("layers", gpt.blocks),
+                    ("width", gpt.width),
+                    ("heads", gpt.heads),
+                    ("context", gpt.context),
+                ];
+                facts.extend(sizes.map(|(name, size)| (name, size.to_string())));
+                data.update(&text.bytes)
+            }
+            Data::Images(images) => data.update(&images.pixels).update(&images.labels),
+        };
+        facts.push((
+            "data",
+            format!("{} bytes with hash {:.16}", data.count(), data.finalize().to_hex()),
+        ));
+        facts.into_iter().map(|(name, fact)| (name.to_owned(), fact)).collect()
+    }
+}
+
+impl Data {
+    pub(crate) fn dataset(&self) -> &dyn Dataset {
+        match self {
+            Self::Text(text) => text,
+            Self::Images(images) => images,
+        }
+    }
+
+    pub(crate) fn training_samples(&self) -> usize {
+        match self {
+            Self::Text(text) => text.training_samples(),
+            Self::Images(images) => images.training_samples,
+        }
+    }
+
+    pub(crate) fn validation_samples(&self) -> Vec<usize> {
+        match self {
+            Self::Text(text) => text.validation_samples(),
+            Self::Images(images) => (images.training_samples..images.labels.len()).collect(),
+        }
+    }
+}
