@@ -29,7 +29,8 @@ impl<T: Float> ErrorFeedback<T> {
     /// A residual of zeros for a tensor of `shape`. It is checkpointed as that of `rank`, one of
     /// `ranks` whose gradients are added.
     pub fn new(codec: Codec<T>, shape: &[usize], rank: usize, ranks: usize) -> Result<Self> {
-        let residuals = Residuals::new(vec![Slot::after(&[], "", shape)?], rank, ranks)?;
+        let residuals =
+            Residuals::new("residual", vec![Slot::after(&[], "", shape)?], rank, ranks)?;
         Ok(Self { codec, shape: shape.to_vec(), residuals })
     }
 

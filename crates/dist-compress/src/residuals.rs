@@ -43,6 +43,8 @@ pub(crate) fn all_finite<T: Real>(values: &[T]) -> bool {
 /// before it is sent. A step proposes new residuals, which replace these only if it is applied.
 #[derive(Debug)]
 pub(crate) struct Residuals<T: Real> {
+    /// What a checkpoint calls them.
+    kind: &'static str,
     slots: Vec<Slot>,
     rank: usize,
     ranks: usize,
@@ -51,11 +53,17 @@ pub(crate) struct Residuals<T: Real> {
 }
 
 impl<T: Real> Residuals<T> {
-    pub(crate) fn new(slots: Vec<Slot>, rank: usize, ranks: usize) -> Result<Self> {
+    pub(crate) fn new(
+        kind: &'static str,
+        slots: Vec<Slot>,
+        rank: usize,
+        ranks: usize,
+    ) -> Result<Self> {
         if rank >= ranks {
             return Err(Error::mismatch("rank", format_args!("less than {ranks}"), rank));
         }
-        Ok(Self { kept: Buffer::zeros(Slot::total(&slots))?, slots, rank, ranks, proposed: None })
+        let kept = Buffer::zeros(Slot::total(&slots))?;
+        Ok(Self { kind, kept, slots, rank, ranks, proposed: None })
     }
 
     pub(crate) fn values(&self) -> &[T] {
@@ -96,7 +104,7 @@ impl<T: Real> Residuals<T> {
 /// r of W loads the sum of those saved by ranks r, r + W, r + 2W and so on.
 impl<T: Real> State for Residuals<T> {
     fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
-        to.nest("residual", |to| {
+        to.nest(self.kind, |to| {
             self.slots.iter().try_for_each(|Slot { name, shape, range }| {
                 to.tensor(name, shape, Placement::PerRank(self.rank), &self.kept[range.clone()])
             })
@@ -104,7 +112,7 @@ impl<T: Real> State for Residuals<T> {
     }
 
     fn load(&mut self, from: &Restore<'_>) -> Result<()> {
-        let from = from.nest("residual");
+        let from = from.nest(self.kind);
         let mut loaded = Buffer::zeros(self.kept.len())?;
         for Slot { name, shape, range } in &self.slots {
             // A run that did not compress this tensor owes nothing.
@@ -115,7 +123,7 @@ impl<T: Real> State for Residuals<T> {
                 kernels::add(&mut loaded[range.clone()], &part);
             }
             if !all_finite(&loaded[range.clone()]) {
-                let what = format_args!("loading the residual of `{name}`");
+                let what = format_args!("loading the {} of `{name}`", self.kind);
                 return Err(Error::invalid(what, "it is not finite"));
             }
         }

@@ -11,7 +11,7 @@ use std::collections::HashSet;
 
 use dist_comm::{Group, ReduceOp};
 use dist_core::state::{Restore, Snapshot};
-use dist_core::{Buffer, Error, Float, RandomKey, Real, Result, State};
+use dist_core::{Buffer, Error, Float, RandomKey, Real, Result, State, kernels};
 use serde::{Deserialize, Serialize};
 
 use crate::residuals::{Residuals, Slot, all_finite, check_scale};
@@ -31,11 +31,15 @@ pub struct SumConfig {
     /// Whether what a step fails to send is added to the next. By default it is, unless the
     /// compressor [is unbiased](crate::Compressor::is_unbiased).
     pub error_feedback: Option<bool>,
+    /// Momentum correction (Lin and others, 2018), from 0 to below 1: 0, which is none. Each rank
+    /// compresses a moving average of its gradients that decays by this factor, and restarts it
+    /// wherever a value is sent exactly. Lower the optimizer's own momentum to match.
+    pub momentum: f64,
 }
 
 impl Default for SumConfig {
     fn default() -> Self {
-        Self { warmup_steps: 10, min_elements: 1_024, error_feedback: None }
+        Self { warmup_steps: 10, min_elements: 1_024, error_feedback: None, momentum: 0.0 }
     }
 }
 
@@ -88,7 +92,7 @@ impl Packing {
 pub struct CompressedSum<T: Real = f32> {
     codec: Codec<T>,
     key: RandomKey,
-    warmup_steps: u64,
+    config: SumConfig,
     /// This rank, and the number of ranks.
     place: (usize, usize),
     /// A hash of everything that the ranks must agree on.
@@ -96,6 +100,7 @@ pub struct CompressedSum<T: Real = f32> {
     whole: Packing,
     compressed: Packing,
     residuals: Option<Residuals<T>>,
+    velocities: Option<Residuals<T>>,
     factors: Option<Factors<T>>,
     payloads: Payloads,
 }
@@ -111,6 +116,9 @@ impl<T: Real> CompressedSum<T> {
         key: RandomKey,
         config: SumConfig,
     ) -> Result<Self> {
+        if !(0.0..1.0).contains(&config.momentum) {
+            return Err(Error::mismatch("momentum correction", "0 to below 1", config.momentum));
+        }
         let compressor = &codec.compressor;
         let (mut whole, mut compressed) = (Packing::default(), Packing::default());
         let (mut names, mut start) = (HashSet::new(), 0usize);
@@ -129,15 +137,18 @@ impl<T: Real> CompressedSum<T> {
         }
         let (rank, ranks) = (group.rank(), group.size());
         let feeds_back = config.error_feedback.unwrap_or(!compressor.is_unbiased());
-        let residuals = feeds_back.then(|| Residuals::new(compressed.slots.clone(), rank, ranks));
+        let memory = |kind, wanted: bool| {
+            wanted.then(|| Residuals::new(kind, compressed.slots.clone(), rank, ranks)).transpose()
+        };
         let factors = match compressor.exchange() {
             Exchange::LowRank { rank } => Some(Factors::new(&compressed.slots, rank)?),
             _ => None,
         };
         Ok(Self {
             fingerprint: key.named(&format!("{config:?}")).bits(0),
-            residuals: residuals.transpose()?,
-            warmup_steps: config.warmup_steps,
+            residuals: memory("residual", feeds_back)?,
+            velocities: memory("velocity", config.momentum > 0.0)?,
+            config,
             place: (rank, ranks),
             payloads: Payloads::default(),
             codec,
@@ -150,7 +161,7 @@ impl<T: Real> CompressedSum<T> {
 
     /// Whether `step` is summed whole. A caller with an exact sum of its own may use that instead.
     pub fn is_warming_up(&self, step: u64) -> bool {
-        step < self.warmup_steps
+        step < self.config.warmup_steps
     }
 
     /// Collective: replaces this rank's `gradient` with the sum over ranks, as far as compression
@@ -189,6 +200,7 @@ impl<T: Real> CompressedSum<T> {
         }
 
         let mut owed = self.compressed.pack(gradient, &self.codec)?;
+        let velocity = self.average(&mut owed, scale)?;
         if let Some(residuals) = &self.residuals {
             residuals.add_to(&mut owed, scale);
         }
@@ -212,10 +224,26 @@ impl<T: Real> CompressedSum<T> {
             _ => self.payloads.gather(&round, &mut owed, &mut total),
         }?;
         self.compressed.unpack(&total, gradient);
+        if let Some((velocities, mut velocity)) = self.velocities.as_mut().zip(velocity) {
+            for (velocity, unsent) in velocity.iter_mut().zip(&*owed) {
+                *velocity = if unsent.is_zero() { T::zero() } else { *velocity };
+            }
+            velocities.propose(velocity, scale);
+        }
         if let Some(residuals) = &mut self.residuals {
             residuals.propose(owed, scale);
         }
         Ok(())
+    }
+
+    /// Under momentum correction, turns `gradient` into its moving average, and returns a copy.
+    fn average(&self, gradient: &mut [T], scale: f64) -> Result<Option<Buffer<T>>> {
+        let Some(velocities) = &self.velocities else { return Ok(None) };
+        kernels::scale(gradient, T::of(1.0 - self.config.momentum));
+        velocities.add_to(gradient, scale * self.config.momentum);
+        let mut velocity = self.codec.buffers.take(gradient.len())?;
+        velocity.copy_from_slice(gradient);
+        Ok(Some(velocity))
     }
 
     /// Checks that all ranks mean the same sum, and returns whether all of them are `finite`.
@@ -239,13 +267,13 @@ impl<T: Real> CompressedSum<T> {
 
     /// The step was applied: what it failed to send is kept for the next.
     pub fn commit(&mut self) {
-        self.residuals.iter_mut().for_each(Residuals::commit);
+        self.residuals.iter_mut().chain(&mut self.velocities).for_each(Residuals::commit);
         self.factors.iter_mut().for_each(Factors::commit);
     }
 
     /// The step was skipped: all is as it was before the last [`CompressedSum::sum`].
     pub fn discard(&mut self) {
-        self.residuals.iter_mut().for_each(Residuals::discard);
+        self.residuals.iter_mut().chain(&mut self.velocities).for_each(Residuals::discard);
         self.factors.iter_mut().for_each(Factors::discard);
     }
 }
@@ -265,12 +293,18 @@ struct Round<'a, T: Real> {
 /// so on, so that none is lost or counted twice. PowerSGD's factors are the same on all ranks.
 impl<T: Real> State for CompressedSum<T> {
     fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
-        self.residuals.iter().try_for_each(|residuals| residuals.save(to))?;
+        self.residuals
+            .iter()
+            .chain(&self.velocities)
+            .try_for_each(|residuals| residuals.save(to))?;
         self.factors.iter().try_for_each(|factors| factors.save(to))
     }
 
     fn load(&mut self, from: &Restore<'_>) -> Result<()> {
-        self.residuals.iter_mut().try_for_each(|residuals| residuals.load(from))?;
+        self.residuals
+            .iter_mut()
+            .chain(&mut self.velocities)
+            .try_for_each(|residuals| residuals.load(from))?;
         self.factors.iter_mut().try_for_each(|factors| factors.load(from))
     }
 }

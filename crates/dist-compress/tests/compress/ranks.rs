@@ -2,8 +2,8 @@ use std::fmt;
 
 use dist_comm::{Backend, Group, Options, run_ranks};
 use dist_compress::{Call, Codec, CompressedSum, Compressor, Exchange, SumConfig};
-use dist_core::state::Snapshot;
-use dist_core::{BufferPool, Float, RandomKey, Real, Result};
+use dist_core::state::{Restore, Snapshot};
+use dist_core::{BufferPool, Float, RandomKey, Real, Result, State};
 
 use crate::{SETTINGS, codec, distance, for_each_float, normal, to_f64};
 
@@ -203,6 +203,29 @@ fn power_sgd_wakes_from_zeros_and_converges_on_the_largest_component() {
     });
     let expected: Vec<f32> = (0..200).map(|at| 2.0 * entry(at, 0.0)).collect();
     assert!(distance(&sums[0], &expected) < 1e-5);
+}
+
+#[test]
+fn momentum_correction_averages_until_a_value_is_sent() {
+    on_ranks(1, |group| {
+        let fresh = |momentum| {
+            let (codec, mut config) = (codec("topk:count=1"), eager(0));
+            config.momentum = momentum;
+            CompressedSum::new(&group, codec, &[("w", [2])], RandomKey::new(0), config)
+        };
+        assert!([1.0, -0.1, f64::NAN].into_iter().all(|momentum| fresh(momentum).is_err()));
+        let (mut first, mut gradient) = (fresh(0.5)?, [16.0f32, 8.0]);
+        first.sum(&group, &mut gradient, 2.0, 0)?;
+        first.commit();
+        assert_eq!(gradient, [8.0, 0.0]);
+
+        // The second value is owed 2, and its velocity of 2 decays to 1. The first has no velocity.
+        let (mut resumed, mut gradient) = (fresh(0.5)?, [5.0f32, 0.0]);
+        resumed.load(&Restore::new(&Snapshot::of(&first)?))?;
+        resumed.sum(&group, &mut gradient, 1.0, 1)?;
+        assert_eq!(gradient, [0.0, 3.0]);
+        Ok(())
+    });
 }
 
 #[test]
