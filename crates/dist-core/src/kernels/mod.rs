@@ -65,10 +65,9 @@ pub fn sum_squares<T: Real>(values: &[T]) -> f64 {
                     *lane += value.as_f64() * value.as_f64();
                 }
             }
-            for (lane, value) in lanes.iter_mut().zip(tail) {
-                *lane += value.as_f64() * value.as_f64();
-            }
-            lanes.iter().sum()
+            // Without this, the compiler carries the scalar sums below back into the loop.
+            let lanes = std::hint::black_box(lanes);
+            lanes.into_iter().chain(tail.iter().map(|value| value.as_f64() * value.as_f64())).sum()
         },
     )
 }

@@ -1,10 +1,12 @@
 //! The loops around the tiles.
 //!
-//! A *panel* is up to [`DEPTH`] rows of `b`, one tile wide. It is packed once, and stays in cache
-//! while every tile of a [`ROW_BLOCK`] of `a` passes over it. `a` is read in place.
+//! A *block* of `b` is packed once, as *panels* that are each one tile wide, and stays in the
+//! second-level cache. A *strip* of `a` is one tile high, and stays in the first while it meets
+//! every panel. So `c` is written row after row, which memory likes best.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use dist_core::Real;
 use ndarray::{ArrayView2, ArrayViewMut2};
@@ -12,15 +14,17 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::Start;
 use super::pack::pack;
-use super::tile::{Operands, Strided, Vectors, tile};
+use super::tile::{Cache, Operands, Strided, Vectors, prefetch, tile};
 
-const DEPTH: usize = 256;
-const ROW_BLOCK: usize = 384;
-/// A panel used by no more rows than this is read in place where its layout allows.
-const ROWS_WORTH_PACKING: usize = 64;
 /// Four vectors of 512 bits.
 const MAX_TILE_BYTES: usize = 256;
 const MAX_TILE_ROWS: usize = 8;
+/// A block's size, in rows of the widest panel: 256 KiB.
+const BLOCK_ROWS: usize = 1024;
+/// A product whose `b` fits this many such rows is *small*: it is all in the first-level cache.
+const SMALL_ROWS: usize = 64;
+/// The depth of a block, or twice this if that leaves only one.
+const DEPTH: usize = 256;
 
 /// Room for `ROWS` rows of the widest tile.
 #[repr(C, align(64))]
@@ -74,108 +78,180 @@ impl<'a, T: Real> Product<'a, T> {
 }
 
 pub(super) fn run_f32(product: Product<'_, f32>) {
-    Arch::new().dispatch(product);
+    product.run(Arch::new());
 }
 
 pub(super) fn run_f64(product: Product<'_, f64>) {
-    Arch::new().dispatch(product);
+    product.run(Arch::new());
 }
 
-impl<T: Vectors> WithSimd for Product<'_, T> {
-    type Output = ();
+impl<T: Vectors> Product<'_, T> {
+    fn run(&self, set: Arch) {
+        let panels = (self.columns * size_of::<T>()).div_ceil(MAX_TILE_BYTES);
+        match self.depth.saturating_mul(panels) {
+            _ if panels == 0 => {}
+            ..=SMALL_ROWS => self.with_room::<SMALL_ROWS>(set, self.depth),
+            ..=BLOCK_ROWS if self.depth <= 2 * DEPTH => {
+                self.with_room::<BLOCK_ROWS>(set, self.depth)
+            }
+            _ => self.with_room::<BLOCK_ROWS>(set, self.depth.min(DEPTH)),
+        }
+    }
 
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let lanes = T::lanes::<S>();
+    /// Apart, so that a small product does not pay for probing a large stack frame.
+    #[inline(never)]
+    fn with_room<const ROWS: usize>(&self, set: Arch, depth: usize) {
+        let mut packed = MaybeUninit::<Scratch<ROWS>>::uninit();
+        let mut strip = MaybeUninit::<[[T; MAX_TILE_ROWS]; 2 * DEPTH]>::uninit();
         // With a depth of 0 there is still one pass, which writes the starting values.
-        for first_step in (0..self.depth.max(1)).step_by(DEPTH) {
-            for first_row in (0..self.rows).step_by(ROW_BLOCK) {
-                let mut first_column = 0;
-                while first_column < self.columns {
-                    let corner = Corner { first_step, first_row, first_column };
-                    let vectors = (self.columns - first_column).div_ceil(lanes);
-                    // The tile's sums, one row of the panel and one value of `a` fill the registers.
-                    first_column += match vectors {
-                        4.. if S::REGISTER_COUNT >= 32 => self.panel::<S, 6, 4>(simd, corner),
-                        2.. if S::REGISTER_COUNT >= 32 => self.panel::<S, 8, 2>(simd, corner),
-                        2.. => self.panel::<S, 6, 2>(simd, corner),
-                        _ => self.panel::<S, 8, 1>(simd, corner),
-                    };
-                }
+        let depth = depth.max(1);
+        let columns = ROWS / depth * (MAX_TILE_BYTES / size_of::<T>());
+        for first_column in (0..self.columns).step_by(columns) {
+            for first_step in (0..self.depth.max(1)).step_by(depth) {
+                set.dispatch(Block {
+                    product: self,
+                    steps: first_step..self.depth.min(first_step + depth),
+                    columns: first_column..self.columns.min(first_column + columns),
+                    packed: packed.as_mut_ptr().cast(),
+                    strip: (ROWS > SMALL_ROWS).then_some(strip.as_mut_ptr().cast()),
+                });
             }
         }
     }
 }
 
-/// Where a panel and its block of rows begin.
-#[derive(Clone, Copy)]
-struct Corner {
-    first_step: usize,
-    first_row: usize,
-    first_column: usize,
+/// A block of `b`, and room to pack it with its columns padded to the widest tile.
+struct Block<'a, T> {
+    product: &'a Product<'a, T>,
+    steps: Range<usize>,
+    columns: Range<usize>,
+    packed: *mut T,
+    /// Room for a strip of `a`, unless the product is small and reads what it can in place.
+    strip: Option<*mut T>,
 }
 
-impl<T: Vectors> Product<'_, T> {
-    /// Multiplies one block of rows by one panel, `VECTORS` wide, and returns that width.
+impl<T: Vectors> WithSimd for Block<'_, T> {
+    type Output = ();
+
     #[inline(always)]
-    fn panel<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        simd: S,
-        Corner { first_step, first_row, first_column }: Corner,
-    ) -> usize {
-        let width = VECTORS * T::lanes::<S>();
-        assert!(width * size_of::<T>() <= MAX_TILE_BYTES && ROWS <= MAX_TILE_ROWS);
-        let columns = width.min(self.columns - first_column);
-        let depth = DEPTH.min(self.depth - first_step);
-        let end_row = self.rows.min(first_row + ROW_BLOCK);
-        let start = if first_step == 0 { self.start } else { Some(self.c) };
-
-        let mut packed = MaybeUninit::<Scratch<DEPTH>>::uninit();
-        let mut b = self.b.from(first_step, first_column);
-        if b.column != 1 || columns < width || end_row - first_row > ROWS_WORTH_PACKING {
-            let to = Strided::row_major(packed.as_mut_ptr().cast(), width);
-            // SAFETY: `depth` × `columns` lies inside `b`, and `depth` × `width` inside `packed`.
-            unsafe { pack(b, depth, columns, to, width) };
-            b = to;
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        // The tile's sums, one row of the panel and one value of `a` fill the registers.
+        if S::REGISTER_COUNT >= 32 {
+            self.panels::<S, 6, 4>(simd);
+            self.panels::<S, 8, 2>(simd);
+        } else {
+            self.panels::<S, 6, 2>(simd);
         }
+        self.panels::<S, 8, 1>(simd);
+    }
+}
 
+impl<T: Vectors> Block<'_, T> {
+    /// Takes as many panels of `VECTORS` vectors as the columns left can fill, and multiplies them.
+    #[inline(always)]
+    fn panels<S: Simd, const ROWS: usize, const VECTORS: usize>(&mut self, simd: S) {
+        let (product, width, depth) = (self.product, VECTORS * T::lanes::<S>(), self.steps.len());
+        assert!(
+            MAX_TILE_BYTES.is_multiple_of(width * size_of::<T>())
+                && ROWS <= MAX_TILE_ROWS
+                && depth <= 2 * DEPTH
+        );
+        let panels = self.columns.len().div_ceil(T::lanes::<S>()) / VECTORS;
+        if panels == 0 {
+            return;
+        }
+        let (first_column, columns) = (self.columns.start, self.columns.len().min(panels * width));
+        self.columns.start += columns;
+
+        let mut b = product.b.from(self.steps.start, first_column);
+        let mut between_panels = width;
+        if self.strip.is_some() || b.column != 1 || columns < panels * width {
+            // SAFETY: `depth` × `columns` lies inside `b`, and its panels inside `packed`.
+            unsafe { self.pack_panels(b, columns, width) };
+            (b, between_panels) = (Strided::row_major(self.packed, width), depth * width);
+        }
+        let start = if self.steps.start == 0 { product.start } else { Some(product.c) };
         let mut edge = MaybeUninit::<Scratch<MAX_TILE_ROWS>>::uninit();
         let edge = Strided::row_major(edge.as_mut_ptr().cast(), width);
-        let mut row = first_row;
-        while row < end_row {
-            let rows = match end_row - row {
+
+        let mut row = 0;
+        while row < product.rows {
+            let rows = match product.rows - row {
                 // Two tiles of four keep the multipliers busier than six and two.
                 8 if ROWS == 6 => 4,
                 left if left >= ROWS => ROWS,
                 4.. => 4,
                 _ => 1,
             };
-            let c = self.c.from(row, first_column);
-            let start = start.map(|start| start.from(row, first_column));
-            let mut operands = Operands { depth, a: self.a.from(row, first_step), b, start, c };
-            // SAFETY: the tile reads `rows` × `depth` of `a` and `depth` × `width` of `b`, which is
-            // padded if it was narrower. It touches `rows` × `width` of `start` and `c`; where they
-            // have fewer columns, `edge` stands in for both and only `columns` are copied.
-            unsafe {
-                if columns < width {
-                    if let Some(start) = start {
-                        pack(start, rows, columns, edge, width);
+            let mut a = product.a.from(row, self.steps.start);
+            let worth_packing = a.row == 1 && row + MAX_TILE_ROWS <= product.rows;
+            if let Some(strip) = self.strip.filter(|_| worth_packing) {
+                // SAFETY: `a` has that many rows left, and `strip` room for them at this depth.
+                a = unsafe { pack_strip(a, depth, strip) };
+            }
+            for panel in 0..panels {
+                let (column, filled) =
+                    (first_column + panel * width, width.min(columns - panel * width));
+                let b = Strided { first: b.first.wrapping_add(panel * between_panels), ..b };
+                let (c, start) =
+                    (product.c.from(row, column), start.map(|start| start.from(row, column)));
+                let mut operands = Operands { depth, a, b, start, c };
+                // SAFETY: the tile reads `rows` × `depth` of `a` and `depth` × `width` of `b`, which
+                // is padded if it was narrower. It touches `rows` × `width` of `start` and `c`; where
+                // they have fewer columns, `edge` stands in for both and only `filled` are copied.
+                unsafe {
+                    if filled < width {
+                        if let Some(start) = start {
+                            pack(start, rows, filled, edge, width);
+                        }
+                        (operands.start, operands.c) = (start.and(Some(edge)), edge);
                     }
-                    (operands.start, operands.c) = (start.and(Some(edge)), edge);
-                }
-                match rows {
-                    1 => tile::<T, S, 1, VECTORS>(simd, operands),
-                    4 => tile::<T, S, 4, VECTORS>(simd, operands),
-                    _ => tile::<T, S, ROWS, VECTORS>(simd, operands),
-                }
-                if columns < width {
-                    pack(edge, rows, columns, c, columns);
+                    match rows {
+                        1 => tile::<T, S, 1, VECTORS>(simd, operands),
+                        4 => tile::<T, S, 4, VECTORS>(simd, operands),
+                        _ => tile::<T, S, ROWS, VECTORS>(simd, operands),
+                    }
+                    if filled < width {
+                        pack(edge, rows, filled, c, filled);
+                    }
                 }
             }
             row += rows;
         }
-        width
     }
+
+    /// # Safety
+    /// `b` must be readable for the block's depth × `columns`, which must be columns of the block.
+    #[inline(always)]
+    unsafe fn pack_panels(&self, b: Strided<T>, columns: usize, width: usize) {
+        let depth = self.steps.len();
+        // Either way, `b` is read in the order in which it lies in memory.
+        let together = if b.column == 1 { 4 } else { depth.max(1) };
+        for step in (0..depth).step_by(together) {
+            for column in (0..columns).step_by(width) {
+                let to = Strided::row_major(self.packed.wrapping_add(column * depth), width);
+                let (rows, filled) = (together.min(depth - step), width.min(columns - column));
+                // SAFETY: these are the caller's extents, a part at a time.
+                unsafe { pack(b.from(step, column), rows, filled, to.from(step, 0), width) };
+            }
+        }
+    }
+}
+
+/// Copies a strip of a column-major `a`, whose columns would each take a cache line of their own.
+///
+/// # Safety
+/// `a` must be readable, and `to` writable, for [`MAX_TILE_ROWS`] × `depth`.
+#[inline(always)]
+unsafe fn pack_strip<T>(a: Strided<T>, depth: usize, to: *mut T) -> Strided<T> {
+    for step in 0..depth {
+        prefetch(a.at(3 * MAX_TILE_ROWS, step), Cache::Second);
+        // SAFETY: this is one column of the caller's extents.
+        unsafe {
+            to.add(step * MAX_TILE_ROWS).copy_from_nonoverlapping(a.at(0, step), MAX_TILE_ROWS)
+        };
+    }
+    Strided { first: to, row: 1, column: MAX_TILE_ROWS as isize }
 }
 
 #[cfg(test)]
@@ -202,7 +278,7 @@ mod tests {
         sets.extend(pulp::x86::V3::try_new().map(Arch::V3));
         for set in sets {
             let mut c = Array2::from_elem((77, 109), f32::NAN);
-            set.dispatch(Product::<f32>::new(a.view(), b.t(), c.view_mut(), Start::Bias(bias)));
+            Product::<f32>::new(a.view(), b.t(), c.view_mut(), Start::Bias(bias)).run(set);
             assert_eq!(c, expected, "{set:?}");
         }
     }

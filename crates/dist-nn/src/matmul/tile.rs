@@ -30,6 +30,29 @@ impl<T> Strided<T> {
     }
 }
 
+/// Rows of a panel that are fetched ahead of the one in use.
+const LOOK_AHEAD: usize = 6;
+
+pub(super) enum Cache {
+    First,
+    Second,
+}
+
+/// Asks for the line at `address`, which need not be valid.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(super) fn prefetch<T>(address: *const T, cache: Cache) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match cache {
+            Cache::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            Cache::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
+    }
+}
+
 /// One name for pulp's `f32` and `f64` operations.
 pub(super) trait Vectors: Real {
     type Vector<S: Simd>: Copy;
@@ -98,6 +121,12 @@ pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS:
     };
     let zero = T::splat(simd, T::zero());
     let mut sums = [[zero; VECTORS]; ROWS];
+    let per_line = (64 / size_of::<T::Vector<S>>()).max(1);
+    for row in 0..ROWS {
+        for index in 0..VECTORS.div_ceil(per_line) {
+            prefetch(vector(c, row, index * per_line), Cache::Second);
+        }
+    }
     // SAFETY: every access is inside the extents that the caller vouches for.
     unsafe {
         if let Some(start) = start {
@@ -111,6 +140,9 @@ pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS:
             let mut across = [zero; VECTORS];
             for index in 0..VECTORS {
                 across[index] = vector(b, step, index).read_unaligned();
+            }
+            for index in 0..VECTORS.div_ceil(per_line) {
+                prefetch(vector(b, step + LOOK_AHEAD, index * per_line), Cache::First);
             }
             for row in 0..ROWS {
                 let down = T::splat(simd, a.at(row, step).read());
