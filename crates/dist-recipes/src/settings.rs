@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::Path;
 
@@ -44,7 +45,7 @@ impl Settings {
 
     /// Adds the fields of a struct or the entries of a map.
     pub fn with(mut self, layer: &impl Serialize) -> Result<Self> {
-        let defaults = table(&Config::default())?;
+        let (defaults, mut seen) = (table(&Config::default())?, BTreeSet::new());
         for (key, mut value) in table(layer)? {
             let key = key.to_ascii_lowercase().replace('_', "-");
             if !defaults.contains_key(&key) {
@@ -56,6 +57,9 @@ impl Settings {
                     format_args!("`{key}`"),
                     format_args!("no such key{hint}"),
                 ));
+            }
+            if !seen.insert(key.clone()) {
+                return Err(Error::invalid(format_args!("`{key}`"), "it is given twice"));
             }
             match &mut value {
                 // JSON has no NaN or infinity, and would turn either into "use the default".

@@ -32,7 +32,9 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
         recipe.check_memory(ranks, ranks)?;
         if config.max_restarts > 0 || (ranks > 1 && !on_threads) {
             drop(recipe);
-            let job = Job::this_program(ranks)?.output(Output::Inherited);
+            let job = Job::this_program(ranks)?
+                .output(Output::Inherited)
+                .heartbeat_limit(config.options()?.heartbeat);
             return Ok(crate::run::run_to_exit_code(
                 &job.max_restarts(config.max_restarts).grace(GRACE),
             ));

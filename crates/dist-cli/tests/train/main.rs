@@ -1,0 +1,102 @@
+//! `distkit train`, as real processes.
+
+mod layouts;
+mod mistakes;
+mod recovery;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+const DEADLINE: Duration = Duration::from_secs(120);
+
+/// A folder with `text.txt` in it, in which commands run.
+struct Workplace(tempfile::TempDir);
+
+struct Running {
+    child: Child,
+    outputs: [tempfile::NamedTempFile; 2],
+}
+
+struct Ended {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+#[track_caller]
+fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < DEADLINE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+impl Workplace {
+    fn new() -> Self {
+        let place = Self(tempfile::tempdir().unwrap());
+        let text: String = (0..300).map(|n| format!("{n} squared is {}.\n", n * n)).collect();
+        std::fs::write(place.path("text.txt"), text).unwrap();
+        place
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn start_exactly(&self, words: &str) -> Running {
+        let outputs = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        let [stdout, stderr] =
+            [0, 1].map(|index| File::options().append(true).open(&outputs[index]).unwrap());
+        let mut command = Command::new(env!("CARGO_BIN_EXE_distkit"));
+        command.args(words.split_whitespace()).current_dir(&self.0).stdin(Stdio::null());
+        Running { child: command.stdout(stdout).stderr(stderr).spawn().unwrap(), outputs }
+    }
+
+    /// Trains a small GPT with dropout, on batches whose last micro-batch is short.
+    fn start(&self, words: &str) -> Running {
+        self.start_exactly(&format!(
+            "train --data text.txt --layers 2 --width 16 --context 8 --dropout 0.1 --batch 14 --timeout 60 {words}"
+        ))
+    }
+
+    #[track_caller]
+    fn report(&self, words: &str) -> Value {
+        self.start(&format!("--json {words}")).wait().report()
+    }
+
+    #[track_caller]
+    fn hash(&self, words: &str) -> Value {
+        self.report(words)["weights_hash"].take()
+    }
+}
+
+impl Running {
+    fn wait(mut self) -> Ended {
+        wait_until("distkit ends", || self.child.try_wait().unwrap().is_some());
+        let [stdout, stderr] =
+            [0, 1].map(|index| std::fs::read_to_string(&self.outputs[index]).unwrap());
+        Ended { code: self.child.wait().unwrap().code(), stdout, stderr }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+impl Ended {
+    #[track_caller]
+    fn report(&self) -> Value {
+        assert_eq!(self.code, Some(0), "{}", self.stderr);
+        let report: Value = serde_json::from_str(self.stdout.lines().last().unwrap()).unwrap();
+        assert_eq!(report["weights_hash"].as_str().map(str::len), Some(64));
+        report
+    }
+}
