@@ -18,7 +18,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 VOCABULARY, BATCH, MICRO_BATCHES = 256, 32, 8
 
 
-class Block(nn.Module):  # type: ignore[misc, unused-ignore]
+class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -35,7 +35,7 @@ class Block(nn.Module):  # type: ignore[misc, unused-ignore]
         return x + self.down(F.gelu(self.up(self.ln_2(x)), approximate="tanh"))
 
 
-class Embed(nn.Module):  # type: ignore[misc, unused-ignore]
+class Embed(nn.Module):
     def __init__(self, width: int, context: int) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(VOCABULARY, width), nn.Embedding(context, width)

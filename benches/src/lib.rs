@@ -16,6 +16,12 @@ pub fn peers_folder() -> Result<PathBuf> {
     folder.map(PathBuf::from).context("DISTKIT_PEERS is not set: use `cargo xtask bench --peers`")
 }
 
+/// The text file to train on.
+pub fn text() -> Result<PathBuf> {
+    let text = std::env::var_os("DISTKIT_TEXT");
+    text.map(PathBuf::from).context("set DISTKIT_TEXT to a text file, such as tinyshakespeare.txt")
+}
+
 /// A file of `benches/peers`.
 pub fn peer_file(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("peers").join(name)

@@ -1,0 +1,122 @@
+//! `cargo xtask`. It has no dependencies, so that it starts at once on a fresh machine.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+const USAGE: &str = "\
+usage: cargo xtask test                   the tests that need only Rust and a C compiler
+       cargo xtask test --system          those that need root, MPI, Slurm, PyTorch or data sets
+       cargo xtask lint                   rustfmt, clippy and rustdoc; ruff and mypy
+       cargo xtask bench [FILTER]         the criterion benchmarks
+       cargo xtask bench --peers [NAME]   benches/src/bin/NAME.rs, or all, beside the peers";
+
+/// Every feature that needs no system library. The other crates' features come with dist-cli.
+const FEATURES: &str = "--features=dist-amp/comm";
+
+type Outcome = Result<(), String>;
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+fn target() -> PathBuf {
+    root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+fn peers() -> PathBuf {
+    std::env::var_os("DISTKIT_PEERS").map_or_else(|| target().join("peers"), PathBuf::from)
+}
+
+fn command(program: impl AsRef<std::ffi::OsStr>, words: &str) -> Command {
+    let mut command = Command::new(program);
+    command.args(words.split_whitespace()).current_dir(root()).env("DISTKIT_PEERS", peers());
+    // `cargo run` describes xtask in these, and a build script that watches one would run again.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|it| name.to_string_lossy().starts_with(it))
+        {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+fn cargo(words: &str) -> Command {
+    command(env!("CARGO"), words)
+}
+
+fn run(command: &mut Command) -> Outcome {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    let line = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+    eprintln!("$ {line}");
+    match command.status() {
+        Ok(status) if status.success() => Ok(()),
+        Ok(status) => Err(format!("`{line}` ended with {status}")),
+        Err(error) => Err(format!("cannot run `{line}`: {error}")),
+    }
+}
+
+fn set_up_peers() -> Outcome {
+    run(command(root().join("benches/peers/setup"), "").arg(peers()))
+}
+
+fn test(features: &str, filter: &str) -> Outcome {
+    run(&mut cargo(&format!(
+        "test --workspace --exclude dist-benches --exclude xtask --no-fail-fast {features} {filter}"
+    )))
+}
+
+fn lint() -> Outcome {
+    run(&mut cargo("fmt --all --check"))?;
+    run(&mut cargo("clippy --workspace --all-targets --all-features -- -D warnings"))?;
+    // The crates whose code changes shape without their features.
+    let bare = "-p dist-amp -p dist-ckpt -p dist-comm -p dist-compress -p dist-nn -p dist-train";
+    run(&mut cargo(&format!("clippy {bare} -- -D warnings")))?;
+    run(cargo("doc --workspace --exclude dist-benches --all-features --no-deps")
+        .env("RUSTDOCFLAGS", "-D warnings"))?;
+    run(&mut command("ruff", "check ."))?;
+    run(&mut command("ruff", "format --check ."))?;
+    run(&mut command("mypy", "."))
+}
+
+fn bench_beside_peers(only: Option<&str>) -> Outcome {
+    let sources = root().join("benches/src/bin").read_dir().map_err(|error| error.to_string())?;
+    let stem = |path: PathBuf| Some(path.file_stem()?.to_str()?.to_owned());
+    let mut names: Vec<_> = sources.flatten().filter_map(|entry| stem(entry.path())).collect();
+    names.sort();
+    if let Some(only) = only {
+        if !names.iter().any(|name| name == only) {
+            return Err(format!("there is no benchmark `{only}`; there are {}", names.join(", ")));
+        }
+        names = vec![only.to_owned()];
+    }
+    set_up_peers()?;
+    let bins: String = names.iter().map(|name| format!(" --bin {name}")).collect();
+    run(&mut cargo(&format!("build --release -p dist-cli -p dist-benches --bin distkit{bins}")))?;
+    names.iter().try_for_each(|name| run(&mut command(target().join("release").join(name), "")))
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["test"] => test(FEATURES, ""),
+        ["test", "--system"] => {
+            set_up_peers().and_then(|()| test("--all-features", "--tests -- --ignored"))
+        }
+        ["lint"] => lint(),
+        ["bench", "--peers"] => bench_beside_peers(None),
+        ["bench", "--peers", name] => bench_beside_peers(Some(name)),
+        ["bench"] => run(&mut cargo("bench -p dist-benches --bench kernels")),
+        ["bench", filter] => run(cargo("bench -p dist-benches --bench kernels --").arg(filter)),
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
