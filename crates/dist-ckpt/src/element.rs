@@ -72,6 +72,11 @@ impl ElementType {
         TYPES[usize::from(self.0)].dtype
     }
 
+    pub(crate) fn is_float(self) -> bool {
+        self.dtype()
+            .is_none_or(|it| matches!(it, DType::F16 | DType::BF16 | DType::F32 | DType::F64))
+    }
+
     /// Whether elements share bytes, so that a tensor of them cannot be cut into pieces.
     pub(crate) fn is_packed(self) -> bool {
         self.bits() < 8

@@ -122,7 +122,7 @@ impl SaveOptions {
         }
         let replacement = Replacement::begin(&self.storage, path)?;
         let written = writer::write_chunks(replacement.file(), None, contents, self)?;
-        writer::write_index(replacement.file(), 0, written.chunks_end, &[written.index])?;
+        writer::write_index(replacement.file(), 0, &written)?;
         replacement.commit()
     }
 

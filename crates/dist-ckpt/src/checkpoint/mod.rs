@@ -16,9 +16,10 @@ use serde::de::DeserializeOwned;
 use crate::format::header::Header;
 use crate::format::index::{Index, Label, Part};
 use crate::geometry::Region;
+use crate::memory::{self, Output};
 use crate::sink::{self, Sink};
 use crate::storage::{OpenFile, Storage};
-use crate::{ByteOrder, Codec, ElementType, Error, Progress, Result, memory, structs};
+use crate::{ByteOrder, Codec, ElementType, Error, Progress, Result, structs};
 
 /// An open checkpoint or safetensors model, from which anything can be read alone.
 ///
@@ -168,9 +169,14 @@ impl Checkpoint {
             return Err(dist_core::Error::mismatch(what, T::DTYPE, stored).into());
         }
         let (parts, wanted) = self.locate(name, placement)?;
-        let mut values = memory::zeroed::<T>(wanted.len())?;
-        T::fill_bytes(&mut values, |bytes| Ok(self.read_region(parts, &wanted, bytes)?))?;
-        Ok(values)
+        memory::filled(wanted.len(), |output| self.read_region(parts, &wanted, output))
+    }
+
+    /// The native-endian bytes of a whole tensor.
+    pub(crate) fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        let (parts, wanted) = self.locate(name, &Placement::Replicated)?;
+        let len = parts[0].tensor.tensor_bytes();
+        memory::filled(len, |output| self.read_region(parts, &wanted, output))
     }
 
     /// The parts that `placement` is to be found among, and its region.
@@ -199,7 +205,9 @@ impl Checkpoint {
         self.values().try_for_each(|(name, json)| sink.value(name, json))?;
         let mut buffer = Vec::new();
         self.index.copies().try_for_each(|parts| {
-            let fill = |wanted: &Region, bytes: &mut [u8]| self.read_region(parts, wanted, bytes);
+            let fill = |wanted: &Region, bytes: &mut [u8]| {
+                self.read_region(parts, wanted, Output::Used(bytes))
+            };
             sink::emit_windows(sink, &parts[0].tensor, &mut buffer, fill)
         })
     }
@@ -225,7 +233,7 @@ impl Source for Checkpoint {
         let (parts, wanted) = self.locate(name, placement)?;
         let len = wanted.len() * parts[0].tensor.dtype.size();
         dist_core::Error::expect_equal(format_args!("bytes of tensor `{name}`"), len, bytes.len())?;
-        Ok(self.read_region(parts, &wanted, bytes)?)
+        Ok(self.read_region(parts, &wanted, Output::Used(bytes))?)
     }
 }
 

@@ -11,6 +11,7 @@ use crate::format::header::Header;
 use crate::format::index::{Chunk, Part};
 use crate::format::{CHUNK_BYTES, MAX_CHUNK_BYTES};
 use crate::geometry::{self, Region};
+use crate::memory::Output;
 use crate::options::default_threads;
 use crate::storage::OpenFile;
 use crate::{Error, Progress, Result};
@@ -102,26 +103,28 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// Fills `bytes` with `wanted`, out of the parts of one tensor.
+    /// Fills `output` with `wanted`, out of the parts of one tensor.
     pub(super) fn read_region(
         &self,
         parts: &[Part],
         wanted: &Region,
-        bytes: &mut [u8],
+        output: Output<'_>,
     ) -> Result<()> {
         let held: Vec<Region> = parts.iter().map(|part| part.tensor.region()).collect();
         let size = parts[0].tensor.dtype.size();
         // A chunk that two windows share is read twice, so they are larger where edges may differ.
         let is_aligned = matches!(&held[..], [only] if only == wanted);
         let step = if is_aligned { CHUNK_BYTES } else { MAX_CHUNK_BYTES };
-        let read = |(number, window): (usize, &mut [u8])| {
+        let read = |(number, window): (usize, Output<'_>)| {
+            let window = window.into_bytes();
             let wanted = wanted.window(number * step / size, window.len() / size);
             self.with_scratch(|scratch| self.read_window(parts, &held, &wanted, scratch, window))
         };
-        let result = if bytes.len() <= step {
-            read((0, bytes))
+        let windows = output.split(step);
+        let result = if windows.len() < 2 {
+            windows.into_iter().enumerate().try_for_each(read)
         } else {
-            self.pool()?.run(|| bytes.par_chunks_mut(step).enumerate().try_for_each(read))
+            self.pool()?.run(|| windows.into_par_iter().enumerate().try_for_each(read))
         };
         result.map_err(|error| error.in_tensor(&parts[0].tensor.name))
     }

@@ -118,13 +118,10 @@ impl Directory {
     /// differ and pieces that leave a gap are errors. If an earlier background save failed, this
     /// returns that error and saves nothing.
     pub fn save(&mut self, step: u64, state: &(impl State + ?Sized)) -> Result<()> {
-        self.wait()?;
-        match Snapshot::of(state) {
-            Ok(snapshot) => {
-                self.save_now(step, &|sink| sink::emit_snapshot(&snapshot, Pieces::Kept, sink))
-            }
-            Err(error) => self.setup.save(step, Err(error.into())),
-        }
+        let contents = Snapshot::of(state).map(|snapshot| {
+            move |sink: &mut dyn Sink| sink::emit_snapshot(&snapshot, Pieces::Kept, sink)
+        });
+        self.save_now(step, contents.map_err(Error::from))
     }
 
     /// Copies `state`, and then does [`Directory::save`] on another thread. Its error comes from
@@ -137,7 +134,7 @@ impl Directory {
 
     /// [`Directory::save`] for anything that serde can save. All of it counts as replicated.
     pub fn save_struct(&mut self, step: u64, value: &(impl Serialize + ?Sized)) -> Result<()> {
-        self.save_now(step, &|sink| structs::emit(value, sink))
+        self.save_now(step, Ok(|sink: &mut dyn Sink| structs::emit(value, sink)))
     }
 
     /// [`Directory::save_in_background`] for anything that serde can save.
@@ -176,9 +173,13 @@ impl Directory {
         self.setup.resume(|checkpoint| checkpoint.load())
     }
 
-    fn save_now(&mut self, step: u64, contents: Contents<'_>) -> Result<()> {
+    fn save_now(
+        &mut self,
+        step: u64,
+        contents: Result<impl Fn(&mut dyn Sink) -> Result<()>>,
+    ) -> Result<()> {
         self.wait()?;
-        self.setup.save(step, Ok(contents))?;
+        self.setup.save(step, contents)?;
         self.setup.damaged.remove(&step);
         Ok(())
     }

@@ -1,14 +1,13 @@
 //! The collective save. Shards get names that no save has had, and are synced; only then does
 //! rank 0 put the manifest in place; only then is anything older removed.
 
-use std::io::BufRead;
-
 use super::Setup;
 use super::layout::shard_name;
 use super::share::{self, Share};
+use crate::format::draft::{self, Draft};
 use crate::format::header::{HEADER_BYTES, Header};
 use crate::format::index::{Index, Record, Shard};
-use crate::format::writer;
+use crate::format::writer::{self, Written, no_index};
 use crate::sink::{Contents, Sink};
 use crate::storage::{Lock, Replacement, new_save_id};
 use crate::{Error, Result};
@@ -18,7 +17,11 @@ const GRAIN_CHUNKS: usize = 4;
 
 impl Setup {
     /// A rank that could not even gather its `contents` still takes part, to tell the others.
-    pub(super) fn save(&self, step: u64, contents: Result<Contents<'_>>) -> Result<()> {
+    pub(super) fn save(
+        &self,
+        step: u64,
+        contents: Result<impl Fn(&mut dyn Sink) -> Result<()>>,
+    ) -> Result<()> {
         let (mut lock, mut kept) = (None, None);
         let ready = contents.and_then(|contents| {
             kept = Some(contents);
@@ -32,7 +35,8 @@ impl Setup {
                 return Err(Error::invalid("saving a checkpoint", reason));
             }
             let save_id = ranks[0].1;
-            Ok((save_id, self.write_shards(step, save_id, kept.expect("no rank failed"))?))
+            // The contents are dropped here, which makes room for rank 0 to check the index.
+            Ok((save_id, self.write_shards(step, save_id, &kept.expect("no rank failed"))?))
         });
         let (save_id, sections) = written.inspect_err(|_| self.abandon(&lock))?;
         let committed = match self.team.rank() {
@@ -63,7 +67,7 @@ impl Setup {
         }
     }
 
-    /// Returns each rank's lines of the index, followed by the size of its shard.
+    /// Returns each rank's draft of the index, followed by the size of its shard.
     fn write_shards(
         &self,
         step: u64,
@@ -125,7 +129,7 @@ impl Setup {
     ) -> Result<Replacement> {
         let (storage, layout) = (&self.options.storage, self.layout());
         let (folder, path) = (layout.folder(step), layout.manifest(step));
-        let mut shards = Vec::new();
+        let mut shards = Draft::new().map_err(no_index)?;
         for (rank, section) in sections.iter_mut().enumerate() {
             let bytes =
                 u64::from_le_bytes(*section.last_chunk().expect("a size ends each message"));
@@ -138,26 +142,23 @@ impl Setup {
                 }
                 other => other?,
             };
-            Record::Shard(Shard { file, bytes }).append_to(&mut shards);
+            shards.add(&Record::Shard(Shard { file, bytes })).map_err(no_index)?;
         }
-        sections.insert(0, shards);
-        // One rank's whole tensors can neither clash nor leave a gap, and parsing costs memory.
-        if self.team.size() > 1 || Index::mentions_pieces(&sections[1]) {
-            let lines = sections.iter().flat_map(|section| BufRead::split(&section[..], b'\n'));
-            let sound = Index::parse(lines, &path, HEADER_BYTES)
-                .and_then(|index| index.check_coverage(&path));
-            sound.map_err(|error| match error {
-                Error::Damaged { tensor: Some(name), reason, .. } => {
-                    Error::invalid(format_args!("saving tensor `{name}`"), reason)
-                }
-                other => other,
-            })?;
-        }
+        sections.insert(0, shards.finish().map_err(no_index)?);
+        let written = Written { chunks_end: HEADER_BYTES, index: sections.concat() };
+        let index =
+            Index::parse(draft::text(&written.index).map_err(no_index)?, &path, HEADER_BYTES);
+        index.and_then(|index| index.check_coverage(&path)).map_err(|error| match error {
+            Error::Damaged { tensor: Some(name), reason, .. } => {
+                Error::invalid(format_args!("saving tensor `{name}`"), reason)
+            }
+            other => other,
+        })?;
         // The shards' names, and their folder's, must be durable before the manifest's can be.
         storage.sync_folder(&self.root)?;
         storage.sync_folder(&folder)?;
         let replacement = Replacement::begin(storage, &path)?;
-        writer::write_index(replacement.file(), save_id, HEADER_BYTES, &sections)?;
+        writer::write_index(replacement.file(), save_id, &written)?;
         Ok(replacement)
     }
 }

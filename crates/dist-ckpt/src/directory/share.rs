@@ -4,7 +4,6 @@
 //! works out the same division from them.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
@@ -64,7 +63,16 @@ pub(super) enum Duty {
     Leave,
     Write(Range<usize>),
     /// The item differs between these two ranks.
-    Refuse(usize, usize),
+    Refuse(u32, u32),
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Held {
+    bytes: Reverse<usize>,
+    hash: u64,
+    rank: u32,
+    position: u32,
+    checksum: u64,
 }
 
 /// The duties of `rank`, in the order of its list. Items are cut at multiples of `grain` bytes.
@@ -73,35 +81,44 @@ pub(super) fn divide(lists: &[Vec<u8>], rank: usize, grain: usize) -> Vec<Duty> 
         let items: &[Item] = lists[rank].as_chunks().0.as_chunks().0;
         items.iter().map(|item| item.map(u64::from_le_bytes))
     };
-    // The ranks that hold each item, with their checksums.
-    let mut holders: BTreeMap<(u64, u64), Vec<(usize, u64)>> = BTreeMap::new();
-    for holder in 0..lists.len() {
-        for [hash, bytes, checksum] in items(holder) {
-            holders.entry((hash, bytes)).or_default().push((holder, checksum));
-        }
-    }
-    // What only one rank can write comes first, and then the largest, to fill in evenly.
-    let mut holders: Vec<_> = holders.into_iter().collect();
-    holders.sort_by_key(|((_, bytes), holders)| (holders.len() > 1, Reverse(*bytes)));
-    let (mut loads, mut duties) = (vec![0; lists.len()], BTreeMap::new());
-    for ((hash, bytes), mut holders) in holders {
-        if let Some(odd) = holders.iter().find(|holder| holder.1 != holders[0].1) {
-            duties.insert(hash, Duty::Refuse(holders[0].0, odd.0));
+    // Everyone's items with their rank and position, the largest first and replicas together.
+    let listed = (0..lists.len()).flat_map(|holder| {
+        items(holder).zip(0..).map(move |([hash, bytes, checksum], position)| Held {
+            bytes: Reverse(bytes as usize),
+            hash,
+            rank: holder as u32,
+            position,
+            checksum,
+        })
+    });
+    let mut held: Vec<Held> = listed.collect();
+    held.sort_unstable();
+    let (mut loads, mut duties) = (vec![0; lists.len()], vec![Duty::Leave; items(rank).len()]);
+    let replicas = || held.chunk_by(|a, b| (a.bytes, a.hash) == (b.bytes, b.hash));
+    // What only one rank can write comes first, so that the rest can even out the loads.
+    let (alone, shared) =
+        (replicas().filter(|it| it.len() == 1), replicas().filter(|it| it.len() > 1));
+    for holders in alone.chain(shared) {
+        let mut assign = |holder: &Held, duty| {
+            if holder.rank as usize == rank {
+                duties[holder.position as usize] = duty;
+            }
+        };
+        let Held { bytes: Reverse(bytes), checksum, rank: first, .. } = holders[0];
+        if let Some(odd) = holders.iter().find(|holder| holder.checksum != checksum) {
+            holders.iter().for_each(|holder| assign(holder, Duty::Refuse(first, odd.rank)));
             continue;
         }
-        holders.dedup();
-        holders.sort_by_key(|holder| loads[holder.0]);
-        let bytes = bytes as usize;
-        let each = bytes.div_ceil(holders.len()).max(1).next_multiple_of(grain);
-        for (start, (holder, _)) in (0..bytes.max(1)).step_by(each).zip(holders) {
+        let mut writers: Vec<&Held> = holders.iter().collect();
+        writers.sort_by_key(|holder| loads[holder.rank as usize]);
+        let each = bytes.div_ceil(writers.len()).max(1).next_multiple_of(grain);
+        for (start, writer) in (0..bytes.max(1)).step_by(each).zip(writers) {
             let range = start..bytes.min(start + each);
-            loads[holder] += range.len();
-            if holder == rank {
-                duties.insert(hash, Duty::Write(range));
-            }
+            loads[writer.rank as usize] += range.len();
+            assign(writer, Duty::Write(range));
         }
     }
-    items(rank).map(|[hash, ..]| duties.remove(&hash).unwrap_or(Duty::Leave)).collect()
+    duties
 }
 
 /// Passes on a rank's share of its items.

@@ -19,6 +19,7 @@ impl Staging {
     pub(super) fn clear(&mut self) {
         self.values.clear();
         self.labels.clear();
+        self.slabs.iter_mut().for_each(Vec::clear);
         self.filled = 0;
     }
 
@@ -54,11 +55,11 @@ impl Sink for Staging {
     fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
             if self.filled == self.slabs.len() * SLAB_BYTES {
-                self.slabs.push(memory::zeroed(SLAB_BYTES)?);
+                self.slabs.push(memory::reserved(SLAB_BYTES)?);
             }
-            let room = &mut self.slabs[self.filled / SLAB_BYTES][self.filled % SLAB_BYTES..];
-            let (now, later) = bytes.split_at(room.len().min(bytes.len()));
-            room[..now.len()].copy_from_slice(now);
+            let slab = &mut self.slabs[self.filled / SLAB_BYTES];
+            let (now, later) = bytes.split_at(bytes.len().min(SLAB_BYTES - slab.len()));
+            slab.extend_from_slice(now);
             self.filled += now.len();
             bytes = later;
         }

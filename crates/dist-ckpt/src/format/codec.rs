@@ -3,8 +3,9 @@
 use std::io::{self, Read, Write};
 
 use flate2::{Compression, bufread, write};
+use zstd::zstd_safe::CParameter;
 
-use crate::{ByteOrder, Codec, Encoding};
+use crate::{ByteOrder, Codec, ElementType, Encoding};
 
 /// A codec's own framing outweighs what it could save on less than this.
 const LEAST_COMPRESSED_BYTES: usize = 64;
@@ -51,22 +52,31 @@ fn take_plane(words: &[u8], word: usize, index: usize, plane: &mut [u8]) {
 }
 
 fn join_planes(planes: &[u8], word: usize, words: &mut [u8]) {
-    fn join<const N: usize>(planes: &[u8], words: &mut [[u8; N]]) {
-        pulp::Arch::new().dispatch(
-            #[inline(always)]
-            || {
-                let count = words.len();
-                let planes: [&[u8]; N] = std::array::from_fn(|at| &planes[at * count..][..count]);
-                for index in 0..count {
-                    words[index] = std::array::from_fn(|at| planes[at][index]);
-                }
-            },
-        );
+    macro_rules! join {
+        ($word:ty) => {
+            pulp::Arch::new().dispatch(
+                #[inline(always)]
+                move || {
+                    const SIZE: usize = size_of::<$word>();
+                    let words = words.as_chunks_mut::<SIZE>().0;
+                    let count = words.len();
+                    let planes: [&[u8]; SIZE] = std::array::from_fn(|at| &planes[at * count..]);
+                    assert!(planes.iter().all(|plane| plane.len() >= count));
+                    for index in 0..count {
+                        let mut word = 0;
+                        for (at, plane) in planes.iter().enumerate() {
+                            word |= <$word>::from(plane[index]) << (8 * at);
+                        }
+                        words[index] = word.to_le_bytes();
+                    }
+                },
+            )
+        };
     }
     match word {
-        2 => join::<2>(planes, words.as_chunks_mut().0),
-        4 => join::<4>(planes, words.as_chunks_mut().0),
-        8 => join::<8>(planes, words.as_chunks_mut().0),
+        2 => join!(u16),
+        4 => join!(u32),
+        8 => join!(u64),
         _ => words.copy_from_slice(planes),
     }
 }
@@ -92,7 +102,7 @@ impl Compressor {
     pub(crate) fn compress(
         &mut self,
         raw: &[u8],
-        word: usize,
+        dtype: ElementType,
         encoding: Encoding,
     ) -> io::Result<Option<&[u8]>> {
         self.output.clear();
@@ -107,7 +117,7 @@ impl Compressor {
         match encoding.codec {
             _ if raw.len() < LEAST_COMPRESSED_BYTES => return Ok(None),
             Codec::None => return Ok(None),
-            Codec::Zstd => self.compress_planes(raw, word, encoding.level)?,
+            Codec::Zstd => self.compress_planes(raw, dtype, encoding.level)?,
             Codec::Gzip => deflate!(GzEncoder),
             Codec::Zlib => deflate!(ZlibEncoder),
             Codec::Deflate => deflate!(DeflateEncoder),
@@ -116,9 +126,15 @@ impl Compressor {
     }
 
     /// A frame for each plane, so that exponents and mantissas never share a Huffman table.
-    fn compress_planes(&mut self, raw: &[u8], word: usize, level: i32) -> io::Result<()> {
+    fn compress_planes(&mut self, raw: &[u8], dtype: ElementType, level: i32) -> io::Result<()> {
         let zstd = self.zstd.get_or_insert_with(Default::default);
         zstd.set_compression_level(level)?;
+        // Short matches among exponents are chance, and cost more than their Huffman codes. With
+        // the least search, weights come out 1% smaller and 3 times as fast. 0 is the level's own.
+        let (hash_log, min_match) = if dtype.is_float() && level == 1 { (6, 7) } else { (0, 0) };
+        zstd.set_parameter(CParameter::HashLog(hash_log))?;
+        zstd.set_parameter(CParameter::MinMatch(min_match))?;
+        let word = dtype.word();
         let plane = room(&mut self.plane, raw.len() / word);
         self.output.reserve(word * zstd::zstd_safe::compress_bound(plane.len()));
         for index in 0..word {

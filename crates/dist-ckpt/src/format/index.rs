@@ -1,12 +1,13 @@
+use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, BufReader};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use dist_core::element_count;
 use serde::{Deserialize, Serialize};
 
 use super::header::{HEADER_BYTES, Header};
-use super::{MAX_AXES, MAX_CHUNK_BYTES, MAX_INDEX_BYTES};
+use super::{MAX_AXES, MAX_CHUNK_BYTES, MAX_INDEX_BYTES, draft};
 use crate::geometry::{self, Region};
 use crate::storage::OpenFile;
 use crate::{ByteOrder, Codec, ElementType, Error, Result};
@@ -135,20 +136,17 @@ pub(crate) fn check_file_name(name: &str, named_in: &Path) -> Result<()> {
     Ok(())
 }
 
-/// One line of an index. `Text` lets a long value be written without a copy.
+/// One line of an index.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Record<Text> {
+pub(crate) enum Record<'a> {
     Shard(Shard),
     Part(Part),
-    Value { name: Text, json: Text },
-}
-
-impl Record<&str> {
-    pub(crate) fn append_to(&self, index: &mut Vec<u8>) {
-        serde_json::to_writer(&mut *index, self).expect("records have only string keys");
-        index.push(b'\n');
-    }
+    /// The text goes on in any later lines of the same name.
+    Value {
+        name: Cow<'a, str>,
+        json: Cow<'a, str>,
+    },
 }
 
 /// What a checkpoint holds, and where.
@@ -170,30 +168,25 @@ impl Index {
         let text = || {
             BufReader::with_capacity(1 << 16, file.reader(header.index_offset, header.index_bytes))
         };
-        let (mut reader, mut checksum) = (text(), crc32fast::Hasher::new());
-        while let block @ [_, ..] = reader.fill_buf().map_err(Error::io("read", path))? {
+        let mut checksum = crc32fast::Hasher::new();
+        draft::for_each_block(text(), Error::io("read", path), |block| {
             checksum.update(block);
-            let len = block.len();
-            reader.consume(len);
-        }
+            Ok(())
+        })?;
         if checksum.finalize() != header.index_checksum {
             return Err(Error::damaged(path, "its index fails its checksum"));
         }
-        Self::parse(text().split(b'\n'), path, header.index_offset)
+        Self::parse(text(), path, header.index_offset)
     }
 
     /// Parses and checks the index of a file whose own chunks end at `chunks_end`.
-    pub(crate) fn parse(
-        lines: impl Iterator<Item = io::Result<Vec<u8>>>,
-        path: &Path,
-        chunks_end: u64,
-    ) -> Result<Self> {
+    pub(crate) fn parse(text: impl BufRead, path: &Path, chunks_end: u64) -> Result<Self> {
         let mut index = Self::default();
-        for (number, line) in (1u64..).zip(lines) {
+        for (number, line) in (1u64..).zip(text.split(b'\n')) {
             let malformed =
                 |error| Error::damaged(path, format_args!("line {number} of its index: {error}"));
             let line = line.map_err(Error::io("read", path))?;
-            match serde_json::from_slice::<Record<String>>(&line).map_err(malformed)? {
+            match serde_json::from_slice(&line).map_err(malformed)? {
                 Record::Shard(shard) => {
                     check_file_name(&shard.file, path)?;
                     index.shards.push(shard);
@@ -209,24 +202,13 @@ impl Index {
                     part.chunks.shrink_to_fit();
                     index.parts.push(part);
                 }
-                Record::Value { name, json } => index.add_value(name, json, path)?,
+                Record::Value { name, json } => {
+                    index.values.entry(name.into()).or_default().push_str(&json)
+                }
             }
         }
         index.arrange(path)?;
         Ok(index)
-    }
-
-    /// False if no part in `text`, as we write it, is a piece.
-    pub(crate) fn mentions_pieces(text: &[u8]) -> bool {
-        text.array_windows().any(|window| window == br#""piece":"#)
-    }
-
-    fn add_value(&mut self, name: String, json: String, path: &Path) -> Result<()> {
-        if self.values.contains_key(&name) {
-            return Err(Error::damaged(path, format_args!("it has two values named `{name}`")));
-        }
-        self.values.insert(name, json);
-        Ok(())
     }
 
     /// Sorts the parts, and checks that those of one name describe the same tensor.

@@ -4,6 +4,7 @@
 //! *chunks*, each compressed and checksummed alone. The *index* lists the parts and small values.
 
 pub(crate) mod codec;
+pub(crate) mod draft;
 pub(crate) mod header;
 pub(crate) mod index;
 pub(crate) mod writer;

@@ -5,14 +5,16 @@ use std::collections::VecDeque;
 use std::{io, mem, thread};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
+use dist_core::DType;
 
 use super::MAX_INDEX_BYTES;
 use super::codec::{self, Compressor};
+use super::draft::{self, Draft};
 use super::header::{HEADER_BYTES, Header};
 use super::index::{Chunk, Label, Part, Record};
 use crate::sink::{Contents, Sink};
 use crate::storage::OpenFile;
-use crate::{Encoding, Error, Result, SaveOptions};
+use crate::{ElementType, Encoding, Error, Result, SaveOptions};
 
 /// Bounds the labels in flight when tensors are tiny.
 const PARTS_PER_BLOCK: usize = 1024;
@@ -20,7 +22,7 @@ const PARTS_PER_BLOCK: usize = 1024;
 struct BlockChunk {
     /// The raw length, until encoding makes it the stored one.
     len: usize,
-    word: usize,
+    dtype: ElementType,
     encoding: Encoding,
     checksum: u32,
 }
@@ -40,8 +42,8 @@ impl Block {
         for chunk in &mut self.chunks {
             let raw = from..from + chunk.len;
             from = raw.end;
-            codec::reorder(&mut self.bytes[raw.clone()], chunk.word, chunk.encoding.order);
-            match compressor.compress(&self.bytes[raw.clone()], chunk.word, chunk.encoding)? {
+            codec::reorder(&mut self.bytes[raw.clone()], chunk.dtype.word(), chunk.encoding.order);
+            match compressor.compress(&self.bytes[raw.clone()], chunk.dtype, chunk.encoding)? {
                 Some(stored) => {
                     chunk.len = stored.len();
                     self.bytes[to..][..stored.len()].copy_from_slice(stored);
@@ -65,8 +67,8 @@ struct Filler<'a> {
     spare: Receiver<Block>,
     sent: usize,
     block: Block,
-    values: Vec<u8>,
-    word: usize,
+    values: Draft,
+    dtype: ElementType,
     encoding: Encoding,
     left_in_part: usize,
     left_in_chunk: usize,
@@ -86,8 +88,7 @@ impl Filler<'_> {
 
 impl Sink for Filler<'_> {
     fn value(&mut self, name: &str, json: &str) -> Result<()> {
-        Record::Value { name, json }.append_to(&mut self.values);
-        Ok(())
+        self.values.add_value(name, json).map_err(no_index)
     }
 
     fn begin(&mut self, label: Label) -> Result<bool> {
@@ -95,7 +96,7 @@ impl Sink for Filler<'_> {
             self.send()?;
         }
         self.encoding = self.options.encoding_of(&label.name);
-        (self.word, self.left_in_part) = (label.dtype.word(), label.bytes());
+        (self.dtype, self.left_in_part) = (label.dtype, label.bytes());
         self.block.parts.push(Part {
             tensor: label,
             shard: self.shard,
@@ -115,8 +116,8 @@ impl Sink for Filler<'_> {
                 if self.block.bytes.len() + len > self.options.chunk_bytes {
                     self.send()?;
                 }
-                let Self { word, encoding, .. } = *self;
-                self.block.chunks.push(BlockChunk { len, word, encoding, checksum: 0 });
+                let Self { dtype, encoding, .. } = *self;
+                self.block.chunks.push(BlockChunk { len, dtype, encoding, checksum: 0 });
                 self.left_in_part -= len;
                 self.left_in_chunk = len;
             }
@@ -132,6 +133,7 @@ impl Sink for Filler<'_> {
 /// What [`write_chunks`] leaves to be written.
 pub(crate) struct Written {
     pub(crate) chunks_end: u64,
+    /// Finished [`Draft`]s.
     pub(crate) index: Vec<u8>,
 }
 
@@ -141,30 +143,29 @@ fn write_blocks(
     encoded: Vec<Receiver<io::Result<Block>>>,
     spare: Sender<Block>,
 ) -> Result<Written> {
-    let mut written = Written { chunks_end: HEADER_BYTES, index: Vec::new() };
+    let (mut chunks_end, mut index) = (HEADER_BYTES, Draft::new().map_err(no_index)?);
     let mut open: VecDeque<Part> = VecDeque::new();
-    let close_full = |open: &mut VecDeque<Part>, index: &mut Vec<u8>| {
+    let close_full = |open: &mut VecDeque<Part>, index: &mut Draft| {
         let is_full =
             |part: &mut Part| part.chunks.len() * part.chunk_bytes as usize >= part.tensor.bytes();
-        while let Some(part) = open.pop_front_if(is_full) {
-            Record::Part(part).append_to(index);
-        }
+        let mut full = std::iter::from_fn(|| open.pop_front_if(is_full));
+        full.try_for_each(|part| index.add(&Record::Part(part))).map_err(no_index)
     };
     for block in encoded.iter().cycle().map_while(|encoder| encoder.recv().ok()) {
         let mut block = block.map_err(Error::io("compress", file.path()))?;
-        file.stream_at(written.chunks_end, &block.bytes)?;
+        file.stream_at(chunks_end, &block.bytes)?;
         block.bytes.clear();
         open.extend(block.parts.drain(..));
-        close_full(&mut open, &mut written.index);
+        close_full(&mut open, &mut index)?;
         for chunk in block.chunks.drain(..) {
-            open[0].chunks.push(Chunk(written.chunks_end, chunk.len as u32, chunk.checksum));
-            written.chunks_end += chunk.len as u64;
-            close_full(&mut open, &mut written.index);
+            open[0].chunks.push(Chunk(chunks_end, chunk.len as u32, chunk.checksum));
+            chunks_end += chunk.len as u64;
+            close_full(&mut open, &mut index)?;
         }
         // The caller needs no more once it has sent its last.
         spare.send(block).ok();
     }
-    Ok(written)
+    Ok(Written { chunks_end, index: index.finish().map_err(no_index)? })
 }
 
 /// Writes the chunks of `contents` after the room for a header. The index names `shard` as their
@@ -205,8 +206,8 @@ pub(crate) fn write_chunks(
             spare,
             sent: 0,
             block: Block::default(),
-            values: Vec::new(),
-            word: 1,
+            values: Draft::new().map_err(no_index)?,
+            dtype: DType::U8.into(),
             encoding: Encoding::default(),
             left_in_part: 0,
             left_in_chunk: 0,
@@ -214,24 +215,25 @@ pub(crate) fn write_chunks(
         let filled = options.emit(contents, &mut filler).and_then(|()| filler.send());
         drop(filler.encoders);
         let mut written = writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        written.index.append(&mut filler.values);
+        written.index.extend(filler.values.finish().map_err(no_index)?);
         filled.map(|()| written)
     })
 }
 
-/// Completes a file with the index that `sections` make up.
-pub(crate) fn write_index(
-    file: &OpenFile,
-    save_id: u64,
-    index_offset: u64,
-    sections: &[Vec<u8>],
-) -> Result<()> {
-    let (mut index_bytes, mut checksum) = (0, crc32fast::Hasher::new());
-    for section in sections {
-        file.write_at(index_offset + index_bytes, section)?;
-        checksum.update(section);
-        index_bytes += section.len() as u64;
-    }
+pub(crate) fn no_index(error: io::Error) -> Error {
+    Error::invalid("making a checkpoint's index", error)
+}
+
+/// Completes a file that has an index.
+pub(crate) fn write_index(file: &OpenFile, save_id: u64, written: &Written) -> Result<()> {
+    let (index_offset, mut index_bytes) = (written.chunks_end, 0);
+    let mut checksum = crc32fast::Hasher::new();
+    draft::for_each_block(draft::text(&written.index).map_err(no_index)?, no_index, |block| {
+        file.write_at(index_offset + index_bytes, block)?;
+        checksum.update(block);
+        index_bytes += block.len() as u64;
+        Ok(())
+    })?;
     if index_bytes > MAX_INDEX_BYTES {
         let reason = "the names and small values are over the format's limit of 1 GiB";
         return Err(Error::invalid(format_args!("saving {}", file.path().display()), reason));

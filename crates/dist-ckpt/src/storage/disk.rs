@@ -88,15 +88,6 @@ impl File for fs::File {
         self.write_all_at(bytes, offset)
     }
 
-    #[cfg(target_os = "linux")]
-    fn start_sync(&self, offset: u64, len: u64) {
-        let (descriptor, flags) =
-            (std::os::fd::AsRawFd::as_raw_fd(self), libc::SYNC_FILE_RANGE_WRITE);
-        // SAFETY: the call takes no memory, and `self` keeps the descriptor open. A write that
-        // fails is reported by the `sync` that follows.
-        unsafe { libc::sync_file_range(descriptor, offset as _, len as _, flags) };
-    }
-
     fn sync(&self) -> io::Result<()> {
         self.sync_all()
     }

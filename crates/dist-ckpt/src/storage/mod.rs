@@ -1,18 +1,22 @@
 //! Every I/O call of the crate, behind a trait so that tests can cut the power at each one.
 
 mod disk;
+mod flusher;
 mod replace;
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 pub(crate) use replace::{Replacement, is_temporary, new_save_id, parse_save_id};
 
+use self::flusher::Flusher;
 use crate::{Error, Result};
 
 /// The disk is set to work each time that this much more is written.
-const WRITE_BEHIND_BYTES: u64 = 4 << 20;
+const WRITE_BEHIND_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -47,8 +51,6 @@ pub(crate) trait File: Send + Sync {
     fn len(&self) -> io::Result<u64>;
     fn read_at(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
-    /// A hint that promises nothing.
-    fn start_sync(&self, _offset: u64, _len: u64) {}
     fn sync(&self) -> io::Result<()>;
 }
 
@@ -88,7 +90,7 @@ impl Storage {
             return Err(Error::foreign(path, "not a regular file"));
         }
         let file = self.0.open(path).map_err(Error::io("open", path))?;
-        Ok(OpenFile { path: path.to_owned(), file })
+        Ok(OpenFile::new(path, file))
     }
 
     /// Opens a file that a checkpoint needs, so that its absence is damage.
@@ -103,7 +105,7 @@ impl Storage {
 
     pub(crate) fn create(&self, path: &Path) -> Result<OpenFile> {
         let file = self.0.create(path).map_err(Error::io("create", path))?;
-        Ok(OpenFile { path: path.to_owned(), file })
+        Ok(OpenFile::new(path, file))
     }
 
     /// Durably creates a folder and those above it, where they are missing.
@@ -144,10 +146,15 @@ impl Storage {
 /// A file whose errors name it.
 pub(crate) struct OpenFile {
     path: PathBuf,
-    file: Box<dyn File>,
+    file: Arc<dyn File>,
+    flusher: Mutex<Option<Flusher>>,
 }
 
 impl OpenFile {
+    fn new(path: &Path, file: Box<dyn File>) -> Self {
+        Self { path: path.to_owned(), file: file.into(), flusher: Mutex::default() }
+    }
+
     pub(crate) fn path(&self) -> &Path {
         &self.path
     }
@@ -175,16 +182,18 @@ impl OpenFile {
     /// One of a long series of writes: the disk works behind them, and leaves `sync` little to do.
     pub(crate) fn stream_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.write_at(offset, bytes)?;
-        let floor = |offset: u64| offset - offset % WRITE_BEHIND_BYTES;
-        let (start, end) = (floor(offset), floor(offset + bytes.len() as u64));
-        if start < end {
-            self.file.start_sync(start, end - start);
+        if offset / WRITE_BEHIND_BYTES < (offset + bytes.len() as u64) / WRITE_BEHIND_BYTES {
+            let mut flusher = self.flusher.lock();
+            // Without a thread to spare, the last sync does it all.
+            *flusher = flusher.take().or_else(|| Flusher::start(self.file.clone()).ok());
+            flusher.iter().for_each(Flusher::nudge);
         }
         Ok(())
     }
 
     pub(crate) fn sync(&self) -> Result<()> {
-        self.file.sync().map_err(Error::io("sync", &self.path))
+        let earlier = self.flusher.lock().take().map_or(Ok(()), Flusher::finish);
+        earlier.and_then(|()| self.file.sync()).map_err(Error::io("sync", &self.path))
     }
 }
 

@@ -44,7 +44,7 @@ impl Replacement {
         remove_leftovers(storage, folder, &prefix);
         let temporary = folder.join(format!("{prefix}{:016x}.tmp", new_save_id()?));
         let file = storage.0.create(&temporary).map_err(Error::io("create", target))?;
-        let file = OpenFile { path: target.to_owned(), file };
+        let file = OpenFile::new(target, file);
         let _lock = storage.try_lock(&temporary).ok().flatten();
         Ok(Self { storage: storage.clone(), temporary, file, _lock })
     }

@@ -8,7 +8,7 @@ use serde::{Deserializer, forward_to_deserialize_any};
 
 use super::node::Node;
 use super::{Failure, cast};
-use crate::{Checkpoint, Error, Result, memory};
+use crate::{Checkpoint, Error, Result};
 
 pub(crate) fn load<T: DeserializeOwned>(checkpoint: &Checkpoint) -> Result<T> {
     T::deserialize(Loader { checkpoint, node: Node::of(checkpoint)? }).map_err(|failure| {
@@ -55,9 +55,8 @@ impl<'a> Items<'a> {
 
     /// A tensor's elements, for whatever is not a plain `Vec` of them.
     fn of_tensor(checkpoint: &'a Checkpoint, name: &str) -> Result<Self> {
-        let mut bytes = memory::zeroed::<u8>(checkpoint.label(name)?.tensor_bytes())?;
-        let dtype = checkpoint.describe(name)?.expect("it has a label").dtype;
-        checkpoint.read(name, &Placement::Replicated, &mut bytes)?;
+        let bytes = checkpoint.bytes(name)?;
+        let dtype = checkpoint.describe(name)?.expect("it was just read").dtype;
         let (size, count) = (dtype.size(), bytes.len() / dtype.size());
         let element = move |at: usize| Node::element(dtype, &bytes[at * size..][..size]);
         Ok(Self::new(checkpoint, (0..count).map(element)))

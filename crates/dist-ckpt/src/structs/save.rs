@@ -67,8 +67,7 @@ impl<'w, 'a> Compound<'w, 'a> {
     }
 }
 
-/// A sequence, or the elements of an array, which ndarray hands over one at a time. Nothing takes
-/// this struct's address, so that `packed` and `filled` stay in registers in ndarray's loop.
+/// A sequence, or the elements of a strided array, which ndarray hands over one at a time.
 pub(super) struct Sequence<'w, 'a> {
     walk: &'w mut Walk<'a>,
     /// Empty unless this is an array.
@@ -190,7 +189,7 @@ impl<'w, 'a> Serializer for &'w mut Walk<'a> {
             "f16" | "bf16" if matches!(cast::element(value), Some((DType::U16, _))) => {
                 self.json(&(name, value))
             }
-            _ => value.serialize(self),
+            _ => self.visit(value),
         }
     }
 

@@ -7,7 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use dist_core::DType;
 use serde::Serialize;
 
-use super::{Failure, TREE};
+use super::{Failure, TREE, cast};
 use crate::Result;
 use crate::format::index::Label;
 use crate::sink::{self, Sink};
@@ -40,9 +40,7 @@ pub(crate) fn emit(value: &(impl Serialize + ?Sized), sink: &mut dyn Sink) -> Re
         packed: vec![0; 16 << 10].into(),
     };
     // A failure leaves the path where it happened.
-    value
-        .serialize(&mut walk)
-        .map_err(|failure| failure.within(&walk.path).into_error("saving"))?;
+    walk.visit(value).map_err(|failure| failure.within(&walk.path).into_error("saving"))?;
     walk.sink.value(TREE, str::from_utf8(&walk.tree).expect("JSON is UTF-8"))
 }
 
@@ -68,7 +66,14 @@ impl Walk<'_> {
 
     pub(super) fn child(&mut self, value: &(impl Serialize + ?Sized)) -> Result<(), Failure> {
         self.tree.push(b',');
-        value.serialize(self)
+        self.visit(value)
+    }
+
+    pub(super) fn visit(&mut self, value: &(impl Serialize + ?Sized)) -> Result<(), Failure> {
+        match cast::contiguous_array(value) {
+            Some((dtype, shape, bytes)) => self.tensor("array", dtype, shape, bytes),
+            None => value.serialize(self),
+        }
     }
 
     pub(super) fn extend_path(&mut self, segment: impl Display) {
@@ -119,12 +124,22 @@ impl Walk<'_> {
         Ok((name, is_wanted))
     }
 
-    pub(super) fn vector(&mut self, dtype: DType, bytes: &[u8]) -> Result<(), Failure> {
-        let (name, is_wanted) = self.begin_tensor(dtype, &[bytes.len() / dtype.size()])?;
+    fn tensor(
+        &mut self,
+        tag: &str,
+        dtype: DType,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<(), Failure> {
+        let (name, is_wanted) = self.begin_tensor(dtype, shape)?;
         if is_wanted {
             self.sink.write(bytes)?;
         }
-        self.json(&("vector", name))
+        self.json(&(tag, name))
+    }
+
+    pub(super) fn vector(&mut self, dtype: DType, bytes: &[u8]) -> Result<(), Failure> {
+        self.tensor("vector", dtype, &[bytes.len() / dtype.size()], bytes)
     }
 
     /// Takes back the node that ndarray opened at `start`, `["map","v",1,"dim",["seq",…]`, for the

@@ -59,6 +59,15 @@ fn paths_that_read_alike_and_one_tensor_under_two_names_round_trip() {
 }
 
 #[test]
+fn a_long_text_and_many_small_tensors_round_trip() {
+    let (scratch, text) = (Scratch::new(), "é√\"\n".repeat(40_000));
+    let tensors: Vec<Vec<u16>> =
+        (0..5000).map(|number| vec![number; usize::from(number % 3)]).collect();
+    save(scratch.path("a"), &(&text, &tensors)).unwrap();
+    assert!(load(scratch.path("a")).ok() == Some((text, tensors)));
+}
+
+#[test]
 fn serde_attributes_work() {
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
     #[serde(tag = "kind")]
