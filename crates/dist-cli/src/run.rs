@@ -1,6 +1,7 @@
 //! `distkit run`.
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::ops::RangeInclusive;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -70,7 +71,8 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
 pub(crate) fn run_to_exit_code(job: &Job) -> ExitCode {
     job.run().map_or_else(
         |error| {
-            eprintln!("error: {error}");
+            // After a hang-up there is no terminal, and the exit code still matters.
+            _ = writeln!(io::stderr(), "error: {error}");
             error.exit_code().into()
         },
         |()| ExitCode::SUCCESS,

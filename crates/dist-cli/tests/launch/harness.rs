@@ -74,7 +74,7 @@ impl Running {
         self.child.id() as i32
     }
 
-    fn output(&self) -> String {
+    pub(crate) fn output(&self) -> String {
         self.streams.iter().map(|stream| stream.lock().unwrap().clone()).collect()
     }
 

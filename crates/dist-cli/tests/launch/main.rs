@@ -3,6 +3,9 @@
 
 mod bench;
 mod harness;
+mod launchers;
+mod network;
 mod one_host;
 mod several_hosts;
 mod signals;
+mod training;

@@ -36,7 +36,10 @@ fn reference(collective: Collective, inputs: &[Vec<u32>], rank: usize) -> Vec<u3
 
 #[test]
 fn every_collective_gives_the_same_results_fused_and_not() {
-    for (size, fuse_bytes) in [(1, 1 << 20), (2, 0), (3, 1 << 20), (5, 1 << 20)] {
+    use crate::Backend::{Memory, Shm, Tcp};
+    for (size, fuse_bytes, backend) in
+        [(1, 4096, Memory), (2, 0, Memory), (3, 4096, Shm), (5, 4096, Tcp)]
+    {
         let (op, root) = (ReduceOp::Sum, size - 1);
         let rooted = [Reduce { op, root }, Broadcast { root }, Gather { root }, Scatter { root }];
         let check = |group: Group| {
@@ -60,7 +63,8 @@ fn every_collective_gives_the_same_results_fused_and_not() {
             }
             Ok(())
         };
-        on_ranks(size, check).unwrap();
+        let checked: Result<_> = run_ranks(size, &backend.into(), check);
+        checked.unwrap();
     }
 }
 

@@ -3,9 +3,10 @@
 
 use std::process::{Command, Output, Stdio};
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dist_comm::{Algorithm, Backend, Error, Group, Options, ReduceOp, Result};
+use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -146,31 +147,32 @@ fn a_slow_rank_is_left_alone_until_the_timeout_and_then_named() {
 
 #[test]
 #[ignore = "system: needs Open MPI"]
-fn a_started_send_goes_on_while_its_caller_does_something_else() {
+fn a_started_receive_goes_on_while_its_caller_does_something_else() {
     passes(&[2], || {
         let group = world(|_| ())?;
-        let mut data: Vec<u32> = (0..4 << 20).map(|index| index * group.rank() as u32).collect();
-        if group.rank() == 0 {
-            group.recv(&mut data, 1, u32::MAX - 1)?;
-            assert!(data.iter().copied().eq(0..4 << 20));
-            return Ok(());
+        // MPI's own barrier does nothing for the group's messages.
+        let (elsewhere, tag) = (SimpleCommunicator::world(), u32::MAX - 1);
+        let data: Vec<u32> = (0..4 << 20).collect();
+        let receiving =
+            (group.rank() == 0).then(|| group.start_recv(vec![0u32; data.len()], 1, tag));
+        elsewhere.barrier();
+        if receiving.is_none() {
+            group.send(&data, 0, tag)?;
         }
-        let (mut sending, start) = (group.start_send(data, 0, u32::MAX - 1), Instant::now());
-        while !sending.is_done() {
-            assert!(start.elapsed() < Duration::from_secs(60));
-            sleep(Duration::from_millis(200));
-        }
-        sending.wait().map(drop)
+        elsewhere.barrier();
+        assert!(receiving.is_none_or(|receiving| receiving.wait().unwrap() == data));
+        Ok(())
     });
 }
 
 fn reduce_until_rank_one(ends: impl Fn()) -> Result<()> {
     let group = world(|it| it.heartbeat = Duration::from_secs(3))?;
+    let mut data = vec![1u32; 8 << 20];
     for round in 0.. {
         if group.rank() == 1 && round == 3 {
             ends();
         }
-        let reduced = group.all_reduce(&mut [1u32; 100], ReduceOp::Sum);
+        let reduced = group.all_reduce(&mut data, ReduceOp::Sum);
         reduced.inspect_err(|error| eprintln!("{error}"))?;
     }
     Ok(())
@@ -196,12 +198,25 @@ fn a_stopped_rank_is_named_and_ends_the_job() {
     fails_with(3, "rank 1 has sent no heartbeat", || reduce_until_rank_one(stop));
 }
 
+/// Nearly all of the loop's time is spent inside `MPI_Allreduce`.
+#[test]
+#[ignore = "system: needs Open MPI"]
+fn a_rank_that_stops_inside_a_collective_is_named_and_ends_the_job() {
+    let stop_soon = || {
+        std::thread::spawn(|| {
+            sleep(Duration::from_millis(200));
+            kill_process(getpid(), Signal::STOP).unwrap();
+        });
+    };
+    fails_with(2, "rank 1 has sent no heartbeat", || reduce_until_rank_one(stop_soon));
+}
+
 #[test]
 #[ignore = "system: needs Open MPI"]
 fn an_applications_communicator_can_be_wrapped() {
     passes(&[3], || {
         let options = Options::default();
-        let too_early = dist_comm::mpi::wrap(&mpi::topology::SimpleCommunicator::world(), &options);
+        let too_early = dist_comm::mpi::wrap(&SimpleCommunicator::world(), &options);
         assert!(too_early.unwrap_err().to_string().contains("has not been started"));
 
         let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Multiple).unwrap();

@@ -1,0 +1,72 @@
+//! Two hosts on one machine: network namespaces joined by a veth pair, and nothing else.
+
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use tempfile::TempDir;
+
+use crate::harness::finish;
+
+/// From a range kept for documentation. The hosts' names are `n01` and `n02`.
+pub(crate) const ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
+
+pub(crate) struct Network {
+    namespaces: [String; 2],
+    /// For the hosts' `/etc/hosts`, and for whatever the test writes.
+    pub(crate) folder: TempDir,
+}
+
+fn ip(words: &str) {
+    finish(Command::new("ip").args(words.split(' '))).succeeded();
+}
+
+impl Network {
+    pub(crate) fn new() -> Self {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("distkit-{}-{}", std::process::id(), COUNT.fetch_add(1, Relaxed));
+        let namespaces = [0, 1].map(|host| format!("{name}-{host}"));
+        let network = Self { namespaces, folder: tempfile::tempdir().unwrap() };
+        let [first, second] = &network.namespaces;
+        network.namespaces.iter().for_each(|namespace| ip(&format!("netns add {namespace}")));
+        ip(&format!("link add wire netns {first} type veth peer name wire netns {second}"));
+        for (namespace, address) in network.namespaces.iter().zip(ADDRESSES) {
+            ip(&format!("-n {namespace} address add {address}/24 dev wire"));
+            ip(&format!("-n {namespace} link set wire up"));
+            ip(&format!("-n {namespace} link set lo up"));
+        }
+        let hosts = format!("127.0.0.1 localhost\n{} n01\n{} n02\n", ADDRESSES[0], ADDRESSES[1]);
+        std::fs::write(network.folder.path().join("hosts"), hosts).unwrap();
+        network
+    }
+
+    /// `command` as it would run on `host`, with that host's name. The process id is the program's.
+    pub(crate) fn on(&self, host: usize, command: &Command) -> Command {
+        // The mount and the name are in namespaces of this process alone.
+        let enter = "mount --bind \"$0\" /etc/hosts && hostname $1 && shift && exec \"$@\"";
+        let mut inside = Command::new("ip");
+        inside.args(["netns", "exec", &self.namespaces[host], "unshare", "--uts", "--mount"]);
+        inside.args(["sh", "-c", enter]).arg(self.folder.path().join("hosts"));
+        inside.arg(format!("n0{}", host + 1)).arg(command.get_program()).args(command.get_args());
+        inside.env("DISTKIT_SECRET", "open sesame").current_dir(self.folder.path());
+        inside
+    }
+
+    /// Packets vanish from now on, and neither side is told.
+    pub(crate) fn cut(&self) {
+        ip(&format!("-n {} link set wire down", self.namespaces[1]));
+    }
+
+    pub(crate) fn bytes_to_second_host(&self) -> u64 {
+        let mut read = Command::new("cat");
+        read.arg("/sys/class/net/wire/statistics/rx_bytes");
+        finish(&mut self.on(1, &read)).succeeded().stdout.trim().parse().unwrap()
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        for namespace in &self.namespaces {
+            _ = Command::new("ip").args(["netns", "delete", namespace]).status();
+        }
+    }
+}
