@@ -75,8 +75,14 @@ impl Simulation {
             let mut stages: Vec<_> = spans.iter().map(|span| span.action.stage).collect();
             stages.sort_unstable();
             stages.dedup();
-            for &Span { action, start, end } in spans {
-                let (left, width) = (LEFT + start * scale, (end - start) * scale);
+            let mut drawn_to = 0.0;
+            for &Span { action, start, end } in spans.iter().filter(|span| span.end > span.start) {
+                // A box is at least a pixel wide, and hides those that would lie under it.
+                let (left, width) = (LEFT + start * scale, ((end - start) * scale).max(1.0));
+                if left + width < drawn_to + 0.5 {
+                    continue;
+                }
+                drawn_to = left + width;
                 let chunk = stages.partition_point(|&stage| stage < action.stage);
                 svg.rectangle(
                     left,

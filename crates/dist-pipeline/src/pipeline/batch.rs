@@ -15,9 +15,11 @@ pub(super) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// Collective: ranks that were given no tensors learn the number of rows from the others.
+    /// Collective: ranks that were given no tensors learn the number of rows from the others. All
+    /// must be at the same `step`.
     pub(super) fn agree(
         group: &Group,
+        step: u64,
         inputs: &'a [Tensor],
         targets: &'a [Tensor],
         micro_batches: usize,
@@ -30,9 +32,18 @@ impl<'a> Batch<'a> {
             let what = format_args!("rows of the batch's {tensor:?}");
             Error::expect_equal(what, *mine.get_or_insert(rows), rows)?;
         }
-        let mut all = vec![UNKNOWN; group.size()];
-        group.all_gather(&[mine.map_or(UNKNOWN, |rows| rows as u64)], &mut all)?;
-        let known = all.into_iter().enumerate().filter(|&(_, rows)| rows != UNKNOWN);
+        let mine = [step, mine.map_or(UNKNOWN, |rows| rows as u64)];
+        let mut all = vec![mine; group.size()];
+        group.all_gather(&mine, all.as_flattened_mut())?;
+        for (rank, &[step, _]) in all.iter().enumerate() {
+            Error::expect_equal(
+                format_args!("step on rank {rank}, as on rank 0"),
+                all[0][0],
+                step,
+            )?;
+        }
+        let known =
+            all.iter().map(|&[_, rows]| rows).enumerate().filter(|&(_, rows)| rows != UNKNOWN);
         let (first, rows) = known.clone().next().unwrap_or_default();
         for (rank, theirs) in known {
             let what = format_args!("rows of the batch on rank {rank}, as on rank {first}");

@@ -164,7 +164,8 @@ impl<T: Real> Pipeline<T> {
         if inputs.is_empty() && self.schedule.rank_of(0) == self.group.rank() {
             return Err(Error::invalid("batch", "the rank of the first stage was given no inputs"));
         }
-        let batch = Batch::agree(&self.group, inputs, targets, self.schedule.micro_batches())?;
+        let batch =
+            Batch::agree(&self.group, goal.step(), inputs, targets, self.schedule.micro_batches())?;
         let schedule = match goal {
             Goal::Gradients { .. } if !self.schedule.has_backward() => {
                 return Err(Error::invalid("forward_backward", "the schedule runs only forward"));

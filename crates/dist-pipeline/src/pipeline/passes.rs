@@ -16,6 +16,16 @@ pub(super) enum Goal {
     Outputs,
 }
 
+impl Goal {
+    pub(super) fn step(self) -> u64 {
+        if let Self::Gradients { step } = self { step } else { 0 }
+    }
+
+    fn mode(self) -> Mode {
+        if let Self::Gradients { .. } = self { Mode::Train } else { Mode::Evaluate }
+    }
+}
+
 /// What a stage keeps of a micro-batch between its passes.
 enum Kept {
     /// The inputs, to run forward again. The first stage cuts its own from the batch.
@@ -56,12 +66,8 @@ impl<'a, T: Real> Run<'a, T> {
 
     fn context(&self, micro_batch: usize) -> Context<'a> {
         let Pipeline { buffers, threads, key, .. } = self.pipeline;
-        let (mode, step) = match self.goal {
-            Goal::Gradients { step } => (Mode::Train, step),
-            Goal::Loss | Goal::Outputs => (Mode::Evaluate, 0),
-        };
-        let mut context = Context::new(mode, buffers, threads);
-        context.key = key.at(step);
+        let mut context = Context::new(self.goal.mode(), buffers, threads);
+        context.key = key.at(self.goal.step());
         context.first_sample = self.batch.rows_of(micro_batch).start;
         context.needs_input_gradients = false;
         context
@@ -158,7 +164,7 @@ impl<T: Real> Stages for Run<'_, T> {
         micro_batch: usize,
         inputs: Vec<Tensor>,
     ) -> Result<Vec<Tensor>> {
-        if !matches!(self.goal, Goal::Gradients { .. }) {
+        if self.goal.mode() == Mode::Evaluate {
             return self.run_forward(stage, micro_batch, inputs, drop);
         }
         if self.pipeline.options.recompute {

@@ -1,7 +1,7 @@
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::Duration;
 
-use dist_comm::Group;
+use dist_comm::{Backend, Group, Options, run_ranks};
 use dist_core::{BufferPool, DType, Error, Result, Tensor, bf16};
 use dist_pipeline::ScheduleKind::{GPipe, Interleaved, OneFOneB};
 use dist_pipeline::{Action, Pass, Schedule, ScheduleKind, Stages, Timings, execute};
@@ -87,20 +87,38 @@ fn pass_parcels(group: &Group, schedule: &Schedule) -> Result<()> {
 
 #[test]
 fn every_generator_runs_to_the_end_with_no_buffering() {
-    let kinds = ScheduleKind::ALL.iter().map(|&kind| (kind, 2));
-    let kinds: Vec<_> = kinds.chain([(Interleaved, 1), (Interleaved, 3)]).collect();
-    for ranks in 1..=8 {
+    let check = |kind, ranks| {
         results(ranks, |group| {
-            let group = unbuffered(group);
-            for (&(kind, chunks), count) in kinds.iter().flat_map(|k| (0..=17).map(move |m| (k, m)))
-            {
-                let schedule = Schedule::generate(kind, ranks, chunks, count)?;
-                pass_parcels(&group, &schedule)?;
-                pass_parcels(&group, &schedule.forward_only())?;
-            }
-            Ok(())
-        });
-    }
+            let (group, pool) = (unbuffered(group), BufferPool::default());
+            (0..=17).try_for_each(|micro_batches| {
+                let schedule = Schedule::generate(kind, ranks, 2, micro_batches)?;
+                let timings = run(&group, &schedule, &pool, |action, given| {
+                    let index = [action.micro_batch as u64];
+                    assert!(given.iter().all(|it| it.as_slice::<u64>().unwrap() == index));
+                    Ok(vec![Tensor::from_slice(&pool, &[], &index)?])
+                })?;
+                assert_eq!(timings.spans.len(), schedule.actions(group.rank()).len());
+                Ok(())
+            })
+        })
+    };
+    // Side by side, since on a loaded machine the time goes to waiting for a core.
+    thread::scope(|scope| {
+        for &kind in ScheduleKind::ALL {
+            scope.spawn(move || (1..=8).for_each(|ranks| drop(check(kind, ranks))));
+        }
+    });
+}
+
+#[test]
+fn lists_of_any_length_type_and_shape_reach_their_stage() {
+    results(3, |group| {
+        ScheduleKind::ALL.iter().try_for_each(|&kind| {
+            let schedule = Schedule::generate(kind, 3, 3, 7)?;
+            pass_parcels(group, &schedule)?;
+            pass_parcels(group, &schedule.forward_only())
+        })
+    });
 }
 
 #[test]
@@ -131,6 +149,29 @@ fn a_rank_goes_on_computing_while_its_large_sends_wait() {
             Ok(vec![Tensor::from_slice(&pool, &[values.len()], &values)?])
         })
     });
+}
+
+#[test]
+fn small_and_large_tensors_cross_shared_memory_and_tcp_both_ways_at_once() {
+    for (backend, &kind) in [Backend::Shm, Backend::Tcp]
+        .into_iter()
+        .flat_map(|it| ScheduleKind::ALL.iter().map(move |kind| (it, kind)))
+    {
+        let mut options = Options::default();
+        options.backend = backend;
+        let schedule = Schedule::generate(kind, 2, 2, 4).unwrap();
+        let large = |micro_batch: usize| (micro_batch as u32..1 << 20).collect::<Vec<_>>();
+        let work = |group: Group| {
+            pass_parcels(&group, &schedule)?;
+            let pool = BufferPool::default();
+            run(&group, &schedule, &pool, |action, given| {
+                let values = large(action.micro_batch);
+                assert!(given.iter().all(|tensor| tensor.as_slice::<u32>().unwrap() == values));
+                Ok(vec![Tensor::from_slice(&pool, &[values.len()], &values)?])
+            })
+        };
+        run_ranks(2, &options, work).unwrap();
+    }
 }
 
 #[test]

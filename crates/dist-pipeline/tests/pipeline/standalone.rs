@@ -217,6 +217,10 @@ fn a_model_that_does_not_fit_its_stages_is_refused() {
 
 #[test]
 fn ranks_that_differ_are_told_how() {
+    every_rank_is_told(2, "step on rank 1, as on rank 0: expected 0, got 1", |group| {
+        let mut pipeline = build(group, tied(), &PipelineOptions::default())?;
+        pipeline.forward_backward(group.rank() as u64, &rows(&[true; 4])?, &[])
+    });
     every_rank_is_told(2, "but rank 1 has ParameterSpec { name: \"b\"", |group| {
         let layers: Layers<f32> = vec![shift("first", 1.0), shift(["a", "b"][group.rank()], 1.0)];
         build(group, layers, &PipelineOptions::default())
