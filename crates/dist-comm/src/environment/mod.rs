@@ -11,7 +11,9 @@ mod variables;
 use std::ffi::OsString;
 use std::fmt;
 
-pub(crate) use meeting::{fresh_token, reserve_port};
+#[cfg(feature = "launch")]
+pub(crate) use meeting::fresh_token;
+pub(crate) use meeting::reserve_port;
 pub use variables::VariableError;
 use variables::Variables;
 

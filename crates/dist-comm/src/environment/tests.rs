@@ -122,7 +122,7 @@ fn local_rank(job: &str, rank: usize) -> Environment {
 
 #[test]
 fn ranks_on_one_host_get_a_port_and_a_secret_from_rank_zero() {
-    let job = fresh_token().unwrap();
+    let job = meeting::fresh_token().unwrap();
     let deadline = Instant::now() + Duration::from_secs(60);
     let mut secrets = Vec::new();
     for _group in 0..2 {
@@ -143,6 +143,7 @@ fn ranks_on_one_host_get_a_port_and_a_secret_from_rank_zero() {
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: prop::test_runner::RngSeed::Fixed(8),
+        failure_persistence: None,
         ..ProptestConfig::default()
     })]
 
