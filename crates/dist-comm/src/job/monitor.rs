@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
+use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,13 +16,14 @@ use socket2::Socket;
 use super::directory::{Directory, Lane};
 use super::health::{Health, Notice};
 use crate::Error;
-use crate::net::{self, control};
+use crate::net::{self, Patient, control};
 use crate::service::Stop;
 
 /// The longest pause between two looks at the lines.
 const MAX_PERIOD: Duration = Duration::from_millis(200);
 /// Ranks mostly finish together, and then nobody needs a new hub.
 const HANDOVER_DELAY: Duration = Duration::from_millis(100);
+const HANG_UP_LIMIT: Duration = Duration::from_millis(500);
 
 /// A control connection. Its messages are `Option<Notice>`: `None` is a heartbeat.
 pub(crate) struct Line {
@@ -97,6 +99,18 @@ impl Monitor {
                     self.write_off_absent_ranks();
                 }
             }
+        }
+        self.hang_up();
+    }
+
+    /// Closing a socket with heartbeats unread resets it, which can lose the last notices. So this
+    /// waits for the other side, which closes on reading that this rank has left.
+    fn hang_up(&self) {
+        let (lines, start) = (std::mem::take(&mut *self.health.lines.lock()), Instant::now());
+        lines.values().for_each(|line| _ = line.socket.shutdown(Shutdown::Write));
+        for line in lines.values().filter(|line| line.silence <= self.limit) {
+            let give_up = &|| start.elapsed() > HANG_UP_LIMIT;
+            _ = io::copy(&mut Patient { socket: &line.socket, give_up }, &mut io::sink());
         }
     }
 

@@ -1,0 +1,66 @@
+//! Two hosts on one machine: network namespaces joined by a veth pair.
+
+use std::process::Command;
+
+use dist_comm::Backend;
+
+use super::harness::Script;
+use super::reduce_for_ever;
+use crate::conformance;
+
+struct Hosts([String; 2]);
+
+fn ip(arguments: &str) -> bool {
+    Command::new("ip").args(arguments.split(' ')).status().is_ok_and(|status| status.success())
+}
+
+impl Hosts {
+    fn new() -> Self {
+        let hosts = Self([0, 1].map(|host| format!("dist-comm-{}-{host}", std::process::id())));
+        let [first, second] = &hosts.0;
+        let mut commands = vec![
+            format!("netns add {first}"),
+            format!("netns add {second}"),
+            format!("-n {first} link add wire type veth peer name wire netns {second}"),
+        ];
+        for (name, number) in hosts.0.iter().zip(1..) {
+            commands.push(format!("-n {name} address add 10.99.0.{number}/24 dev wire"));
+            commands.extend(["wire", "lo"].map(|link| format!("-n {name} link set {link} up")));
+        }
+        commands.iter().for_each(|command| assert!(ip(command), "ip {command}"));
+        hosts
+    }
+}
+
+impl Drop for Hosts {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|name| _ = ip(&format!("netns delete {name}")));
+    }
+}
+
+#[test]
+#[ignore = "system: needs root and iproute2"]
+fn two_hosts_conform_and_a_cut_link_is_named_on_both() {
+    let script = Script::new(|group| {
+        // Ranks alternate between the hosts, which share a name, a boot and a file system.
+        assert_eq!((group.node(), group.local_rank()), (group.rank() % 2, group.rank() / 2));
+        assert_eq!((group.local_size(), group.backend()), (2, Backend::Auto));
+        conformance::run(&group)?;
+        reduce_for_ever(&group)
+    });
+    let hosts = Hosts::new();
+    let ranks = script.start_with(4, Backend::Auto, |rank| {
+        let wrapper = ["ip", "netns", "exec", &hosts.0[rank % 2]].map(String::from).into();
+        let variables =
+            [("MASTER_ADDR", "10.99.0.1"), ("DISTKIT_SECRET", "test"), ("DISTKIT_HEARTBEAT", "2")];
+        Some((wrapper, variables.into()))
+    });
+    ranks.expect(None, "running");
+    assert!(ip(&format!("-n {} link set wire down", hosts.0[1])));
+    for rank in 0..4 {
+        let error = ranks.hear(rank);
+        let names =
+            |other| error.starts_with(&format!("rank {other} has sent no heartbeat for 2s"));
+        assert!((0..4).any(|other| other % 2 != rank % 2 && names(other)), "rank {rank}: {error}");
+    }
+}
