@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use dist_core::kernels::vectorize;
 use dist_core::{DType, Float, Real, bf16, f16};
 
+use super::streaming::add_both;
 use crate::{Error, ReduceOp, Result, SumPlan};
 
 /// Elements combined at a time: the partial results stay in the first-level cache.
@@ -42,7 +43,7 @@ pub(crate) struct Reduction {
     fold: Fold,
     divide: Option<fn(&mut [u8], usize)>,
     widening: Option<Widening>,
-    /// Adds two buffers and stores the sum in both, in one pass.
+    /// Reduces two buffers and stores the finished result in both, in one pass.
     pub(crate) fold_both: Option<FoldBoth>,
 }
 
@@ -102,8 +103,8 @@ impl Reduction {
     #[inline]
     pub(crate) fn new(dtype: DType, op: ReduceOp) -> Result<Self> {
         Ok(match dtype {
-            DType::F32 => Self::real::<f32>(op),
-            DType::F64 => Self::real::<f64>(op),
+            DType::F32 => Self::real::<f32, 16>(op),
+            DType::F64 => Self::real::<f64, 8>(op),
             DType::F16 => Self::half::<f16>(op),
             DType::BF16 => Self::half::<bf16>(op),
             DType::U8 => integer!(u8, op),
@@ -122,17 +123,22 @@ impl Reduction {
         Self { size, fold, divide: None, widening: None, fold_both: None }
     }
 
+    /// `N` values fill a cache line.
     #[inline]
-    fn real<T: Real>(op: ReduceOp) -> Self {
+    fn real<T: Real, const N: usize>(op: ReduceOp) -> Self
+    where
+        [T; N]: Pod,
+    {
         let plain = |fold| Self::plain(size_of::<T>(), fold);
         let sum = plain(|left, right| fold(left, right, |a: T, b| a + b));
         match op {
-            ReduceOp::Sum => Self { fold_both: Some(add_both::<T>), ..sum },
+            ReduceOp::Sum => Self { fold_both: Some(add_both::<T, N, false>), ..sum },
             ReduceOp::Mean => Self {
                 divide: Some(|sums, count| {
                     let count = T::of(count as f64);
                     update(sums, move |sum: T| sum / count);
                 }),
+                fold_both: Some(add_both::<T, N, true>),
                 ..sum
             },
             ReduceOp::Product => plain(|left, right| fold(left, right, |a: T, b| a * b)),
@@ -159,7 +165,7 @@ impl Reduction {
                 to.copy_from_slice(cast_slice(aligned));
             },
         };
-        let wide = Self::real::<f32>(op);
+        let wide = Self::real::<f32, 16>(op);
         Self { size: size_of::<T>(), widening: Some(widening), fold_both: None, ..wide }
     }
 
@@ -236,20 +242,6 @@ fn fold<T: Pod>(left: &mut [u8], right: &[u8], op: impl Fn(T, T) -> T) {
 
 fn add_exactly(left: &mut [u8], right: &[u8]) {
     fold(left, right, i128::wrapping_add);
-}
-
-fn add_both<T: Real>(left: &mut [u8], right: &mut [u8]) {
-    let left: &mut [Unaligned<T>] = cast_slice_mut(left);
-    let right: &mut [Unaligned<T>] = cast_slice_mut(right);
-    vectorize(
-        #[inline(always)]
-        move || {
-            for (left, right) in left.iter_mut().zip(right) {
-                let sum = Unaligned(left.0 + right.0);
-                (*left, *right) = (sum, sum);
-            }
-        },
-    );
 }
 
 fn update<T: Pod>(values: &mut [u8], change: impl Fn(T) -> T) {

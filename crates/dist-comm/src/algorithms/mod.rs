@@ -13,21 +13,23 @@ mod direct;
 mod kernel;
 mod movement;
 mod ring;
+mod streaming;
 mod tree;
 
 use std::ops::Range;
 
 use self::direct::Contribution;
 pub(crate) use self::kernel::{Fold, Order, Reduction};
+pub(crate) use self::streaming::{prefetch_for_writing, take_and_refill};
 use crate::backend::{Collective, Operation, Topology};
 use crate::{Algorithm, ReduceOp, Result};
 
 /// The chunk where a step costs system calls and a network's latency.
-pub(crate) const NETWORK_CHUNK_BYTES: usize = 512 << 10;
+pub(crate) const NETWORK_CHUNK_BYTES: usize = 1 << 20;
 /// Up to this W × n, every rank gathers all the terms and reduces them itself.
-const GATHERED_BYTES: usize = 32 << 10;
-/// Below this n ÷ W, a ring's messages are too short to pay for their number.
-const RING_SHARE_BYTES: usize = 16 << 10;
+const GATHERED_BYTES: usize = 64 << 10;
+/// Below this many bytes per place in their rings, the rings' steps cost more than a tree's bytes.
+const BYTES_PER_PLACE: usize = 8 << 10;
 
 /// Where a received message goes: over `data`, or folded into it.
 pub(crate) struct Sink<'a> {
@@ -118,24 +120,27 @@ impl Runner<'_> {
         if size == 1 {
             return Ok(());
         }
-        if algorithm == Algorithm::Auto && data.len() <= GATHERED_BYTES / size {
+        if algorithm == Algorithm::Auto && data.len().saturating_mul(size) <= GATHERED_BYTES {
             return self.gathered_all_reduce(data, reduction, scratch);
         }
         // A wide accumulator must see every term at one rank.
         let Some(fold) = reduction.pairwise() else {
             return self.direct_all_reduce(data, &[], Order::Ranks(size), reduction, scratch);
         };
-        let nodes = self.topology.nodes();
-        let clustered = || nodes.len() > 1 && nodes.iter().all(|ranks| ranks.len() > 1);
-        match algorithm {
+        match if algorithm == Algorithm::Auto { self.choose(data.len()) } else { algorithm } {
             Algorithm::Tree => self.tree_all_reduce(data, reduction, fold),
-            Algorithm::Auto if size > 3 && data.len() / size < RING_SHARE_BYTES => {
-                self.tree_all_reduce(data, reduction, fold)
-            }
             Algorithm::Hierarchical => self.hierarchical_all_reduce(data, reduction, fold),
-            Algorithm::Auto if clustered() => self.hierarchical_all_reduce(data, reduction, fold),
             Algorithm::Ring | Algorithm::Auto => self.ring_all_reduce(data, reduction, fold),
         }
+    }
+
+    fn choose(&self, bytes: usize) -> Algorithm {
+        let (size, hosts) = (self.size(), self.topology.nodes());
+        let (rings, places) = match hosts.len() > 1 && hosts.iter().all(|ranks| ranks.len() > 1) {
+            true => (Algorithm::Hierarchical, hosts.len() + size / hosts.len()),
+            false => (Algorithm::Ring, size),
+        };
+        if size > 3 && bytes < places * BYTES_PER_PLACE { Algorithm::Tree } else { rings }
     }
 
     /// Dissemination: ⌈log₂ W⌉ empty steps.

@@ -23,6 +23,9 @@ use crate::backend::signature::Kind;
 use crate::backend::{Collective, Operation, ProcessGroup, Shares, Topology};
 use crate::{Backend, Error, Result};
 
+/// A reason must fit a socket's buffer, since its rank does not wait for it to be read.
+const MAX_REASON_CHARS: usize = 2_000;
+
 /// One rank's handle on a group of ranks. Clones are the same rank.
 ///
 /// Every rank must make the same collective calls in the same order, so make them from one thread
@@ -132,7 +135,8 @@ impl Group {
     /// on a local error that would leave the others waiting. After a failure it does nothing.
     pub fn abort(&self, reason: impl Display) {
         let rank = self.topology().job_rank(self.rank());
-        self.core.backend.fail(Error::Aborted { rank, reason: reason.to_string() });
+        let reason = reason.to_string().chars().take(MAX_REASON_CHARS).collect();
+        self.core.backend.fail(Error::Aborted { rank, reason });
     }
 
     /// Collective: the subgroup of the ranks that pass the same `color`, ranked by `key` and then

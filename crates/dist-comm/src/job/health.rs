@@ -98,10 +98,12 @@ impl Health {
     }
 
     pub(crate) fn announce(&self, notice: Notice) {
-        self.spread(&notice, None, &mut self.lines.lock());
+        let lines = &mut *self.lines.lock();
+        self.spread(&notice, None, lines);
+        lines.values_mut().for_each(Line::flush);
     }
 
-    /// Records `notice` and, if it is news, sends it to every line but the one it came from.
+    /// Records `notice` and, if it is news, queues it on every line but the one it came from.
     pub(super) fn spread(
         &self,
         notice: &Notice,
@@ -110,7 +112,7 @@ impl Health {
     ) {
         if self.record(notice) {
             let others = lines.iter_mut().filter(|(rank, _)| Some(**rank) != source);
-            others.for_each(|(_, line)| line.send(Some(notice)));
+            others.for_each(|(_, line)| line.queue(Some(notice)));
         }
     }
 

@@ -41,9 +41,15 @@ impl Line {
         Self { socket: Arc::new(socket), unsent, received, silence, acknowledged }
     }
 
-    /// Never blocks. A broken line shows when it is read.
-    pub(super) fn send(&mut self, notice: Option<&Notice>) {
+    pub(super) fn queue(&mut self, notice: Option<&Notice>) {
         self.unsent.extend(control::encode(&notice).unwrap_or_default());
+    }
+
+    /// Never blocks. A broken line shows when it is read.
+    pub(super) fn flush(&mut self) {
+        if self.unsent.is_empty() {
+            return;
+        }
         let sent = net::send(&self.socket, &self.unsent).unwrap_or(self.unsent.len());
         self.unsent.drain(..sent);
     }
@@ -130,7 +136,7 @@ impl Monitor {
         for line in lines.values_mut() {
             line.silence += elapsed;
             if beat {
-                line.send(None);
+                line.queue(None);
             }
         }
         for &rank in ready {
@@ -140,6 +146,8 @@ impl Monitor {
             let error = Error::Unresponsive { rank, limit: self.limit };
             self.health.spread(&Notice::Failed(error), None, lines);
         }
+        // Once for all that was heard: when a job ends, every rank hears of every other's leaving.
+        lines.values_mut().for_each(Line::flush);
     }
 
     fn read(&self, rank: usize, lines: &mut BTreeMap<usize, Line>) {
@@ -164,8 +172,9 @@ impl Monitor {
 
     fn adopt(&self, rank: usize, socket: Socket) {
         let (mut line, mut lines) = (Line::new(socket, false), self.health.lines.lock());
-        line.send(None);
-        self.health.history().iter().for_each(|notice| line.send(Some(notice)));
+        line.queue(None);
+        self.health.history().iter().for_each(|notice| line.queue(Some(notice)));
+        line.flush();
         lines.insert(rank, line);
     }
 

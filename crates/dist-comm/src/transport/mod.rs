@@ -3,13 +3,12 @@
 //! Each group has links of its own, one set for collectives and one for tagged messages, so that
 //! groups on different threads share no lock and their traffic cannot cross.
 
-mod buffers;
-mod in_place;
 mod link;
 mod mailbox;
 mod ring;
 #[cfg(test)]
 mod ring_model;
+mod shared;
 mod shm;
 mod tcp;
 mod wire;
@@ -18,8 +17,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use self::buffers::Buffers;
 use self::mailbox::Mailbox;
+use self::shared::SharedMemory;
 use self::wire::{Call, Links};
 use crate::algorithms::{NETWORK_CHUNK_BYTES, Runner, Scratch, Tuning};
 use crate::backend::signature::{Kind, Signature};
@@ -65,7 +64,7 @@ pub(crate) struct TransportGroup {
 struct Collectives {
     links: Links,
     scratch: Scratch,
-    buffers: Buffers,
+    shared: SharedMemory,
     splits: u64,
 }
 
@@ -85,9 +84,8 @@ impl TransportGroup {
             algorithm: options.algorithm,
             chunk_bytes: options.chunk_bytes.unwrap_or(suited),
         };
-        let (links, scratch, buffers) =
-            (Links::new(&site)?, Scratch::default(), Buffers::default());
-        let collectives = Mutex::new(Collectives { links, scratch, buffers, splits: 0 });
+        let (links, (scratch, shared)) = (Links::new(&site)?, Default::default());
+        let collectives = Mutex::new(Collectives { links, scratch, shared, splits: 0 });
         Ok(Self { mailbox: Mailbox::new(site.clone()), collectives, tuning, site })
     }
 
@@ -95,17 +93,14 @@ impl TransportGroup {
     fn with_runner<R>(
         &self,
         signature: Signature,
-        work: impl FnOnce(&mut Runner<'_>, &mut Scratch, &mut Buffers, &mut Traffic) -> Result<R>,
+        work: impl FnOnce(&mut Runner<'_>, &mut Scratch, &mut SharedMemory) -> Result<R>,
     ) -> Result<R> {
         let site = &*self.site;
         site.job.health.check()?;
-        let Collectives { links, scratch, buffers, .. } = &mut *self.collectives.lock();
-        let mut in_place = Traffic::default();
+        let Collectives { links, scratch, shared, .. } = &mut *self.collectives.lock();
         let mut call = Call { site, links, signature, traffic: Traffic::default() };
         let mut runner = Runner { wire: &mut call, topology: &site.topology, tuning: self.tuning };
-        let result = work(&mut runner, scratch, buffers, &mut in_place);
-        call.traffic.bytes_sent += in_place.bytes_sent;
-        call.traffic.bytes_received += in_place.bytes_received;
+        let result = work(&mut runner, scratch, shared);
         site.count(call.traffic);
         result
     }
@@ -144,10 +139,8 @@ impl ProcessGroup for TransportGroup {
     }
 
     fn collective(&self, mut call: Collective<'_>) -> Result<()> {
-        self.with_runner(call.signature, |runner, scratch, buffers, traffic| {
-            if buffers.ever_shared()
-                && in_place::reduce(&self.site, runner, &mut call, buffers, scratch, traffic)?
-            {
+        self.with_runner(call.signature, |runner, scratch, shared| {
+            if shared.reduce(&self.site, runner, &mut call)? {
                 return Ok(());
             }
             runner.run(call, scratch)
@@ -159,8 +152,8 @@ impl ProcessGroup for TransportGroup {
             return Ok(None);
         }
         let call = Collective::new(dist_core::DType::U8, Operation::Barrier).part_of(Kind::Alloc);
-        self.with_runner(call.signature.with_bytes(bytes), |runner, _, buffers, _| {
-            buffers.allocate(&self.site, runner, bytes)
+        self.with_runner(call.signature.with_bytes(bytes), |runner, _, shared| {
+            shared.allocate(&self.site, runner, bytes)
         })
     }
 

@@ -9,12 +9,17 @@ use crate::{conformance, options, post_office};
 fn conforms(options: Options) {
     for size in [1, 2, 3, 5, 7] {
         run_ranks(size, &options, |group| conformance::run(&group)).unwrap();
-        for algorithm in [Algorithm::Ring, Algorithm::Tree, Algorithm::Hierarchical] {
+        for &algorithm in Algorithm::ALL {
             let mut options = options.clone();
             options.algorithm = algorithm;
             // No multiple of an element, and short enough that the long buffers take several rounds.
             options.chunk_bytes = Some(30_001);
-            run_ranks(size, &options, |group| conformance::run_reductions(&group)).unwrap();
+            let suite = if algorithm == Algorithm::Auto {
+                conformance::run
+            } else {
+                conformance::run_reductions
+            };
+            run_ranks(size, &options, |group| suite(&group)).unwrap();
         }
     }
 }

@@ -32,7 +32,7 @@ fn all_reduce_cost(size: usize, options: &Options, n: usize) -> Vec<(usize, usiz
 }
 
 fn with(algorithm: Algorithm, ranks_per_host: Option<usize>) -> Options {
-    let mut options = options(Backend::Memory);
+    let mut options = options(Backend::Auto);
     (options.algorithm, options.ranks_per_host) = (algorithm, ranks_per_host);
     options
 }
@@ -88,8 +88,7 @@ fn auto_chooses_by_length_and_layout() {
         );
     }
     for (algorithm, ranks_per_host, n) in [
-        (Algorithm::Tree, None, 48 << 10),
-        (Algorithm::Ring, None, 1 << 20),
+        (Algorithm::Tree, Some(1), 48 << 10),
         (Algorithm::Ring, Some(1), 1 << 20),
         (Algorithm::Hierarchical, Some(4), 1 << 20),
     ] {
@@ -101,10 +100,10 @@ fn auto_chooses_by_length_and_layout() {
 
 #[test]
 fn an_ordered_sum_costs_a_ring_and_a_share_for_each_further_subtree() {
-    let (n, memory) = (3 * 6_400, options(Backend::Memory));
+    let (n, tcp) = (3 * 6_400, options(Backend::Tcp));
     let ordered = |leaves: [_; 3]| {
         let plan = SumPlan::new(&leaves).unwrap();
-        cost(3, &memory, n, |group, data| {
+        cost(3, &tcp, n, |group, data| {
             let term = data.to_vec();
             group.ordered_sum(&plan, data, &vec![&term[..]; plan.subtrees(group.rank()).len() - 1])
         })
@@ -133,6 +132,29 @@ fn group_buffers_are_reduced_in_two_rounds_of_empty_steps() {
             // The ranks also tell each other, in 16 bytes, where their buffers are.
             let expected = 2 * (2 * n * (w - 1) / w + 16 * (w - 1));
             assert_eq!((after.bytes_sent - before.bytes_sent) as usize, expected);
+            Ok(())
+        })
+        .unwrap();
+    }
+}
+
+#[test]
+fn slices_on_one_host_are_staged_in_two_rounds_of_empty_steps_each() {
+    for w in SIZES {
+        let mut options = options(Backend::Memory);
+        options.chunk_bytes = Some(1_024);
+        run_ranks(w, &options, |group| -> Result<()> {
+            let (n, mut data) = (3 * w * 1_024, vec![1.0f32; 3 * w * 256]);
+            // The first call also makes the staging.
+            group.all_reduce(&mut data, Sum)?;
+            let before = group.stats();
+            group.all_reduce(&mut data, Sum)?;
+            assert!(data.iter().all(|&sum| sum == (w * w) as f32));
+            assert_eq!((group.stats().steps - before.steps) as usize, 3 * 2 * log2(w));
+            assert_eq!(
+                (group.stats().bytes_sent - before.bytes_sent) as usize,
+                2 * n * (w - 1) / w
+            );
             Ok(())
         })
         .unwrap();

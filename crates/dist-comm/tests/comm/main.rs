@@ -2,12 +2,12 @@
 
 mod backends;
 mod conformance;
-#[cfg(feature = "mpi")]
-mod mpi;
 mod costs;
 mod failures;
 mod messages;
 mod mismatches;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod post_office;
 mod processes;
 mod rendezvous;

@@ -1,4 +1,4 @@
-//! Group buffers in shared memory. One allocation is one region: a page of header, and then a
+//! Group buffers and staging in shared memory. One allocation is one region: a page of header, and then a
 //! part for each rank.
 
 use std::ops::{Deref, DerefMut, Range};
@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use super::Site;
 use crate::Result;
 use crate::algorithms::Runner;
 use crate::backend::Memory;
 use crate::job::{Lane, Shared};
 use crate::linux::{self, Region};
+use crate::transport::Site;
 
 /// The gate's top bit. The others count the ranks that are working in the region.
 const CLOSED: u32 = 1 << 31;
@@ -29,6 +29,29 @@ pub(super) struct Allocation {
 }
 
 impl Allocation {
+    /// Collective: a part of `bytes` for every rank, or `None` for all if any is not `allowed` one
+    /// or has no room.
+    pub(super) fn new(
+        site: &Site,
+        runner: &mut Runner<'_>,
+        id: u64,
+        bytes: usize,
+        allowed: bool,
+    ) -> Result<Option<Self>> {
+        let (parts, page) = (site.topology.size(), linux::page_size());
+        let stride = bytes.checked_next_multiple_of(page).unwrap_or(usize::MAX);
+        let shared = hand_round(site, stride.saturating_mul(parts).saturating_add(page))?;
+        // Each rank reserves its own part, which puts the pages near its processor.
+        let allocation = shared.filter(|_| allowed).and_then(|shared| {
+            let allocation = Self { id, region: shared.region.clone(), stride, parts };
+            shared.reserve(0..page).ok()?;
+            shared.reserve(allocation.part(site.topology.rank())).ok().map(|()| allocation)
+        });
+        let mut succeeded = vec![u8::from(allocation.is_some()); parts];
+        runner.gather_backwards(&mut succeeded, |count| count)?;
+        Ok(allocation.filter(|_| !succeeded.contains(&0)))
+    }
+
     /// `bytes` of `rank`'s part.
     ///
     /// # Panics
@@ -114,7 +137,6 @@ impl Buffers {
         })
     }
 
-    /// A part for every rank, or for none.
     pub(super) fn allocate(
         &mut self,
         site: &Site,
@@ -122,29 +144,18 @@ impl Buffers {
         bytes: usize,
     ) -> Result<Option<Memory>> {
         self.live.retain(|it| (it.dropped().load(Relaxed) as usize) < it.parts);
-        let (rank, parts, job) = (site.topology.rank(), site.topology.size(), &site.job);
-        let stride = bytes.checked_next_multiple_of(linux::page_size()).unwrap_or(usize::MAX);
-        let len = stride.saturating_mul(parts).saturating_add(linux::page_size());
+        let (rank, total) = (site.topology.rank(), site.job.shared_bytes.clone());
         let allowed =
-            job.shared_bytes.load(Relaxed).saturating_add(bytes) <= job.options.shared_memory_limit;
-
-        // Each rank reserves its own part, which puts the pages near its processor.
-        let allocation = hand_round(site, len)?.filter(|_| allowed).and_then(|shared| {
-            let region = shared.region.clone();
-            let allocation = Allocation { id: self.count + 1, region, stride, parts };
-            shared.reserve(0..linux::page_size()).ok()?;
-            shared.reserve(allocation.part(rank)).ok().map(|()| Arc::new(allocation))
-        });
-        let mut succeeded = vec![u8::from(allocation.is_some()); parts];
-        runner.gather_backwards(&mut succeeded, |count| count)?;
-        Ok(allocation.filter(|_| !succeeded.contains(&0)).map(|allocation| {
-            self.count += 1;
-            self.live.push(allocation.clone());
-            job.shared_bytes.fetch_add(bytes, Relaxed);
-            let start = allocation.address(rank, 0..bytes);
-            Box::new(Part { start, len: bytes, rank, allocation, total: job.shared_bytes.clone() })
-                as Memory
-        }))
+            total.load(Relaxed).saturating_add(bytes) <= site.job.options.shared_memory_limit;
+        let Some(allocation) = Allocation::new(site, runner, self.count + 1, bytes, allowed)?
+        else {
+            return Ok(None);
+        };
+        let (start, allocation) = (allocation.address(rank, 0..bytes), Arc::new(allocation));
+        self.count += 1;
+        self.live.push(allocation.clone());
+        total.fetch_add(bytes, Relaxed);
+        Ok(Some(Box::new(Part { start, len: bytes, rank, allocation, total })))
     }
 }
 
