@@ -157,7 +157,8 @@ impl Monitor {
         for notice in &notices {
             self.health.spread(notice, Some(rank), lines);
         }
-        if self.health.has_left(rank) {
+        // The others hang up on a rank that has left, and that is no failure of theirs.
+        if self.health.has_left(rank) || !open && self.health.has_left(self.directory.rank) {
             lines.remove(&rank);
         } else if !open {
             lines.remove(&rank);

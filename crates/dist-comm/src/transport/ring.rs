@@ -64,7 +64,8 @@ pub(super) trait Memory {
 
     /// After raising its flag, a side must try once more before it sleeps.
     fn set_asleep(&self, flag: Word, asleep: bool) {
-        self.store(flag, asleep.into(), Relaxed);
+        // A swap, as in `rouse`: loom does not order a plain store against another thread's swap.
+        self.swap(flag, asleep.into());
         self.fence();
     }
 }

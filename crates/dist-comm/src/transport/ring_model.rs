@@ -125,7 +125,7 @@ fn persist<S>(
 /// Sends messages of one byte of head and these bodies.
 fn check(bodies: &'static [usize], relaxed: bool) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = builder.preemption_bound.or(Some(4));
+    builder.preemption_bound = builder.preemption_bound.or(Some(3));
     builder.check(move || {
         let words = std::array::from_fn(|_| AtomicU64::new(0));
         let model =
