@@ -127,11 +127,9 @@ fn time_files(
 }
 
 fn time_pauses(model: &Model, folder: &Path, times: &mut Rounds) -> Result<()> {
-    let mut copy = Vec::new();
-    times.record(
-        "fresh copy",
-        seconds(|| anyhow::Ok(copy.extend(model.slices().map(<[f32]>::to_vec))))?,
-    );
+    let start = Instant::now();
+    let mut copy: Vec<Vec<f32>> = black_box(model.slices().map(<[f32]>::to_vec).collect());
+    times.record("fresh copy", start.elapsed().as_secs_f64());
     let overwrite = || {
         copy.iter_mut().zip(model.slices()).for_each(|(to, from)| to.copy_from_slice(from));
         anyhow::Ok(black_box(&copy).len())
