@@ -64,6 +64,8 @@ pub struct Config {
     pub batch: usize,
     /// Steps between validations, besides the one at the end.
     pub eval_every: Option<u64>,
+    /// Bytes of text that a GPT writes at the end: 240.
+    pub sample_bytes: u16,
     /// The number of ranks to start. By default 1, or as many as a launcher has started.
     pub ranks: Option<usize>,
     /// What carries the data.
@@ -107,6 +109,7 @@ impl Default for Config {
             steps: 500,
             batch: 32,
             eval_every: None,
+            sample_bytes: 240,
             ranks: None,
             backend: options.backend,
             sync: Synchronization::default(),

@@ -4,9 +4,9 @@
 use dist_core::{Context, Error, Loss, LossSum, RandomKey, Result, Tensor};
 use dist_train::Trainer;
 
+use crate::Config;
 use crate::data::Text;
 
-const SAMPLE_BYTES: u64 = 240;
 const TEMPERATURE: f64 = 0.8;
 
 fn logit_rows(outputs: &[Tensor]) -> Result<std::slice::ChunksExact<'_, f32>> {
@@ -61,10 +61,10 @@ impl Loss for NextToken {
 }
 
 /// Collective: what the model writes after the start of the held-out text.
-pub(crate) fn continue_text(trainer: &mut Trainer, text: &Text, seed: u64) -> Result<String> {
-    let (key, context) = (RandomKey::new(seed).named("sample"), text.context);
+pub(crate) fn continue_text(trainer: &mut Trainer, text: &Text, config: &Config) -> Result<String> {
+    let (key, context) = (RandomKey::new(config.train.seed).named("sample"), text.context);
     let mut written = Text { bytes: text.bytes[text.held_out()][..context].to_vec(), context };
-    for position in 0..SAMPLE_BYTES {
+    for position in 0..u64::from(config.sample_bytes) {
         let token =
             trainer.evaluate(&written, &[position as usize], &NextToken(key.at(position)))?;
         written.bytes.push(token.sum as u8);

@@ -1,4 +1,6 @@
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
 use dist_comm::Group;
@@ -6,7 +8,7 @@ use dist_core::{Error, Layer, Result};
 use dist_train::Dataset;
 
 use crate::data::{Images, Text};
-use crate::{Config, Event, Model, Report, memory};
+use crate::{Config, Event, Model, Report, at_path, memory};
 
 pub(crate) enum Data {
     Text(Text),
@@ -17,6 +19,10 @@ pub(crate) enum Data {
 pub struct Recipe {
     pub(crate) config: Config,
     pub(crate) data: Data,
+}
+
+pub(crate) fn open_to_append(path: &Path) -> Result<File> {
+    File::options().create(true).append(true).open(path).map_err(at_path(path))
 }
 
 impl Recipe {
@@ -55,6 +61,16 @@ impl Recipe {
             )),
             _ => Ok(()),
         }
+    }
+
+    /// Creates the files and folders that the run will write, so that a bad path fails before the
+    /// training and not after it.
+    pub fn check_outputs(&self) -> Result<()> {
+        let Config { ckpt, export, log, trace, .. } = &self.config;
+        for folder in ckpt.iter().chain(export) {
+            std::fs::create_dir_all(folder).map_err(at_path(folder))?;
+        }
+        log.iter().chain(trace).try_for_each(|path| open_to_append(path).map(drop))
     }
 
     /// Collective: trains to the configured step, or until `stop` is set on any rank. An error

@@ -13,7 +13,7 @@ use dist_train::{Mesh, Sampler, Trainer};
 
 use crate::checkpoints::{Checkpoints, RunState, export};
 use crate::judges::{Accuracy, continue_text};
-use crate::recipe::Data;
+use crate::recipe::{Data, open_to_append};
 use crate::{Event, Progress, Recipe, Report, at_path, memory};
 
 /// Steps between checks for a stop when workers run ahead of their servers: a check makes them meet.
@@ -38,17 +38,10 @@ pub(crate) fn run(
     let config = &recipe.config;
     config.validate(group.size())?;
     recipe.check_memory(group.size(), group.local_size())?;
-    // An output that cannot be written should fail before the training, not after it.
-    let open = |path: &Option<_>, append| {
-        let path: Option<&Path> = path.as_deref().filter(|_| group.rank() == 0);
-        let open = |path| {
-            File::options().create(true).write(true).append(append).truncate(!append).open(path)
-        };
-        path.map(|path| open(path).map_err(at_path(path))).transpose()
-    };
-    let (trace, mut log) = (open(&config.trace, false)?, open(&config.log, true)?);
-    if let Some(folder) = config.export.as_ref().filter(|_| group.rank() == 0) {
-        std::fs::create_dir_all(folder).map_err(at_path(folder))?;
+    let mut log = None;
+    if group.rank() == 0 {
+        recipe.check_outputs()?;
+        log = config.log.as_deref().map(open_to_append).transpose()?;
     }
 
     let mesh = Mesh::new(group, &config.resolved())?;
@@ -84,8 +77,8 @@ pub(crate) fn run(
         }
     }
     checkpoints.finish(&mut run.state)?;
-    if config.trace.is_some() {
-        run.write_trace(trace)?;
+    if let Some(path) = &config.trace {
+        run.write_trace(path)?;
     }
     let report = run.report(interrupted)?;
     if let Some(folder) = config.export.as_ref().filter(|_| !interrupted) {
@@ -131,16 +124,19 @@ impl Run<'_> {
         Ok(self.state.trainer.evaluate(data.dataset(), &data.validation_samples(), judge)?.mean())
     }
 
-    /// Collective. Rank 0 has the file.
-    fn write_trace(&self, file: Option<File>) -> Result<()> {
+    /// Collective: rank 0 writes every rank's events.
+    fn write_trace(&self, path: &Path) -> Result<()> {
         let (group, trace) = (self.group, self.state.trainer.profiler().trace(self.group.rank()));
         let json = serde_json::to_vec(&trace).map_err(Error::external)?;
         let mut lengths = vec![0; group.size()];
         group.all_gather(&[json.len() as u64], &mut lengths)?;
         let lengths: Vec<_> = lengths.into_iter().map(|len| len as usize).collect();
-        let mut all = vec![0; if file.is_some() { lengths.iter().sum() } else { 0 }];
+        let mut all = vec![0; if group.rank() == 0 { lengths.iter().sum() } else { 0 }];
         group.gather_uneven(&json, &mut all, &lengths, 0)?;
-        let (Some(file), Some(path)) = (file, &self.recipe.config.trace) else { return Ok(()) };
+        if group.rank() > 0 {
+            return Ok(());
+        }
+        let file = File::create(path).map_err(at_path(path))?;
         let traces = serde_json::Deserializer::from_slice(&all)
             .into_iter()
             .collect::<Result<Vec<Trace>, _>>();
@@ -156,12 +152,10 @@ impl Run<'_> {
             val_loss = self.validate(&CrossEntropy)?;
             match &self.recipe.data {
                 Data::Images(_) => val_accuracy = self.validate(&Accuracy)?,
+                Data::Text(_) if self.recipe.config.sample_bytes == 0 => {}
                 Data::Text(text) => {
-                    sample = Some(continue_text(
-                        &mut self.state.trainer,
-                        text,
-                        self.recipe.config.train.seed,
-                    )?)
+                    sample =
+                        Some(continue_text(&mut self.state.trainer, text, &self.recipe.config)?)
                 }
             }
         }

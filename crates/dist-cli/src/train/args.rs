@@ -153,6 +153,9 @@ pub(crate) struct Args {
     /// Also validate every N steps
     #[arg(long, value_name = "N", help_heading = "Output")]
     eval_every: Option<u64>,
+    /// Bytes of text that a GPT writes at the end [default: 240, or 0 with --json]
+    #[arg(long, value_name = "N", help_heading = "Output")]
+    sample_bytes: Option<u16>,
     /// Append a line of JSON per step
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     log: Option<PathBuf>,

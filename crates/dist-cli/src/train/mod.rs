@@ -30,6 +30,7 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
     if launched.is_none() {
         // Found here, a mistake is reported once and not by every rank.
         recipe.check_memory(ranks, ranks)?;
+        recipe.check_outputs()?;
         if config.max_restarts > 0 || (ranks > 1 && !on_threads) {
             drop(recipe);
             let job = Job::this_program(ranks)?
@@ -73,11 +74,15 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
 
 /// The checked configuration, and the number of ranks. `launched` is that of a launcher.
 fn configure(args: &Args, launched: Option<usize>) -> Result<(Config, usize)> {
-    let file = args
-        .config
-        .iter()
-        .try_fold(Settings::default(), |settings, path| settings.with_file(path))?;
-    let config = file.with(args)?.into_config()?;
+    let mut settings = Settings::default();
+    if args.json {
+        // For a large model the sample takes longer than a short run, and scripts seldom read it.
+        settings = settings.with(&serde_json::json!({"sample-bytes": 0}))?;
+    }
+    if let Some(path) = &args.config {
+        settings = settings.with_file(path)?;
+    }
+    let config = settings.with(args)?.into_config()?;
     let ranks = launched.or(config.ranks).unwrap_or(1);
     if let Some(asked) = config.ranks.filter(|&asked| asked != ranks) {
         anyhow::bail!("ranks: {asked} were asked for, but the launcher started {ranks}");

@@ -49,7 +49,7 @@ fn fifteen_steps_on_two_ranks_ten_on_three_and_fifteen_on_one_are_forty() {
     let resumed = place.report("--ckpt run --steps 40 --log log");
     assert_eq!(place.logged(), 15);
     let again = place.report("--ckpt run --steps 40 --ranks 2 --stages 2");
-    for field in ["weights_hash", "loss", "val_loss", "steps", "sample"] {
+    for field in ["weights_hash", "loss", "val_loss", "steps"] {
         assert_eq!([&resumed[field], &again[field]], [&straight[field]; 2], "{field}");
     }
 }
