@@ -1,86 +1,34 @@
-//! What 16 bits save and cost: gpt-tiny's saved activations, and the time of its two passes.
+//! What 16 bits save and cost gpt-tiny: its saved activations, and the time of a step on two ranks.
+//!
+//! `DISTKIT_TEXT` names the text.
 
-use anyhow::{Context as _, Result};
-use dist_amp::{MixedLayer, Precision, WorkingCopy};
-use dist_benches::{Rounds, median_seconds, rounds};
-use dist_core::{
-    BufferPool, Context, Layer, Loss, Mode, RandomKey, Stash, Tensor, ThreadPool, element_count,
-};
-use dist_nn::{CrossEntropy, Gpt};
+use anyhow::{Context, Result};
+use dist_benches::{Rounds, distkit, json_output, rounds};
 
-const PRECISIONS: [Precision; 3] = [Precision::F32, Precision::BF16, Precision::F16];
-const MICRO_BATCH: [usize; 2] = [4, 64];
-
-/// A layer with storage for its parameters.
-struct Stage {
-    layer: Box<dyn Layer>,
-    weights: Vec<(Vec<f32>, WorkingCopy)>,
-    gradients: Vec<Vec<f32>>,
-}
-
-fn model(precision: Precision) -> Result<Vec<Stage>> {
-    let stage = |layer: Box<dyn Layer>| {
-        let (mut weights, mut gradients) = (Vec::new(), Vec::new());
-        for parameter in layer.parameters() {
-            let mut master = vec![0.0; element_count(&parameter.shape)?];
-            gradients.push(master.clone());
-            parameter.init.fill(RandomKey::new(0).named(&parameter.name), 0, &mut master);
-            let working = WorkingCopy::new(precision, &master)?;
-            weights.push((master, working));
-        }
-        Ok(Stage { layer, weights, gradients })
-    };
-    Gpt::tiny().layers()?.into_iter().map(stage).collect()
-}
-
-/// Runs one micro-batch forward and backward, and returns the bytes saved between the two.
-fn both_passes(model: &mut [Stage], precision: Precision, context: &Context<'_>) -> Result<usize> {
-    let tokens = |seed| {
-        let values: Vec<u32> =
-            (0..256).map(|at| RandomKey::new(seed).below(at, 256) as u32).collect();
-        Tensor::from_slice(context.buffers, &MICRO_BATCH, &values)
-    };
-    let (mut tensors, mut stashes) = (vec![tokens(0)?], Vec::new());
-    for Stage { layer, weights, .. } in &*model {
-        let weights: Vec<_> = weights.iter().map(|(master, copy)| copy.weights(master)).collect();
-        let (layer, mut stash) = (MixedLayer::new(&**layer, precision)?, Stash::new());
-        tensors = layer.forward(context, &weights, tensors, &mut stash)?;
-        stashes.push(stash);
-    }
-    let saved = stashes.iter().map(Stash::bytes).sum();
-    let logits = precision.widen(context.buffers, tensors)?;
-    let (_, slopes) = CrossEntropy.evaluate(context, logits, &[tokens(1)?], 32f32)?;
-    tensors = precision.narrow(context.buffers, slopes)?;
-    for Stage { layer, weights, gradients } in model.iter_mut().rev() {
-        let weights: Vec<_> = weights.iter().map(|(master, copy)| copy.weights(master)).collect();
-        let mut gradients: Vec<_> = gradients.iter_mut().map(Vec::as_mut_slice).collect();
-        let (layer, stash) =
-            (MixedLayer::new(&**layer, precision)?, stashes.pop().context("stash")?);
-        tensors = layer.backward(context, &weights, tensors, stash, &mut gradients)?;
-    }
-    Ok(saved)
-}
+const PRECISIONS: [&str; 3] = ["f32", "bf16", "f16"];
 
 fn main() -> Result<()> {
-    let (threads, mut figures) = (ThreadPool::new(1)?, Rounds::default());
+    let text = dist_benches::text()?;
+    let mut figures = Rounds::default();
     for _ in 0..rounds() {
         for precision in PRECISIONS {
-            let (buffers, mut model) = (BufferPool::default(), model(precision)?);
-            let context = Context::new(Mode::Train, &buffers, &threads);
-            let mut passes = || both_passes(&mut model, precision, &context);
-            figures.record(format!("{precision} bytes"), passes()? as f64);
-            figures
-                .record(format!("{precision} passes"), median_seconds(15, || passes().map(drop))?);
+            let mut command = distkit()?;
+            command.args(["train", "--json", "--ranks=2", "--steps=20", "--precision", precision]);
+            let report = json_output(command.arg("--data").arg(&text))?;
+            for key in ["peak_activation_mb", "peak_rss_mb", "tokens_per_s"] {
+                let figure = report[key].as_f64().with_context(|| format!("{key} in {report}"))?;
+                figures.record(format!("{precision} {key}"), figure);
+            }
         }
     }
-    println!("| precision | saved bytes | against f32 | both passes, ms | against f32 |");
+    println!("| precision | saved, MiB | against f32 | rank's peak, MiB | step time against f32 |");
     println!("|---|---|---|---|---|");
     for precision in PRECISIONS {
-        let (bytes, passes) = (format!("{precision} bytes"), format!("{precision} passes"));
-        let (saved, ms) = (figures.median(&bytes), 1e3 * figures.median(&passes));
-        let share = 100.0 * saved / figures.median("f32 bytes");
-        let cost = figures.ratio(&passes, "f32 passes");
-        println!("| {precision} | {saved} | {share:.1}% | {ms:.1} | {cost} |");
+        let saved = figures.median(&format!("{precision} peak_activation_mb"));
+        let share = 100.0 * saved / figures.median("f32 peak_activation_mb");
+        let peak = figures.median(&format!("{precision} peak_rss_mb"));
+        let time = figures.ratio("f32 tokens_per_s", &format!("{precision} tokens_per_s"));
+        println!("| {precision} | {saved:.2} | {share:.1}% | {peak:.0} | {time} |");
     }
     Ok(())
 }
