@@ -1,5 +1,4 @@
 //! Criterion benchmarks of the building blocks, for telling whether a change helped.
-#![expect(missing_docs, reason = "criterion's macros define public functions")]
 
 use std::hint::black_box;
 

@@ -35,7 +35,8 @@ fn main() -> Result<()> {
     for _ in 0..rounds() {
         for side in ["shm", "MPI shm", "buffers", "MPI TCP", "tcp", "Gloo"] {
             for line in run(side)?.lines() {
-                let (name, figure) = line.split_once(' ').with_context(|| format!("{side}: {line}"))?;
+                let (name, figure) =
+                    line.split_once(' ').with_context(|| format!("{side}: {line}"))?;
                 figures.record(format!("{side} {name}"), figure.parse()?);
             }
         }
@@ -72,7 +73,8 @@ fn report(figures: &Rounds) {
 /// The lines that rank 0 of `side` prints.
 fn run(side: &str) -> Result<String> {
     let most_calls = if side == "Gloo" { MOST_GLOO_CALLS } else { usize::MAX };
-    let cases = CASES.map(|(_, bytes, calls, samples)| format!("{bytes}:{}:{samples}", calls.min(most_calls)));
+    let cases = CASES
+        .map(|(_, bytes, calls, samples)| format!("{bytes}:{}:{samples}", calls.min(most_calls)));
     match side {
         "Gloo" => output(torchrun(2, "allreduce_gloo.py")?.args(cases)),
         "MPI shm" => output(mpirun("self,vader")?.args(cases)),
@@ -83,7 +85,17 @@ fn run(side: &str) -> Result<String> {
 
 fn mpirun(transports: &str) -> Result<Command> {
     let mut command = Command::new("mpirun");
-    command.args(["--allow-run-as-root", "-np", "2", "--mca", "pml", "ob1", "--mca", "btl", transports]);
+    command.args([
+        "--allow-run-as-root",
+        "-np",
+        "2",
+        "--mca",
+        "pml",
+        "ob1",
+        "--mca",
+        "btl",
+        transports,
+    ]);
     command.args(["--mca", "btl_tcp_if_include", "lo"]).arg(peers_folder()?.join("allreduce_mpi"));
     Ok(command)
 }
@@ -112,7 +124,8 @@ fn be_a_rank(side: &str, cases: &[String]) -> Result<()> {
     let mut largest = 0;
     for case in cases {
         let numbers: Vec<usize> = case.split(':').map(str::parse).collect::<Result<_, _>>()?;
-        let [bytes, calls, samples] = numbers.try_into().ok().context("expected BYTES:CALLS:SAMPLES")?;
+        let [bytes, calls, samples] =
+            numbers.try_into().ok().context("expected BYTES:CALLS:SAMPLES")?;
         let len = bytes / size_of::<f32>();
         let seconds = if side == "buffers" {
             let mut buffer = group.alloc(len)?;
@@ -151,6 +164,7 @@ fn time(group: &Group, data: &mut [f32], calls: usize, samples: usize) -> Result
 
 fn peak_bytes() -> Result<f64> {
     let status = std::fs::read_to_string("/proc/self/status")?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
+    let kib =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
     Ok(kib.context("no VmHWM in /proc/self/status")?.parse::<f64>()? * 1024.0)
 }
