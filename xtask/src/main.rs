@@ -65,6 +65,13 @@ fn test(features: &str, filter: &str) -> Outcome {
     )))
 }
 
+fn system_tests() -> Outcome {
+    set_up_peers()?;
+    // MPI rebuilds everything above dist-comm, so only the two test programs that use it get it.
+    test("--all-features", "--test comm --test launch -- --ignored")?;
+    test(FEATURES, "--test ckpt --test recipes -- --ignored")
+}
+
 fn lint() -> Outcome {
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("clippy --workspace --all-targets --all-features -- -D warnings"))?;
@@ -99,9 +106,7 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["test"] => test(FEATURES, ""),
-        ["test", "--system"] => {
-            set_up_peers().and_then(|()| test("--all-features", "--tests -- --ignored"))
-        }
+        ["test", "--system"] => system_tests(),
         ["lint"] => lint(),
         ["bench", "--peers"] => bench_beside_peers(None),
         ["bench", "--peers", name] => bench_beside_peers(Some(name)),

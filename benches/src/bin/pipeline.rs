@@ -25,15 +25,15 @@ fn main() -> Result<()> {
 }
 
 fn training() -> Result<()> {
-    let text = std::env::var("DISTKIT_TEXT").context("set DISTKIT_TEXT to a text file")?;
+    let text = dist_benches::text()?;
     let mut figures = Rounds::default();
     for _ in 0..rounds() {
         let mut peer = torchrun(RANKS, "gpt_torch.py")?;
-        peer.args([&text, "1f1b", &STEPS.to_string()]);
+        peer.arg(&text).args(["1f1b", &STEPS.to_string()]);
         figures.record("PyTorch", tokens_per_second(&mut peer)?);
         for schedule in ["1f1b", "zero-bubble"] {
             let mut train = distkit()?;
-            train.args(["train", "--json", "--threads=1", "--data", &text]).args([
+            train.args(["train", "--json", "--threads=1", "--data"]).arg(&text).args([
                 format!("--ranks={RANKS}"),
                 format!("--stages={RANKS}"),
                 format!("--schedule={schedule}"),
