@@ -78,7 +78,7 @@ fn lint() -> Outcome {
     // The crates whose code changes shape without their features.
     let bare = "-p dist-amp -p dist-ckpt -p dist-comm -p dist-compress -p dist-nn -p dist-train";
     run(&mut cargo(&format!("clippy {bare} -- -D warnings")))?;
-    run(cargo("doc --workspace --exclude dist-benches --all-features --no-deps")
+    run(cargo("doc --workspace --exclude dist-benches --all-features --no-deps --keep-going")
         .env("RUSTDOCFLAGS", "-D warnings"))?;
     run(&mut command("ruff", "check ."))?;
     run(&mut command("ruff", "format --check ."))?;

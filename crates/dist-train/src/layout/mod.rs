@@ -52,6 +52,7 @@ pub(crate) struct Part<'a> {
 
 #[derive(Debug)]
 pub(crate) struct Use {
+    #[cfg_attr(not(feature = "compress"), expect(dead_code))]
     pub(crate) layer: usize,
     pub(crate) segment: usize,
 }
