@@ -7,7 +7,7 @@ mod ties;
 
 use std::sync::Arc;
 
-use dist_core::{BufferPool, Real, Result};
+use dist_core::{BufferPool, Real, Result, kernels};
 
 pub(crate) use self::buckets::Buckets;
 use self::shards::Shards;
@@ -86,6 +86,20 @@ impl<T: Real> Gradients<T> {
             Self::Buckets(buckets) => buckets.sum(used),
             Self::Shards(shards) => shards.sum(used),
         }
+    }
+
+    /// Adds the sum of the use `term` to that of `total`, another use of the same segment.
+    fn add(&mut self, total: usize, term: usize) -> Result<()> {
+        // Both sums may lie in one buffer, so a block at a time goes by way of the cache.
+        let mut block = [T::zero(); 4096];
+        let len = self.sum(term)?.len();
+        for start in (0..len).step_by(block.len()) {
+            let range = start..len.min(start + block.len());
+            let block = &mut block[..range.len()];
+            block.copy_from_slice(&self.sum(term)?[range.clone()]);
+            kernels::add(&mut self.sum(total)?[range], block);
+        }
+        Ok(())
     }
 
     pub(crate) fn buckets(&mut self) -> Option<&mut Buckets<T>> {

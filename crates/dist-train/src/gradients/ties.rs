@@ -41,20 +41,32 @@ pub(crate) fn add_tied_uses<T: Real>(
         }
     }
     for (segment, tag, holders) in tied {
-        let (mut local, mut total) = (segment.uses.iter(), None::<Buffer<T>>);
+        let (first, mut local) = (segment.uses[0], segment.uses.iter());
+        // The sum so far, while it is of roots that come before this rank's first.
+        let mut earlier = None::<Buffer<T>>;
         for holder in holders {
-            let root = match (holder == pipeline.rank()).then(|| local.next()).flatten() {
-                Some(&used) => copy(gradients, used)?,
-                None => {
-                    pipeline.start_recv(pool.take(segment.updated.len())?, holder, tag).wait()?
+            let begun = local.len() < segment.uses.len();
+            match (holder == pipeline.rank()).then(|| local.next()).flatten() {
+                // A root may be a model's largest tensor, so it is added where it lies.
+                Some(&used) if begun => gradients.add(first, used)?,
+                // Addition commutes, so the bits are those of adding this root to the earlier ones.
+                Some(_) => {
+                    if let Some(earlier) = earlier.take() {
+                        kernels::add(gradients.sum(first)?, &earlier);
+                    }
                 }
-            };
-            match &mut total {
-                Some(total) => kernels::add(total, &root),
-                None => total = Some(root),
+                None => {
+                    let root = pipeline
+                        .start_recv(pool.take(segment.updated.len())?, holder, tag)
+                        .wait()?;
+                    match &mut earlier {
+                        _ if begun => kernels::add(gradients.sum(first)?, &root),
+                        Some(earlier) => kernels::add(earlier, &root),
+                        None => earlier = Some(root),
+                    }
+                }
             }
         }
-        gradients.sum(segment.uses[0])?.copy_from_slice(total.as_deref().unwrap_or_default());
     }
     sends.into_iter().try_for_each(|send| Ok(send.wait().map(drop)?))
 }
