@@ -13,6 +13,7 @@ use ndarray::{ArrayView2, ArrayViewMut2};
 use pulp::{Arch, Simd, WithSimd};
 
 use super::Start;
+use super::ahead::{Ahead, Region};
 use super::pack::pack;
 use super::tile::{Cache, Operands, Strided, Vectors, prefetch, tile};
 
@@ -21,6 +22,11 @@ const MAX_TILE_BYTES: usize = 256;
 const MAX_TILE_ROWS: usize = 8;
 /// A block's size, in rows of the widest panel: 256 KiB.
 const BLOCK_ROWS: usize = 1024;
+/// The same for a product that takes several blocks, on processors with AVX-512, whose second-level
+/// caches are large. Such a product also fetches ahead, since its operands come from memory.
+const LARGE_BLOCK_ROWS: usize = 2048;
+/// Rows of `a` that are fetched ahead together.
+const BAND: usize = 48;
 /// A product whose `b` fits this many such rows is *small*: it is all in the first-level cache.
 const SMALL_ROWS: usize = 64;
 /// The depth of a block, or twice this if that leaves only one.
@@ -94,6 +100,10 @@ impl<T: Vectors> Product<'_, T> {
             ..=BLOCK_ROWS if self.depth <= 2 * DEPTH => {
                 self.with_room::<BLOCK_ROWS>(set, self.depth)
             }
+            #[cfg(target_arch = "x86_64")]
+            _ if matches!(set, Arch::V4(_)) && self.rows > BAND => {
+                self.with_room::<LARGE_BLOCK_ROWS>(set, self.depth.min(DEPTH))
+            }
             _ => self.with_room::<BLOCK_ROWS>(set, self.depth.min(DEPTH)),
         }
     }
@@ -114,6 +124,7 @@ impl<T: Vectors> Product<'_, T> {
                     columns: first_column..self.columns.min(first_column + columns),
                     packed: packed.as_mut_ptr().cast(),
                     strip: (ROWS > SMALL_ROWS).then_some(strip.as_mut_ptr().cast()),
+                    fetches_ahead: ROWS == LARGE_BLOCK_ROWS,
                 });
             }
         }
@@ -128,6 +139,7 @@ struct Block<'a, T> {
     packed: *mut T,
     /// Room for a strip of `a`, unless the product is small and reads what it can in place.
     strip: Option<*mut T>,
+    fetches_ahead: bool,
 }
 
 impl<T: Vectors> WithSimd for Block<'_, T> {
@@ -174,7 +186,8 @@ impl<T: Vectors> Block<'_, T> {
         let mut edge = MaybeUninit::<Scratch<MAX_TILE_ROWS>>::uninit();
         let edge = Strided::row_major(edge.as_mut_ptr().cast(), width);
 
-        let mut row = 0;
+        let (mut row, mut band_end) = (0, 0);
+        let (mut ahead, mut next_band) = (Ahead::new(), Region::new(product.a, 0, 0, 0));
         while row < product.rows {
             let rows = match product.rows - row {
                 // Two tiles of four keep the multipliers busier than six and two.
@@ -183,11 +196,21 @@ impl<T: Vectors> Block<'_, T> {
                 4.. => 4,
                 _ => 1,
             };
+            if self.fetches_ahead && row >= band_end {
+                band_end += BAND;
+                let rows = BAND.min(product.rows.saturating_sub(band_end));
+                next_band = Region::new(
+                    product.a.from(band_end, self.steps.start),
+                    rows,
+                    depth,
+                    BAND / ROWS * panels,
+                );
+            }
             let mut a = product.a.from(row, self.steps.start);
             let worth_packing = a.row == 1 && row + MAX_TILE_ROWS <= product.rows;
             if let Some(strip) = self.strip.filter(|_| worth_packing) {
                 // SAFETY: `a` has that many rows left, and `strip` room for them at this depth.
-                a = unsafe { pack_strip(a, depth, strip) };
+                a = unsafe { pack_strip(a, depth, strip, !self.fetches_ahead) };
             }
             for panel in 0..panels {
                 let (column, filled) =
@@ -195,6 +218,15 @@ impl<T: Vectors> Block<'_, T> {
                 let b = Strided { first: b.first.wrapping_add(panel * between_panels), ..b };
                 let (c, start) =
                     (product.c.from(row, column), start.map(|start| start.from(row, column)));
+                if self.fetches_ahead {
+                    let next_c = match panel + 1 < panels {
+                        true => c.from(0, width),
+                        false => product.c.from(row + rows, first_column),
+                    };
+                    ahead.clear();
+                    ahead.add(&mut Region::new(next_c, ROWS, width, 1));
+                    ahead.add(&mut next_band);
+                }
                 let mut operands = Operands { depth, a, b, start, c };
                 // SAFETY: the tile reads `rows` × `depth` of `a` and `depth` × `width` of `b`, which
                 // is padded if it was narrower. It touches `rows` × `width` of `start` and `c`; where
@@ -207,9 +239,9 @@ impl<T: Vectors> Block<'_, T> {
                         (operands.start, operands.c) = (start.and(Some(edge)), edge);
                     }
                     match rows {
-                        1 => tile::<T, S, 1, VECTORS>(simd, operands),
-                        4 => tile::<T, S, 4, VECTORS>(simd, operands),
-                        _ => tile::<T, S, ROWS, VECTORS>(simd, operands),
+                        1 => tile::<T, S, 1, VECTORS>(simd, operands, ahead.runs()),
+                        4 => tile::<T, S, 4, VECTORS>(simd, operands, ahead.runs()),
+                        _ => tile::<T, S, ROWS, VECTORS>(simd, operands, ahead.runs()),
                     }
                     if filled < width {
                         pack(edge, rows, filled, c, filled);
@@ -243,9 +275,11 @@ impl<T: Vectors> Block<'_, T> {
 /// # Safety
 /// `a` must be readable, and `to` writable, for [`MAX_TILE_ROWS`] × `depth`.
 #[inline(always)]
-unsafe fn pack_strip<T>(a: Strided<T>, depth: usize, to: *mut T) -> Strided<T> {
+unsafe fn pack_strip<T>(a: Strided<T>, depth: usize, to: *mut T, fetch: bool) -> Strided<T> {
     for step in 0..depth {
-        prefetch(a.at(3 * MAX_TILE_ROWS, step), Cache::Second);
+        if fetch {
+            prefetch(a.at(3 * MAX_TILE_ROWS, step), Cache::Second);
+        }
         // SAFETY: this is one column of the caller's extents.
         unsafe {
             to.add(step * MAX_TILE_ROWS).copy_from_nonoverlapping(a.at(0, step), MAX_TILE_ROWS)
@@ -268,10 +302,10 @@ mod tests {
             let key = RandomKey::new(1).named(name);
             Array2::from_shape_fn(shape, |(i, j)| key.at(i as u64).normal(j as u64) as f32)
         };
-        let (a, b, bias) = (random((77, 300), "a"), random((109, 300), "b"), random((1, 109), "c"));
+        let (a, b, bias) = (random((77, 600), "a"), random((109, 600), "b"), random((1, 109), "c"));
         let bias = bias.as_slice().unwrap();
         let expected = Array2::from_shape_fn((77, 109), |(i, j)| {
-            (0..300).fold(bias[j], |sum, step| a[(i, step)].mul_add(b[(j, step)], sum))
+            (0..600).fold(bias[j], |sum, step| a[(i, step)].mul_add(b[(j, step)], sum))
         });
         let mut sets = vec![Arch::Scalar, Arch::new()];
         #[cfg(target_arch = "x86_64")]

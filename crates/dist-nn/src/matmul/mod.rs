@@ -4,6 +4,7 @@
 //! Tiles, threads and vector widths only choose which chains advance together, so none of them
 //! can change a bit.
 
+mod ahead;
 mod blocked;
 mod pack;
 mod tile;
@@ -13,6 +14,10 @@ use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis};
 
 /// Multiply-adds below which waking another thread costs more than it saves.
 const MIN_WORK_PER_THREAD: usize = 1 << 20;
+/// Fewer rows than this take as long, since `b` must still come from memory.
+const FEW_ROWS: usize = 8;
+/// Threads share out columns in multiples of this, which fills the widest tile.
+const COLUMNS: usize = 64;
 
 /// What each chain of multiply-adds starts from.
 #[derive(Clone, Copy)]
@@ -58,7 +63,7 @@ fn has_contiguous_rows<T>(c: &ArrayViewMut2<'_, T>) -> bool {
     c.strides()[1] == 1 || c.ncols() == 1 || c.is_empty()
 }
 
-/// [`product`], with the rows of `c` shared among the threads.
+/// [`product`], with the rows of `c` shared among the threads, or its columns if it has few rows.
 pub(crate) fn threaded_product<T: Real>(
     threads: &ThreadPool,
     a: ArrayView2<'_, T>,
@@ -66,9 +71,19 @@ pub(crate) fn threaded_product<T: Real>(
     mut c: ArrayViewMut2<'_, T>,
     start: Start<'_, T>,
 ) {
-    let tasks = (c.len().saturating_mul(a.ncols()) / MIN_WORK_PER_THREAD).min(threads.threads());
+    let work = b.len().saturating_mul(c.nrows().max(FEW_ROWS));
+    let tasks = (work / MIN_WORK_PER_THREAD).min(threads.threads());
     if tasks <= 1 {
         return product(a, b, c, start);
+    }
+    if c.nrows() < FEW_ROWS {
+        let columns = c.ncols().div_ceil(tasks).next_multiple_of(COLUMNS);
+        let blocks =
+            b.axis_chunks_iter(Axis(1), columns).zip(c.axis_chunks_iter_mut(Axis(1), columns));
+        return threads.for_each(blocks.enumerate(), |(index, (b, c))| match start {
+            Start::Bias(bias) => product(a, b, c, Start::Bias(&bias[index * columns..])),
+            _ => product(a, b, c, start),
+        });
     }
     let rows = c.nrows().div_ceil(tasks);
     let blocks = a.axis_chunks_iter(Axis(0), rows).zip(c.axis_chunks_iter_mut(Axis(0), rows));

@@ -3,6 +3,8 @@
 use dist_core::Real;
 use pulp::Simd;
 
+use super::ahead::fetch;
+
 /// A matrix as a pointer and strides in elements. Its extents are the holder's business.
 #[derive(Clone, Copy)]
 pub(super) struct Strided<T> {
@@ -106,7 +108,8 @@ pub(super) struct Operands<T> {
     pub(super) c: Strided<T>,
 }
 
-/// `c = start + a × b`, for `ROWS` rows and `VECTORS` vectors of columns.
+/// `c = start + a × b`, for `ROWS` rows and `VECTORS` vectors of columns. On the way it fetches
+/// the runs `ahead`, and without any its own `c`.
 ///
 /// # Safety
 /// The operands must be valid for those extents and `depth`, and all but `a` have contiguous rows.
@@ -115,6 +118,7 @@ pub(super) struct Operands<T> {
 pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     Operands { depth, a, b, start, c }: Operands<T>,
+    ahead: &[*const u8],
 ) {
     let vector = |matrix: Strided<T>, row: usize, index: usize| {
         matrix.at(row, 0).cast::<T::Vector<S>>().wrapping_add(index)
@@ -122,11 +126,14 @@ pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS:
     let zero = T::splat(simd, T::zero());
     let mut sums = [[zero; VECTORS]; ROWS];
     let per_line = (64 / size_of::<T::Vector<S>>()).max(1);
-    for row in 0..ROWS {
-        for index in 0..VECTORS.div_ceil(per_line) {
-            prefetch(vector(c, row, index * per_line), Cache::Second);
+    if ahead.is_empty() {
+        for row in 0..ROWS {
+            for index in 0..VECTORS.div_ceil(per_line) {
+                prefetch(vector(c, row, index * per_line), Cache::Second);
+            }
         }
     }
+    let steps_per_run = if ahead.is_empty() { 0 } else { depth / (ahead.len() + 1) };
     // SAFETY: every access is inside the extents that the caller vouches for.
     unsafe {
         if let Some(start) = start {
@@ -136,18 +143,28 @@ pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS:
                 }
             }
         }
-        for step in 0..depth {
-            let mut across = [zero; VECTORS];
-            for index in 0..VECTORS {
-                across[index] = vector(b, step, index).read_unaligned();
-            }
-            for index in 0..VECTORS.div_ceil(per_line) {
-                prefetch(vector(b, step + LOOK_AHEAD, index * per_line), Cache::First);
-            }
-            for row in 0..ROWS {
-                let down = T::splat(simd, a.at(row, step).read());
+        for part in 0..=ahead.len() {
+            let first = part * steps_per_run;
+            let end = match ahead.get(part) {
+                Some(&run) => {
+                    fetch(run);
+                    first + steps_per_run
+                }
+                None => depth,
+            };
+            for step in first..end {
+                let mut across = [zero; VECTORS];
                 for index in 0..VECTORS {
-                    sums[row][index] = T::fused(simd, down, across[index], sums[row][index]);
+                    across[index] = vector(b, step, index).read_unaligned();
+                }
+                for index in 0..VECTORS.div_ceil(per_line) {
+                    prefetch(vector(b, step + LOOK_AHEAD, index * per_line), Cache::First);
+                }
+                for row in 0..ROWS {
+                    let down = T::splat(simd, a.at(row, step).read());
+                    for index in 0..VECTORS {
+                        sums[row][index] = T::fused(simd, down, across[index], sums[row][index]);
+                    }
                 }
             }
         }
