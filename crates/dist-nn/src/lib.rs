@@ -25,9 +25,9 @@ mod matmul;
 mod models;
 
 pub use layers::{
-    CausalAttention, Conv2d, Dropout, Embedding, Flatten, Gelu, LayerNorm, Linear, Pool2d, Relu,
-    Residual, Sequential,
+    CausalAttention, Conv2d, Dropout, Embedding, ErfGelu, Flatten, Gelu, LayerNorm, Linear, Pool2d,
+    Relu, Residual, Sequential,
 };
 pub use losses::{CrossEntropy, MeanSquaredError};
 pub use matmul::matmul;
-pub use models::{Gpt, cnn, mlp};
+pub use models::{Activation, Decoder, Gpt, cnn, mlp};

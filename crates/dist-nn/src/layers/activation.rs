@@ -15,6 +15,10 @@ pub struct Relu;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Gelu;
 
+/// GELU in its erf form, `x·Φ(x)`, with Φ good to 10⁻⁷.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ErfGelu;
+
 impl Relu {
     #[inline(always)]
     fn value_and_slope<T: Real>(x: T) -> (T, T) {
@@ -36,7 +40,24 @@ impl Gelu {
     }
 }
 
-/// Both activations stash their slopes, which leaves one multiplication for the backward pass.
+impl ErfGelu {
+    /// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun.
+    #[inline(always)]
+    fn value_and_slope<T: Real>(x: T) -> (T, T) {
+        const PEAK: f64 = std::f64::consts::FRAC_2_SQRT_PI / (2.0 * std::f64::consts::SQRT_2);
+        let density = exp(x * x * T::of(-0.5)) * T::of(PEAK);
+        let t = x.abs().mul_add(T::of(0.231_641_9), T::one()).recip();
+        let mut series = T::of(1.330_274_429);
+        for coefficient in [-1.821_255_978, 1.781_477_937, -0.356_563_782, 0.319_381_53] {
+            series = series.mul_add(t, T::of(coefficient));
+        }
+        let tail = density * series * t;
+        let gate = if x < T::zero() { tail } else { T::one() - tail };
+        (x * gate, x.mul_add(density, gate))
+    }
+}
+
+/// The activations stash their slopes, which leaves one multiplication for the backward pass.
 macro_rules! activation {
     ($name:ident) => {
         impl<T: Real> Layer<T> for $name {
@@ -86,6 +107,7 @@ macro_rules! activation {
 
 activation!(Relu);
 activation!(Gelu);
+activation!(ErfGelu);
 
 fn multiply<T: Real>(context: &Context<'_>, values: &mut [T], factors: &[T]) {
     let blocks = values.chunks_mut(BLOCK).zip(factors.chunks(BLOCK));

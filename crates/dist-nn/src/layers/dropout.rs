@@ -1,5 +1,5 @@
 use dist_core::kernels::vectorize;
-use dist_core::{Context, Error, Layer, Mode, Real, Result, Stash, Tensor};
+use dist_core::{Context, Error, Layer, Mode, RandomKey, Real, Result, Stash, Tensor};
 
 use crate::arguments::only;
 
@@ -20,28 +20,52 @@ impl Dropout {
         Ok(Self { probability })
     }
 
-    fn mask<T: Real>(&self, context: &Context<'_>, tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    pub(super) fn mask<T: Real>(&self, context: &Context<'_>) -> Mask<T> {
+        Mask {
+            key: context.key,
+            threshold: (self.probability * 2f64.powi(64)) as u64,
+            scale: T::of((1.0 - self.probability).recip()),
+        }
+    }
+
+    fn apply<T: Real>(&self, context: &Context<'_>, tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let mut tensor = only("Dropout", tensors)?;
         if context.mode == Mode::Evaluate || tensor.is_empty() {
             return Ok(vec![tensor]);
         }
         let per_sample = tensor.len() / tensor.shape().first().unwrap_or(&1);
-        let threshold = (self.probability * 2f64.powi(64)) as u64;
-        let scale = T::of((1.0 - self.probability).recip());
+        let mask = self.mask(context);
         let samples = tensor.as_slice_mut::<T>()?.chunks_mut(per_sample);
         context.threads.for_each(samples.zip(context.first_sample..), |(values, sample)| {
-            let key = context.key.at(sample as u64);
-            vectorize(
-                #[inline(always)]
-                move || {
-                    for (index, value) in values.iter_mut().enumerate() {
-                        *value *=
-                            if key.bits(index as u64) < threshold { T::zero() } else { scale };
-                    }
-                },
-            );
+            mask.at(sample).apply(values);
         });
         Ok(vec![tensor])
+    }
+}
+
+/// A tree of random masks, which a layer walks by what identifies the values at hand.
+#[derive(Clone, Copy)]
+pub(super) struct Mask<T> {
+    key: RandomKey,
+    threshold: u64,
+    scale: T,
+}
+
+impl<T: Real> Mask<T> {
+    pub(super) fn at(self, index: usize) -> Self {
+        Self { key: self.key.at(index as u64), ..self }
+    }
+
+    pub(super) fn apply(self, values: &mut [T]) {
+        let Self { key, threshold, scale } = self;
+        vectorize(
+            #[inline(always)]
+            move || {
+                for (index, value) in values.iter_mut().enumerate() {
+                    *value *= if key.bits(index as u64) < threshold { T::zero() } else { scale };
+                }
+            },
+        );
     }
 }
 
@@ -53,7 +77,7 @@ impl<T: Real> Layer<T> for Dropout {
         inputs: Vec<Tensor>,
         _: &mut Stash,
     ) -> Result<Vec<Tensor>> {
-        self.mask::<T>(context, inputs)
+        self.apply::<T>(context, inputs)
     }
 
     fn backward_input(
@@ -63,6 +87,6 @@ impl<T: Real> Layer<T> for Dropout {
         output_gradients: Vec<Tensor>,
         _: &mut Stash,
     ) -> Result<Vec<Tensor>> {
-        self.mask::<T>(context, output_gradients)
+        self.apply::<T>(context, output_gradients)
     }
 }

@@ -12,7 +12,8 @@ mod norm;
 mod pool;
 mod window;
 
-pub use activation::{Gelu, Relu};
+pub use activation::{ErfGelu, Gelu, Relu};
+pub(crate) use attention::CachedAttention;
 pub use attention::CausalAttention;
 pub use containers::{Residual, Sequential};
 pub use conv::Conv2d;

@@ -88,14 +88,17 @@ const UNIT: Init = Init::Normal { std: 1.0 };
 cases! {
     linear: Linear::new("fc", 5, 7), floats(&[2, 3, 5]);
     linear_large_enough_for_threads: Linear::new("fc", 130, 97), floats(&[301, 130]);
+    linear_with_few_rows_on_threads: Linear::new("fc", 400, 1001), floats(&[2, 400]);
     linear_transposed_without_bias: Linear::new("fc", 9, 17).transposed().without_bias(), floats(&[3, 9]);
     relu: Relu, floats(&[3, 7000]);
+    erf_gelu: ErfGelu, floats(&[3, 7000]);
     gelu: Gelu, floats(&[3, 7000]);
     layer_norm: LayerNorm::new("ln", 37), floats(&[2, 70, 37]);
     embedding: Embedding::new("e", 7, 5, UNIT), |bench: &Bench| bench.tokens([3, 6], 7);
     embedding_with_positions: Embedding::new("e", 7, 5, UNIT).with_positions("p", 8), |bench: &Bench| bench.tokens([3, 6], 7);
     attention_within_one_block: CausalAttention::new(2), floats(&[2, 5, 18]);
     attention_over_several_blocks: CausalAttention::new(3), floats(&[2, 71, 144]);
+    attention_with_dropout: CausalAttention::new(2).with_dropout(Dropout::new(0.3).unwrap()), floats(&[2, 41, 18]);
     dropout: Dropout::new(0.3).unwrap(), floats(&[4, 50]);
     convolution: Conv2d::new("c", 3, 5, 3).with_padding(1), floats(&[2, 3, 6, 7]);
     convolution_with_stride: Conv2d::new("c", 2, 3, 3).with_stride(2).with_padding(2).without_bias(), floats(&[3, 2, 7, 6]);

@@ -65,6 +65,8 @@ proptest! {
 #[test]
 fn matmul_has_the_same_bits_across_its_blocks() {
     check_matmul::<f32>([800, 530, 19], [0, 1, 0]);
+    check_matmul::<f32>([103, 290, 601], [1, 0, 0]);
+    check_matmul::<f64>([103, 290, 301], [0, 1, 0]);
     check_matmul::<f32>([3, 0, 70], [0, 0, 0]);
 }
 
@@ -119,6 +121,9 @@ fn activations_and_pools_give_known_values() {
         0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
     };
     assert_close("gelu", &output(&Gelu, &[5], &inputs), &inputs.map(gelu), 1e-15);
+    // Φ(-1.5) and Φ(0.3), from Python's math.erf.
+    let exact = [0.0, -1.5 * 0.066_807_201_268_858, 0.0, 0.3 * 0.617_911_422_188_953, 40.0];
+    assert_close("erf gelu", &output(&ErfGelu, &[5], &inputs), &exact, 4e-9);
     assert_eq!(output(&Relu, &[5], &inputs), [0.0, 0.0, 0.0, 0.3, 40.0]);
     let image = [1.0, -2.0, -5.0, -6.0, 3.0, 2.0, -7.0, -4.0];
     assert_eq!(output(&Pool2d::max(2), &[1, 1, 2, 4], &image), [3.0, -4.0]);
@@ -158,6 +163,43 @@ fn dropout_follows_the_sample_and_not_the_micro_batch() {
     assert!(whole.iter().all(|value| [0.0, 1.25].contains(value)));
     assert!((whole.iter().sum::<f32>() / 20_000.0 - 1.0).abs() < 0.015);
     assert_eq!(run(Mode::Evaluate, 0, 1), [1.0; 5000]);
+}
+
+#[test]
+fn attention_dropout_removes_probabilities_and_scales_up_the_rest() {
+    // With equal scores and one-hot values, a query's output is its row of probabilities.
+    let (length, bench) = (70, Bench::new(1));
+    let input = Array4::from_shape_fn((2, length, 3, length), |(_, position, part, lane)| {
+        f64::from(part == 2 && lane == position)
+    });
+    let input = bench.tensor(&[2, length, 3 * length], input.as_slice().unwrap());
+    let layer = CausalAttention::new(1).with_dropout(Dropout::new(0.25).unwrap());
+    let (rows, _) = bench.forward::<f64>(&layer, &[], &input).unwrap();
+    let mut kept = Vec::new();
+    for (index, row) in rows.as_slice::<f64>().unwrap().chunks(length).enumerate() {
+        let seen = index % length + 1;
+        assert!(row.iter().all(|&it| it == 0.0 || (it * 0.75 * seen as f64 - 1.0).abs() < 1e-12));
+        kept.extend(row[..seen].iter().map(|&it| f64::from(it > 0.0)));
+    }
+    assert!((kept.iter().sum::<f64>() / kept.len() as f64 - 0.75).abs() < 0.02);
+    assert_ne!(kept[..kept.len() / 2], kept[kept.len() / 2..]);
+}
+
+#[test]
+fn a_decoder_gives_the_bits_of_the_whole_sequence() {
+    let (bench, mut gpt) = (Bench::new(2), Gpt::tiny());
+    (gpt.blocks, gpt.width, gpt.context, gpt.tied) = (2, 24, 80, false);
+    let model = Sequential::<f32>::from_iter(gpt.layers().unwrap());
+    let (weights, tokens) = (crate::harness::weights_for(&model), bench.tokens([1, 80], 256));
+    let (whole, _) = bench.forward(&model, &weights, &tokens).unwrap();
+    let named = model.parameters().into_iter().map(|spec| spec.name).zip(weights).collect();
+    let mut decoder = Decoder::new(&gpt, &named).unwrap();
+    for range in [0..3, 3..4, 4..45, 45..46, 46..80] {
+        let expected = &whole.as_slice::<f32>().unwrap()[(range.end - 1) * 256..][..256];
+        let logits = decoder.feed(&bench.threads, &tokens.as_slice().unwrap()[range]).unwrap();
+        assert_eq!(logits, expected);
+    }
+    assert!(decoder.feed(&bench.threads, &[0]).is_err(), "the context is full");
 }
 
 #[test]

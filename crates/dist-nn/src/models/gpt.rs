@@ -1,0 +1,189 @@
+use dist_core::{Error, Init, Layer, Real, Result};
+
+use crate::{
+    CausalAttention, Dropout, Embedding, ErfGelu, Gelu, LayerNorm, Linear, Relu, Residual,
+    Sequential,
+};
+
+/// What a [`Gpt`] has between the two halves of a feed-forward layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activation {
+    /// [`Gelu`].
+    Gelu,
+    /// [`ErfGelu`].
+    ErfGelu,
+    /// [`Relu`].
+    Relu,
+}
+
+/// The sizes of a GPT-2, whose parameters have the names and layouts of Hugging Face's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Gpt {
+    /// The number of different tokens.
+    pub vocabulary: usize,
+    /// The number of transformer blocks.
+    pub blocks: usize,
+    /// Attention heads per block.
+    pub heads: usize,
+    /// The width of the residual stream.
+    pub width: usize,
+    /// The longest sequence.
+    pub context: usize,
+    /// The width inside a feed-forward layer, if not 4 × `width`.
+    pub hidden: Option<usize>,
+    /// The activation there.
+    pub activation: Activation,
+    /// What the norms add to the variance.
+    pub epsilon: f64,
+    /// Whether the head's weight is the embedding's. If not, it is `lm_head.weight`.
+    pub tied: bool,
+    /// The standard deviation of the first weights. At 0 none are drawn, which saves time if they
+    /// will be loaded.
+    pub deviation: f64,
+    /// Dropout at the end of each residual branch.
+    pub dropout: f64,
+    /// Dropout after the embedding, if not `dropout`.
+    pub embedding_dropout: Option<f64>,
+    /// Dropout on the attention probabilities.
+    pub attention_dropout: f64,
+}
+
+impl Gpt {
+    /// `gpt-tiny`: a GPT over bytes with 834,304 parameters.
+    pub fn tiny() -> Self {
+        Self {
+            vocabulary: 256,
+            blocks: 4,
+            heads: 4,
+            width: 128,
+            context: 64,
+            hidden: None,
+            activation: Activation::Gelu,
+            epsilon: 1e-5,
+            tied: true,
+            deviation: 0.02,
+            dropout: 0.0,
+            embedding_dropout: None,
+            attention_dropout: 0.0,
+        }
+    }
+
+    /// The model, from `u32` tokens `[samples, length]` to logits `[samples, length, vocabulary]`:
+    /// the embedding, two layers per block, and the head.
+    pub fn layers<T: Real>(&self) -> Result<Vec<Box<dyn Layer<T>>>> {
+        self.build(1, |linear, _| Ok(linear), Ok, |attention| attention)
+    }
+
+    /// [`Gpt::layers`] with each block split among `group`: attention by heads, and the
+    /// feed-forward layer by hidden units. The embedding, the norms and the head are replicated.
+    #[cfg(feature = "comm")]
+    pub fn split_layers<T: Real>(
+        &self,
+        group: &dist_comm::Group,
+    ) -> Result<Vec<Box<dyn Layer<T>>>> {
+        match group.size() {
+            1 => self.layers(),
+            ranks => self.build(
+                ranks,
+                |linear, runs| linear.split_columns(group, runs),
+                |linear| linear.split_rows(group),
+                |attention| attention.on_rank(group.rank()),
+            ),
+        }
+    }
+
+    pub(super) fn build<T: Real, A: Layer<T> + 'static>(
+        &self,
+        ranks: usize,
+        columns: impl Fn(Linear, usize) -> Result<Linear>,
+        rows: impl Fn(Linear) -> Result<Linear>,
+        attend: impl Fn(CausalAttention) -> A,
+    ) -> Result<Vec<Box<dyn Layer<T>>>> {
+        self.validate(ranks)?;
+        let Self { vocabulary, blocks, heads, width, context, .. } = *self;
+        let normal = |std| if std == 0.0 { Init::Constant(0.0) } else { Init::Normal { std } };
+        let (hidden, init) = (self.hidden.unwrap_or(4 * width), normal(self.deviation));
+        let norm = |name: &str| LayerNorm::new(name, width).with_epsilon(self.epsilon);
+        let ending = |layers: Sequential<T>, dropout: f64| -> Result<_> {
+            Ok(if dropout > 0.0 { layers.then(Dropout::new(dropout)?) } else { layers })
+        };
+        let mut attention = CausalAttention::new(heads / ranks);
+        if self.attention_dropout > 0.0 {
+            attention = attention.with_dropout(Dropout::new(self.attention_dropout)?);
+        }
+        // What writes to the residual stream starts smaller, so that depth does not grow its variance.
+        let residual_init = normal(self.deviation / (2.0 * blocks as f64).sqrt());
+
+        let embedding =
+            Embedding::new("wte", vocabulary, width, init).with_positions("wpe", context);
+        let embedding = ending(
+            Sequential::new().then(embedding),
+            self.embedding_dropout.unwrap_or(self.dropout),
+        )?;
+        let mut layers: Vec<Box<dyn Layer<T>>> = vec![Box::new(embedding)];
+        for block in 0..blocks {
+            let name = |part: &str| format!("h.{block}.{part}");
+            let attention = Sequential::new()
+                .then(norm(&name("ln_1")))
+                .then(columns(
+                    Linear::new(name("attn.c_attn"), width, 3 * width).with_init(init),
+                    3,
+                )?)
+                .then(attend(attention))
+                .then(rows(
+                    Linear::new(name("attn.c_proj"), width, width).with_init(residual_init),
+                )?);
+            let widened = Sequential::new()
+                .then(norm(&name("ln_2")))
+                .then(columns(Linear::new(name("mlp.c_fc"), width, hidden).with_init(init), 1)?);
+            let activated = match self.activation {
+                Activation::Gelu => widened.then(Gelu),
+                Activation::ErfGelu => widened.then(ErfGelu),
+                Activation::Relu => widened.then(Relu),
+            };
+            let narrowing = Linear::new(name("mlp.c_proj"), hidden, width).with_init(residual_init);
+            layers.push(Box::new(Residual(ending(attention, self.dropout)?)));
+            layers
+                .push(Box::new(Residual(ending(activated.then(rows(narrowing)?), self.dropout)?)));
+        }
+        let head = Linear::new(if self.tied { "wte" } else { "lm_head" }, width, vocabulary);
+        let head = head.with_init(init).without_bias().transposed();
+        layers.push(Box::new(Sequential::new().then(norm("ln_f")).then(head)));
+        Ok(layers)
+    }
+
+    /// Checks the settings, and that this many tensor-parallel ranks can share the blocks.
+    pub fn validate(&self, ranks: usize) -> Result<()> {
+        for (name, size, most) in [
+            ("vocabulary", self.vocabulary, 1 << 24),
+            ("layers", self.blocks, 1 << 12),
+            ("heads", self.heads, 1 << 20),
+            ("width", self.width, 1 << 20),
+            ("context", self.context, 1 << 24),
+            ("hidden width", self.hidden.unwrap_or(1), 1 << 22),
+        ] {
+            if !(1..=most).contains(&size) {
+                return Err(Error::mismatch(name, format_args!("1 to {most}"), size));
+            }
+        }
+        if !self.width.is_multiple_of(self.heads) {
+            let expected = format_args!("a multiple of the {} heads", self.heads);
+            return Err(Error::mismatch("width", expected, self.width));
+        }
+        for (name, size) in
+            [("heads", self.heads), ("hidden width", self.hidden.unwrap_or(4 * self.width))]
+        {
+            if !size.is_multiple_of(ranks) {
+                let expected = format_args!("a multiple of the {ranks} tensor-parallel ranks");
+                return Err(Error::mismatch(name, expected, size));
+            }
+        }
+        if !(self.epsilon.is_finite() && self.epsilon >= 0.0) {
+            return Err(Error::mismatch("the norms' epsilon", "at least 0", self.epsilon));
+        }
+        let dropouts = [self.dropout, self.attention_dropout].into_iter();
+        dropouts.chain(self.embedding_dropout).try_for_each(|it| Dropout::new(it).map(drop))
+    }
+}
