@@ -3,6 +3,7 @@
 mod bench;
 mod ckpt;
 mod run;
+mod sample;
 mod schedule;
 mod train;
 
@@ -21,8 +22,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Train a reference model on text or images.
+    /// Train a reference model on text or images, or fine-tune a GPT-2.
     Train(Box<train::Args>),
+    /// Write text with a trained GPT.
+    Sample(sample::Args),
     /// Start a program on several ranks.
     Run(run::Args),
     /// Time and verify a collective.
@@ -48,6 +51,7 @@ impl std::error::Error for Usage {}
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Train(args) => train::main(&args),
+        Command::Sample(args) => sample::main(&args),
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Ckpt(args) => ckpt::main(args),

@@ -9,21 +9,26 @@ use dist_core::state::{Placement, Restore, Snapshot, State};
 use dist_core::{Error, Result};
 use dist_train::Trainer;
 
-use crate::Config;
+use crate::gpt2::{Description, WEIGHTS_FILE, exported_name};
+use crate::recipe::shapes;
+use crate::sample::Weights;
+use crate::{Config, Recipe};
 
 type Identity = BTreeMap<String, String>;
 
 /// Everything that the rest of a run depends on. The sampler and dropout need only the step.
-pub(crate) struct RunState {
+pub(crate) struct RunState<'a> {
     pub(crate) trainer: Trainer,
     pub(crate) loss: Option<f64>,
     identity: Identity,
+    description: Option<&'a Description>,
 }
 
-impl RunState {
+impl<'a> RunState<'a> {
     /// Collective: fails unless all ranks have read the same data for the same model.
-    pub(crate) fn new(group: &Group, trainer: Trainer, identity: Identity) -> Result<Self> {
-        let state = Self { trainer, loss: None, identity };
+    pub(crate) fn new(group: &Group, trainer: Trainer, recipe: &'a Recipe) -> Result<Self> {
+        let description = recipe.data.language().map(|language| &language.description);
+        let state = Self { trainer, loss: None, identity: recipe.identity()?, description };
         let all = group
             .all_gather_vecs(&serde_json::to_vec(&state.identity).map_err(Error::external)?)?;
         for (rank, json) in all.iter().enumerate() {
@@ -60,10 +65,11 @@ impl RunState {
     }
 }
 
-impl State for RunState {
+impl State for RunState<'_> {
     fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
         to.value("run", &self.identity)?;
         to.value("loss", &self.loss)?;
+        self.description.map_or(Ok(()), |description| description.save(to))?;
         self.trainer.save(to)
     }
 
@@ -89,7 +95,7 @@ impl Checkpoints {
 
     /// Loads the newest sound checkpoint, and returns a warning for each one that it passed over.
     /// With none, it saves the first state, so that a folder that cannot be written shows at once.
-    pub(crate) fn resume(&mut self, state: &mut RunState) -> Result<Vec<String>> {
+    pub(crate) fn resume(&mut self, state: &mut RunState<'_>) -> Result<Vec<String>> {
         let Some(directory) = &mut self.directory else { return Ok(Vec::new()) };
         let Some(resumed) = directory.resume(state)? else {
             return self.finish(state).map(|()| Vec::new());
@@ -99,7 +105,7 @@ impl Checkpoints {
     }
 
     /// Copies the state, and writes it while training goes on.
-    pub(crate) fn start_saving(&mut self, state: &mut RunState) -> Result<()> {
+    pub(crate) fn start_saving(&mut self, state: &mut RunState<'_>) -> Result<()> {
         let Some(directory) = &mut self.directory else { return Ok(()) };
         state.settle()?;
         self.newest = Some(state.trainer.steps());
@@ -107,7 +113,7 @@ impl Checkpoints {
     }
 
     /// Returns once the state as it is now is on disk.
-    pub(crate) fn finish(&mut self, state: &mut RunState) -> Result<()> {
+    pub(crate) fn finish(&mut self, state: &mut RunState<'_>) -> Result<()> {
         state.settle()?;
         let (Some(directory), step) = (&mut self.directory, state.trainer.steps()) else {
             return Ok(());
@@ -120,17 +126,16 @@ impl Checkpoints {
     }
 }
 
-/// Collective: rank 0 writes the whole weights to `folder/model.safetensors`.
-pub(crate) fn export(trainer: &mut Trainer, group: &Group, folder: &Path) -> Result<()> {
+/// Writes `weights` to `folder`, and for a GPT all else that `transformers` needs to load them.
+pub(crate) fn export(recipe: &Recipe, weights: &Weights, folder: &Path) -> Result<()> {
+    let (language, shapes) = (recipe.data.language(), shapes(&recipe.layers(None)?));
     let mut snapshot = Snapshot::default();
-    trainer.visit_weights(|name, shape, values| match group.rank() {
-        0 => snapshot.tensor(name, shape, Placement::Replicated, values.to_vec()),
-        _ => Ok(()),
-    })?;
-    if group.rank() == 0 {
-        // Hugging Face's loaders ask for this.
-        snapshot.value("format", "pt")?;
-        SaveOptions::new().save_snapshot(folder.join("model.safetensors"), &snapshot)?;
+    for (name, values) in weights {
+        let exported = language.map_or(name.clone(), |_| exported_name(name));
+        snapshot.tensor(&exported, &shapes[name], Placement::Replicated, values)?;
     }
-    Ok(group.barrier()?)
+    // Hugging Face's loaders ask for this.
+    snapshot.value("format", "pt")?;
+    SaveOptions::new().save_snapshot(folder.join(WEIGHTS_FILE), &snapshot)?;
+    language.map_or(Ok(()), |language| language.description.write(folder))
 }

@@ -7,6 +7,8 @@ use dist_nn::Gpt;
 use dist_train::Trainer;
 use serde::{Deserialize, Serialize};
 
+use crate::gpt2::read_architecture;
+
 /// A reference model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -48,15 +50,17 @@ pub struct Config {
     pub data: PathBuf,
     /// The model.
     pub model: Model,
+    /// A Hugging Face GPT-2 folder to fine-tune, in place of `gpt-tiny`.
+    pub init: Option<PathBuf>,
     /// The GPT's number of blocks, if not 4.
     pub layers: Option<usize>,
     /// The GPT's width, if not 128.
     pub width: Option<usize>,
     /// The GPT's attention heads, if not 4.
     pub heads: Option<usize>,
-    /// The GPT's sequence length, if not 64.
+    /// The GPT's sequence length, if not 64, or with `init` the model's longest.
     pub context: Option<usize>,
-    /// The GPT's dropout, if not 0.
+    /// The GPT's dropout, if not 0, or with `init` the model's own.
     pub dropout: Option<f64>,
     /// The step to end at, those before a resume counted: 500.
     pub steps: u64,
@@ -64,8 +68,8 @@ pub struct Config {
     pub batch: usize,
     /// Steps between validations, besides the one at the end.
     pub eval_every: Option<u64>,
-    /// Bytes of text that a GPT writes at the end: 240.
-    pub sample_bytes: u16,
+    /// Tokens that a GPT writes at the end: 240.
+    pub sample_tokens: u16,
     /// The number of ranks to start. By default 1, or as many as a launcher has started.
     pub ranks: Option<usize>,
     /// What carries the data.
@@ -88,7 +92,8 @@ pub struct Config {
     pub trace: Option<PathBuf>,
     /// The file to append each step's [`Progress`](crate::Progress) to, as a line of JSON.
     pub log: Option<PathBuf>,
-    /// The folder to write the trained weights to, as `model.safetensors`.
+    /// The folder to write the trained weights to, as `model.safetensors`. A GPT also gets the
+    /// files with which `transformers` loads it.
     pub export: Option<PathBuf>,
     /// The optimizer and the layout.
     #[serde(flatten)]
@@ -101,6 +106,7 @@ impl Default for Config {
         Self {
             data: PathBuf::new(),
             model: Model::default(),
+            init: None,
             layers: None,
             width: None,
             heads: None,
@@ -109,7 +115,7 @@ impl Default for Config {
             steps: 500,
             batch: 32,
             eval_every: None,
-            sample_bytes: 240,
+            sample_tokens: 240,
             ranks: None,
             backend: options.backend,
             sync: Synchronization::default(),
@@ -131,10 +137,11 @@ const MAX_RANKS: usize = 1 << 16;
 const MAX_BATCH: usize = 1 << 24;
 
 impl Config {
-    /// Checks everything that does not depend on the data, for a run on this many ranks.
+    /// Checks everything that does not depend on the data, for a run on this many ranks. What
+    /// is wrong with the `init` folder itself is left to [`Recipe::load`](crate::Recipe::load).
     pub fn validate(&self, ranks: usize) -> Result<()> {
-        let resized =
-            [self.layers, self.width, self.heads, self.context].iter().any(Option::is_some);
+        let resized = [self.layers, self.width, self.heads].iter().any(Option::is_some);
+        let [init, export] = [&self.init, &self.export].map(|it| it.as_ref()?.canonicalize().ok());
         let (gpt, named) = (self.model == Model::GptTiny, self.algorithm() != Algorithm::Auto);
         let served = self.sync == Synchronization::Server;
         let mistakes = [
@@ -144,9 +151,19 @@ impl Config {
                 "name a text file, or a folder of text or of IDX images",
             ),
             (
-                !gpt && (resized || self.dropout.is_some()),
+                !gpt && (resized || self.context.is_some() || self.dropout.is_some()),
                 "layers, width, heads, context and dropout",
                 "they apply to gpt-tiny alone",
+            ),
+            (
+                self.init.is_some() && (!gpt || resized),
+                "init with model, layers, width or heads",
+                "the folder's config.json sets them",
+            ),
+            (
+                init.is_some() && init == export,
+                "export",
+                "it would overwrite the init folder, so name another",
             ),
             (!gpt && self.train.tensor > 1, "tensor", "only gpt-tiny has layers that split"),
             (
@@ -186,7 +203,12 @@ impl Config {
         // How many layers a model has does not depend on the data.
         let layers = match self.model {
             Model::GptTiny => {
-                self.gpt().validate(train.tensor).and_then(|()| self.gpt().layers::<f32>())?
+                let gpt = match self.init.as_deref().map(read_architecture) {
+                    None => self.tiny_gpt(),
+                    Some(Ok(architecture)) => self.trained_as(architecture.gpt)?,
+                    Some(Err(_)) => return Ok(()),
+                };
+                gpt.validate(train.tensor).and_then(|()| gpt.layers::<f32>())?
             }
             Model::Mlp => dist_nn::mlp(1, 1),
             Model::Cnn => dist_nn::cnn([1, 4, 4], 1)?,
@@ -229,7 +251,22 @@ impl Config {
         train
     }
 
-    pub(crate) fn gpt(&self) -> Gpt {
+    /// The GPT that is trained, given the one that its `config.json` describes.
+    pub(crate) fn trained_as(&self, mut gpt: Gpt) -> Result<Gpt> {
+        if let Some(context) = self.context.filter(|it| !(1..=gpt.context).contains(it)) {
+            let expected = format_args!("1 to the model's {} positions", gpt.context);
+            return Err(Error::mismatch("context", expected, context));
+        }
+        if self.init.is_some() {
+            gpt.deviation = 0.0;
+            if let Some(all) = self.dropout {
+                (gpt.dropout, gpt.embedding_dropout, gpt.attention_dropout) = (all, None, all);
+            }
+        }
+        Ok(gpt)
+    }
+
+    pub(crate) fn tiny_gpt(&self) -> Gpt {
         let mut gpt = Gpt::tiny();
         gpt.blocks = self.layers.unwrap_or(gpt.blocks);
         gpt.width = self.width.unwrap_or(gpt.width);

@@ -1,5 +1,6 @@
 //! Whole runs of the reference models: data sets, the training loop, checkpoints and the report.
-//! `distkit train` is this crate with a command line.
+//! A GPT can start from a Hugging Face GPT-2 and be exported as one, and a [`Generator`] writes
+//! text with it. `distkit train` and `distkit sample` are this crate with a command line.
 //!
 //! ```
 //! use std::sync::atomic::AtomicBool;
@@ -17,20 +18,30 @@
 //! # Ok::<(), dist_core::Error>(())
 //! ```
 
+mod accuracy;
 mod checkpoints;
 mod config;
 mod data;
-mod judges;
+mod gpt2;
 mod memory;
 mod recipe;
 mod report;
 mod run;
+mod sample;
 mod settings;
 
 pub use config::{Config, Model, Synchronization};
 pub use recipe::Recipe;
 pub use report::{Event, Progress, Report};
+pub use sample::{Generator, Sampling};
 pub use settings::Settings;
+
+/// The most that a thread pool takes.
+const MAX_THREADS: usize = 1024;
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS)
+}
 
 /// An I/O error, with the path that it is about.
 fn at_path(path: &std::path::Path) -> impl Fn(std::io::Error) -> dist_core::Error {

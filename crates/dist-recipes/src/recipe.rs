@@ -5,14 +5,39 @@ use std::sync::atomic::AtomicBool;
 
 use dist_comm::Group;
 use dist_core::{Error, Layer, Result};
+use dist_nn::Gpt;
 use dist_train::Dataset;
 
 use crate::data::{Images, Text};
+use crate::gpt2::{Description, Pretrained};
 use crate::{Config, Event, Model, Report, at_path, memory};
 
 pub(crate) enum Data {
-    Text(Text),
+    Text(Box<Language>),
     Images(Images),
+}
+
+/// A text, and the GPT that learns it.
+pub(crate) struct Language {
+    pub(crate) text: Text,
+    pub(crate) description: Description,
+    /// The described model, with the run's dropout.
+    gpt: Gpt,
+    /// The first weights, unless they are drawn.
+    pub(crate) pretrained: Option<Pretrained>,
+}
+
+impl Language {
+    fn read(config: &Config) -> Result<Self> {
+        let description = match &config.init {
+            Some(folder) => Description::read(folder)?,
+            None => Description::over_bytes(&config.tiny_gpt())?,
+        };
+        let gpt = config.trained_as(description.architecture.gpt)?;
+        let pretrained = config.init.as_ref().map(|it| Pretrained::open(it, &gpt)).transpose()?;
+        let text = Text::read(&config.data, &description, config.context.unwrap_or(gpt.context))?;
+        Ok(Self { text, description, gpt, pretrained })
+    }
 }
 
 /// A configuration with its data loaded, ready to run on any group.
@@ -25,14 +50,16 @@ pub(crate) fn open_to_append(path: &Path) -> Result<File> {
     File::options().create(true).append(true).open(path).map_err(at_path(path))
 }
 
+/// The shape of each parameter, by name.
+pub(crate) fn shapes(layers: &[Box<dyn Layer>]) -> BTreeMap<String, Vec<usize>> {
+    layers.iter().flat_map(|layer| layer.parameters()).map(|spec| (spec.name, spec.shape)).collect()
+}
+
 impl Recipe {
     /// Reads the data and checks it against the model.
     pub fn load(config: Config) -> Result<Self> {
         let data = match config.model {
-            Model::GptTiny => {
-                config.gpt().validate(1)?;
-                Data::Text(Text::read(&config.data, config.gpt().context)?)
-            }
+            Model::GptTiny => Data::Text(Box::new(Language::read(&config)?)),
             Model::Mlp | Model::Cnn => Data::Images(Images::read(&config.data)?),
         };
         let recipe = Self { config, data };
@@ -86,8 +113,8 @@ impl Recipe {
 
     pub(crate) fn layers(&self, tensor_group: Option<&Group>) -> Result<Vec<Box<dyn Layer>>> {
         match (&self.data, self.config.model, tensor_group) {
-            (Data::Text(_), _, Some(group)) => self.config.gpt().split_layers(group),
-            (Data::Text(_), _, None) => self.config.gpt().layers(),
+            (Data::Text(language), _, Some(group)) => language.gpt.split_layers(group),
+            (Data::Text(language), _, None) => language.gpt.layers(),
             (Data::Images(images), Model::Cnn, _) => dist_nn::cnn(images.shape, images.classes()),
             (Data::Images(images), ..) => {
                 Ok(dist_nn::mlp(images.shape.iter().product(), images.classes()))
@@ -96,30 +123,26 @@ impl Recipe {
     }
 
     pub(crate) fn parameters(&self) -> Result<usize> {
-        let layers = self.layers(None)?;
-        let specs = layers.iter().flat_map(|layer| layer.parameters());
-        let sizes: BTreeMap<_, usize> =
-            specs.map(|spec| (spec.name, spec.shape.iter().product())).collect();
-        Ok(sizes.values().sum())
+        Ok(shapes(&self.layers(None)?).values().map(|shape| shape.iter().product::<usize>()).sum())
     }
 
     /// What a resumed run, and every rank of one, must have in common.
-    pub(crate) fn identity(&self) -> BTreeMap<String, String> {
+    pub(crate) fn identity(&self) -> Result<BTreeMap<String, String>> {
         let Config { model, batch, train, .. } = &self.config;
         let mut data = blake3::Hasher::new();
         let mut facts = vec![
-            ("model", format!("{model:?}")),
+            ("model", self.first_weights()?.unwrap_or(format!("{model:?}"))),
             ("seed", train.seed.to_string()),
             ("batch", batch.to_string()),
         ];
         match &self.data {
-            Data::Text(text) => {
-                let gpt = self.config.gpt();
+            Data::Text(language) => {
+                let Language { text, gpt, .. } = &**language;
                 let sizes = [
                     ("layers", gpt.blocks),
                     ("width", gpt.width),
                     ("heads", gpt.heads),
-                    ("context", gpt.context),
+                    ("context", text.context),
                 ];
                 facts.extend(sizes.map(|(name, size)| (name, size.to_string())));
                 data.update(&text.bytes)
@@ -130,28 +153,46 @@ impl Recipe {
             "data",
             format!("{} bytes with hash {:.16}", data.count(), data.finalize().to_hex()),
         ));
-        facts.into_iter().map(|(name, fact)| (name.to_owned(), fact)).collect()
+        Ok(facts.into_iter().map(|(name, fact)| (name.to_owned(), fact)).collect())
+    }
+
+    /// Each rank reads its own copy of the `init` folder, and no later check would see them differ.
+    fn first_weights(&self) -> Result<Option<String>> {
+        let Some(Language { gpt, pretrained: Some(weights), .. }) = self.data.language() else {
+            return Ok(None);
+        };
+        let (hash, Gpt { activation, epsilon, .. }) = (weights.hash()?.to_hex(), gpt);
+        Ok(Some(format!(
+            "GPT-2 ({activation:?}, epsilon {epsilon}) from weights with hash {hash:.16}"
+        )))
     }
 }
 
 impl Data {
+    pub(crate) fn language(&self) -> Option<&Language> {
+        match self {
+            Self::Text(language) => Some(language),
+            Self::Images(_) => None,
+        }
+    }
+
     pub(crate) fn dataset(&self) -> &dyn Dataset {
         match self {
-            Self::Text(text) => text,
+            Self::Text(language) => &language.text,
             Self::Images(images) => images,
         }
     }
 
     pub(crate) fn training_samples(&self) -> usize {
         match self {
-            Self::Text(text) => text.training_samples(),
+            Self::Text(language) => language.text.training_samples(),
             Self::Images(images) => images.training_samples,
         }
     }
 
     pub(crate) fn validation_samples(&self) -> Vec<usize> {
         match self {
-            Self::Text(text) => text.validation_samples(),
+            Self::Text(language) => language.text.validation_samples(),
             Self::Images(images) => (images.training_samples..images.labels.len()).collect(),
         }
     }

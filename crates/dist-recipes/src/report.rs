@@ -74,7 +74,7 @@ pub struct Report {
     pub peak_activation_mb: f64,
     /// BLAKE3 of the whole `f32` weights, little-endian, in name order.
     pub weights_hash: String,
-    /// Text that a GPT wrote at the end.
+    /// Text that a GPT wrote at the end. Only rank 0 has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sample: Option<String>,
     /// What this rank's steps cost.

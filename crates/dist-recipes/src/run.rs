@@ -7,14 +7,16 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use dist_comm::{Environment, Group, ReduceOp};
+use dist_core::state::Restore;
 use dist_core::{Error, Result, Trace};
 use dist_nn::CrossEntropy;
 use dist_train::{Mesh, Sampler, Trainer};
 
+use crate::accuracy::Accuracy;
 use crate::checkpoints::{Checkpoints, RunState, export};
-use crate::judges::{Accuracy, continue_text};
-use crate::recipe::{Data, open_to_append};
-use crate::{Event, Progress, Recipe, Report, at_path, memory};
+use crate::recipe::{Data, Language, open_to_append};
+use crate::sample::{Weights, continue_tokens};
+use crate::{Config, Event, Progress, Recipe, Report, Sampling, at_path, memory};
 
 /// Steps between checks for a stop when workers run ahead of their servers: a check makes them meet.
 const STALE_STEPS_PER_CHECK: u64 = 32;
@@ -25,7 +27,7 @@ type Observer<'a> = &'a mut dyn FnMut(&Event) -> Result<()>;
 struct Run<'a> {
     recipe: &'a Recipe,
     group: &'a Group,
-    state: RunState,
+    state: RunState<'a>,
     rates: Vec<f64>,
 }
 
@@ -46,7 +48,10 @@ pub(crate) fn run(
 
     let mesh = Mesh::new(group, &config.resolved())?;
     let layers = recipe.layers(Some(mesh.tensor_group()))?;
-    let state = RunState::new(group, Trainer::new(mesh, layers)?, recipe.identity())?;
+    let mut state = RunState::new(group, Trainer::new(mesh, layers)?, recipe)?;
+    if let Some(weights) = recipe.data.language().and_then(|it| it.pretrained.as_ref()) {
+        state.trainer.load_weights(&Restore::new(weights))?;
+    }
     let mut run = Run { recipe, group, state, rates: Vec::new() };
     let mut checkpoints = Checkpoints::open(config, group)?;
     for warning in checkpoints.resume(&mut run.state)? {
@@ -80,11 +85,45 @@ pub(crate) fn run(
     if let Some(path) = &config.trace {
         run.write_trace(path)?;
     }
-    let report = run.report(interrupted)?;
-    if let Some(folder) = config.export.as_ref().filter(|_| !interrupted) {
-        export(&mut run.state.trainer, group, folder)?;
+    let mut report = run.report(interrupted)?;
+    let language = recipe.data.language().filter(|_| config.sample_tokens > 0);
+    if interrupted || (config.export.is_none() && language.is_none()) {
+        return Ok(report);
+    }
+    let weights = run.into_weights()?;
+    if let Some(folder) = &config.export {
+        if group.rank() == 0 {
+            export(recipe, &weights, folder)?;
+        }
+        group.barrier()?;
+    }
+    // Last, so that no rank waits for it.
+    if let Some(language) = language.filter(|_| group.rank() == 0) {
+        report.sample = Some(sample(language, &weights, config, stop)?);
     }
     Ok(report)
+}
+
+/// What the model writes after the start of the held-out text, until it is asked to stop.
+fn sample(
+    language: &Language,
+    weights: &Weights,
+    config: &Config,
+    stop: &AtomicBool,
+) -> Result<String> {
+    let Language { text, description, .. } = language;
+    let sampling = Sampling {
+        tokens: config.sample_tokens.into(),
+        seed: config.train.seed,
+        threads: config.train.threads,
+        ..Sampling::default()
+    };
+    let (prompt, mut written) = (text.sequence(text.held_out().start).collect(), String::new());
+    let result = continue_tokens(description, weights, prompt, &sampling, &mut |piece| {
+        written += piece;
+        if stop.load(Relaxed) { Err(Error::invalid("the sample", "interrupted")) } else { Ok(()) }
+    });
+    if stop.load(Relaxed) { Ok(written) } else { result.map(|()| written) }
 }
 
 fn is_due(every: Option<u64>, step: u64) -> bool {
@@ -124,6 +163,18 @@ impl Run<'_> {
         Ok(self.state.trainer.evaluate(data.dataset(), &data.validation_samples(), judge)?.mean())
     }
 
+    /// Collective: the whole weights on rank 0, and none on the others.
+    fn into_weights(mut self) -> Result<Weights> {
+        let mut weights = Weights::new();
+        self.state.trainer.visit_weights(|name, _, values| {
+            if self.group.rank() == 0 {
+                weights.insert(name.to_owned(), values.to_vec());
+            }
+            Ok(())
+        })?;
+        Ok(weights)
+    }
+
     /// Collective: rank 0 writes every rank's events.
     fn write_trace(&self, path: &Path) -> Result<()> {
         let (group, trace) = (self.group, self.state.trainer.profiler().trace(self.group.rank()));
@@ -147,16 +198,11 @@ impl Run<'_> {
     fn report(&mut self, interrupted: bool) -> Result<Report> {
         let (stats, profile) =
             (self.state.trainer.stats(), self.state.trainer.profiler().summary());
-        let (mut val_loss, mut val_accuracy, mut sample) = (None, None, None);
+        let (mut val_loss, mut val_accuracy) = (None, None);
         if !interrupted {
             val_loss = self.validate(&CrossEntropy)?;
-            match &self.recipe.data {
-                Data::Images(_) => val_accuracy = self.validate(&Accuracy)?,
-                Data::Text(_) if self.recipe.config.sample_bytes == 0 => {}
-                Data::Text(text) => {
-                    sample =
-                        Some(continue_text(&mut self.state.trainer, text, &self.recipe.config)?)
-                }
+            if let Data::Images(_) = self.recipe.data {
+                val_accuracy = self.validate(&Accuracy)?;
             }
         }
         let mut hash = blake3::Hasher::new();
@@ -183,7 +229,7 @@ impl Run<'_> {
             peak_rss_mb: peaks[0] as f64 / MIB,
             peak_activation_mb: peaks[1] as f64 / MIB,
             weights_hash: hash.finalize().to_hex().to_string(),
-            sample,
+            sample: None,
             stats,
             profile,
         })

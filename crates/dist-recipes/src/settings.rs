@@ -11,7 +11,9 @@ use crate::{Config, at_path};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 /// The keys whose values are paths, and so keep their letter case.
-const PATHS: [&str; 5] = ["data", "ckpt", "trace", "log", "export"];
+const PATHS: [&str; 6] = ["data", "init", "ckpt", "trace", "log", "export"];
+/// The learning rate that suits new weights would undo much of what trained ones know.
+const FINE_TUNING_LR: f64 = 5e-5;
 
 /// Builds a [`Config`] from layers of keys and values, such as a file and then a command line.
 /// Each layer is checked as it is added, and overrides those before it.
@@ -77,8 +79,12 @@ impl Settings {
         Ok(self)
     }
 
-    /// The configuration, with defaults for the keys that no layer gave.
-    pub fn into_config(self) -> Result<Config> {
+    /// The configuration, with defaults for the keys that no layer gave. With `init`, that of `lr`
+    /// is 5 × 10⁻⁵.
+    pub fn into_config(mut self) -> Result<Config> {
+        if self.0.contains_key("init") {
+            self.0.entry("lr").or_insert(FINE_TUNING_LR.into());
+        }
         serde_json::from_value(Value::Object(self.0)).map_err(Error::external)
     }
 }

@@ -25,6 +25,9 @@ pub(crate) struct Args {
     /// gpt-tiny, mlp or cnn [default: gpt-tiny]
     #[arg(long, value_name = "NAME", help_heading = "Model and data")]
     model: Option<String>,
+    /// Fine-tune the Hugging Face GPT-2 in this folder
+    #[arg(long, value_name = "FOLDER", help_heading = "Model and data")]
+    init: Option<PathBuf>,
     /// The GPT's number of blocks [default: 4]
     #[arg(long, value_name = "N", help_heading = "Model and data")]
     layers: Option<usize>,
@@ -34,10 +37,10 @@ pub(crate) struct Args {
     /// The GPT's attention heads [default: 4]
     #[arg(long, value_name = "N", help_heading = "Model and data")]
     heads: Option<usize>,
-    /// The GPT's sequence length [default: 64]
+    /// The GPT's sequence length [default: 64, or with --init the model's longest]
     #[arg(long, value_name = "N", help_heading = "Model and data")]
     context: Option<usize>,
-    /// The GPT's dropout [default: 0]
+    /// The GPT's dropout [default: 0, or with --init the model's own]
     #[arg(long, value_name = "P", help_heading = "Model and data")]
     dropout: Option<f64>,
 
@@ -56,7 +59,7 @@ pub(crate) struct Args {
     /// adamw or sgd [default: adamw]
     #[arg(long, value_name = "NAME", help_heading = "Training")]
     optimizer: Option<String>,
-    /// The peak learning rate [default: 0.001]
+    /// The peak learning rate [default: 0.001, or 0.00005 with --init]
     #[arg(long, value_name = "RATE", help_heading = "Training")]
     lr: Option<f64>,
     /// Updates over which the learning rate rises [default: 0]
@@ -153,17 +156,17 @@ pub(crate) struct Args {
     /// Also validate every N steps
     #[arg(long, value_name = "N", help_heading = "Output")]
     eval_every: Option<u64>,
-    /// Bytes of text that a GPT writes at the end [default: 240, or 0 with --json]
+    /// Tokens that a GPT writes at the end [default: 240, or 0 with --json]
     #[arg(long, value_name = "N", help_heading = "Output")]
-    sample_bytes: Option<u16>,
+    sample_tokens: Option<u16>,
     /// Append a line of JSON per step
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     log: Option<PathBuf>,
     /// Write a Perfetto trace of all ranks
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     trace: Option<PathBuf>,
-    /// Write the trained weights to DIR/model.safetensors
-    #[arg(long, value_name = "DIR", help_heading = "Output")]
+    /// Write the trained model here: safetensors, and for a GPT all that transformers needs
+    #[arg(long, value_name = "FOLDER", help_heading = "Output")]
     export: Option<PathBuf>,
 }
 

@@ -8,6 +8,8 @@ use dist_core::{Error, Result};
 use dist_recipes::{Config, Event, Model, Progress, Report};
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::sample::printable;
+
 /// Lines of progress in a run, when there is no terminal for a bar.
 const PLAIN_LINES: u64 = 10;
 
@@ -131,10 +133,7 @@ impl<'a> Display<'a> {
             write!(text, "\n\nWhere rank 0's time went:\n{}", report.profile)?;
         }
         if let Some(sample) = &report.sample {
-            // A young model writes any byte, escape sequences too.
-            let printable =
-                sample.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}");
-            write!(text, "\n\nA sample of what it writes:\n{printable}")?;
+            write!(text, "\n\nA sample of what it writes:\n{}", printable(sample))?;
         }
         Ok(text)
     }

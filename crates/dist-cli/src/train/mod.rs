@@ -77,7 +77,7 @@ fn configure(args: &Args, launched: Option<usize>) -> Result<(Config, usize)> {
     let mut settings = Settings::default();
     if args.json {
         // For a large model the sample takes longer than a short run, and scripts seldom read it.
-        settings = settings.with(&serde_json::json!({"sample-bytes": 0}))?;
+        settings = settings.with(&serde_json::json!({"sample-tokens": 0}))?;
     }
     if let Some(path) = &args.config {
         settings = settings.with_file(path)?;

@@ -77,7 +77,10 @@ fn the_report_the_log_the_trace_and_the_export_describe_the_run() {
         );
     }
     let exported = dist_ckpt::Checkpoint::open(place.path("out/model.safetensors")).unwrap();
-    assert_eq!(exported.tensor::<f32>("h.1.attn.c_attn.weight").unwrap().shape(), [16, 48]);
+    assert_eq!(
+        exported.tensor::<f32>("transformer.h.1.attn.c_attn.weight").unwrap().shape(),
+        [16, 48]
+    );
 }
 
 #[test]

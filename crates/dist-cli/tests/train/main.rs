@@ -3,6 +3,7 @@
 mod layouts;
 mod mistakes;
 mod recovery;
+mod sampling;
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -67,6 +68,17 @@ impl Workplace {
     #[track_caller]
     fn report(&self, words: &str) -> Value {
         self.start(&format!("--json {words}")).wait().report()
+    }
+
+    #[track_caller]
+    fn assert_mistake(&self, words: &str, code: i32, expected: &str) {
+        let ended = self.start_exactly(words).wait();
+        let line = ended.stderr.trim_end();
+        assert!(
+            line.starts_with("error: ") && line.contains(expected) && !line.contains('\n'),
+            "{words}: {line}"
+        );
+        assert_eq!((ended.code, &ended.stdout[..]), (Some(code), ""), "{words}");
     }
 
     #[track_caller]

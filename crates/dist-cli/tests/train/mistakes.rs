@@ -39,13 +39,7 @@ fn each_mistake_gets_one_line_and_its_exit_code() {
         ("--data text.txt --ckpt-every 5", 2, "needs a ckpt folder"),
         ("--data text.txt --config typo.toml", 2, "did you mean `zero`?"),
     ] {
-        let ended = place.start_exactly(&format!("train {words}")).wait();
-        let line = ended.stderr.trim_end();
-        assert!(
-            line.starts_with("error: ") && line.contains(expected) && !line.contains('\n'),
-            "{words}: {line}"
-        );
-        assert_eq!((ended.code, &ended.stdout[..]), (Some(code), ""), "{words}");
+        place.assert_mistake(&format!("train {words}"), code, expected);
     }
 }
 

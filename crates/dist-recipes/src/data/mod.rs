@@ -1,4 +1,4 @@
-//! The data sets: text as bytes, and IDX images.
+//! The data sets: text as tokens, and IDX images.
 
 mod images;
 mod text;

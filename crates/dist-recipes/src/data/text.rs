@@ -6,13 +6,18 @@ use dist_train::Dataset;
 use walkdir::{DirEntry, WalkDir};
 
 use crate::at_path;
+use crate::gpt2::{Description, Tokenizer};
 
 /// Held-out sequences that a validation reads, at most.
 const MAX_VALIDATION: usize = 2048;
+/// The same in tokens, for long sequences.
+const MAX_VALIDATION_TOKENS: usize = 1 << 17;
 
-/// A text whose sample `i` is the `context` bytes from `i` on, each with the next as its target.
+/// A text whose sample `i` is the `context` tokens from `i` on, each with the next as its target.
 pub(crate) struct Text {
+    /// The tokens, each as `token_bytes` little-endian bytes.
     pub(crate) bytes: Vec<u8>,
+    token_bytes: usize,
     pub(crate) context: usize,
 }
 
@@ -50,7 +55,7 @@ fn is_clutter(entry: &DirEntry) -> bool {
 
 impl Text {
     /// Reads a file, or the text files under a folder in the order of their paths.
-    pub(crate) fn read(path: &Path, context: usize) -> Result<Self> {
+    pub(crate) fn read(path: &Path, model: &Description, context: usize) -> Result<Self> {
         let refuse = |reason: &dyn std::fmt::Display| Error::invalid(path.display(), reason);
         let kind = path.metadata().map_err(at_path(path))?.file_type();
         if !kind.is_file() && !kind.is_dir() {
@@ -78,19 +83,39 @@ impl Text {
         let bytes = bytes.ok_or_else(|| {
             refuse(&"no text was found there; IDX images need the model mlp or cnn")
         })?;
+        let (text, unit) = match model.tokenizer {
+            Tokenizer::Bytes => (Self { bytes, token_bytes: 1, context }, "bytes"),
+            Tokenizer::Learned(_) => {
+                let tokens = model.tokenizer.encode_text(&bytes).map_err(|error| refuse(&error))?;
+                model.check_tokens(&tokens)?;
+                let bytes = tokens.into_iter().flat_map(u32::to_le_bytes).collect();
+                (Self { bytes, token_bytes: size_of::<u32>(), context }, "tokens")
+            }
+        };
         let needed = 10 * (context + 1);
-        match bytes.len() {
+        match text.len() {
             0 => Err(refuse(&"the text is empty")),
             len if len < needed => Err(refuse(&format_args!(
-                "the text has {len} bytes, and a context of {context} needs {needed} to hold a tenth out"
+                "the text has {len} {unit}, and a context of {context} needs {needed} to hold a tenth out"
             ))),
-            _ => Ok(Self { bytes, context }),
+            _ => Ok(text),
         }
+    }
+
+    fn len(&self) -> usize {
+        self.bytes.len() / self.token_bytes
+    }
+
+    /// The `context` tokens from `start` on.
+    pub(crate) fn sequence(&self, start: usize) -> impl Iterator<Item = u32> {
+        let tokens = self.bytes[start * self.token_bytes..].chunks(self.token_bytes);
+        let value = |bytes: &[u8]| bytes.iter().rfold(0, |high, &low| high << 8 | u32::from(low));
+        tokens.take(self.context).map(value)
     }
 
     /// The last tenth.
     pub(crate) fn held_out(&self) -> Range<usize> {
-        self.bytes.len() - self.bytes.len().div_ceil(10)..self.bytes.len()
+        self.len() - self.len().div_ceil(10)..self.len()
     }
 
     /// The samples from 0 up that lie, targets and all, before the held-out part.
@@ -101,8 +126,9 @@ impl Text {
     /// Sequences that do not overlap, spread evenly over the held-out part.
     pub(crate) fn validation_samples(&self) -> Vec<usize> {
         let Range { start, end } = self.held_out();
+        let most = (MAX_VALIDATION_TOKENS / self.context).clamp(1, MAX_VALIDATION);
         (start..end - self.context)
-            .step_by(self.context.max((end - start).div_ceil(MAX_VALIDATION)))
+            .step_by(self.context.max((end - start).div_ceil(most)))
             .collect()
     }
 
@@ -112,8 +138,8 @@ impl Text {
             tokens.as_slice_mut::<u32>()?.chunks_exact_mut(self.context).zip(samples)
         {
             row.iter_mut()
-                .zip(&self.bytes[sample + shift..])
-                .for_each(|(token, byte)| *token = (*byte).into());
+                .zip(self.sequence(sample + shift))
+                .for_each(|(slot, token)| *slot = token);
         }
         Ok(vec![tokens])
     }

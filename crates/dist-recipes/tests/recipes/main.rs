@@ -1,5 +1,6 @@
 //! dist-recipes through its public API.
 
+mod gpt2;
 mod images;
 mod settings;
 mod text;

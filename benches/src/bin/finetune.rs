@@ -1,0 +1,43 @@
+//! Fine-tuning distilgpt2 on two ranks of one thread, beside `transformers` under PyTorch's DDP.
+
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use dist_benches::{Rounds, distkit, json_output, output, python, rounds, text, torchrun};
+
+/// What both sides do. Each rank takes its four sequences in one pass.
+const WORK: &str = "--steps 6 --batch 8 --context 128";
+/// Only the steps are timed, and a short text keeps the validation at the end short.
+const TEXT_BYTES: usize = 20_000;
+const SIDES: [&str; 2] = ["distkit", "PyTorch DDP"];
+
+const DOWNLOAD: &str = "from huggingface_hub import snapshot_download as download
+files = ['config.json', 'tokenizer*.json', 'generation_config.json', 'model.safetensors']
+print(download('distilbert/distilgpt2', allow_patterns=files))";
+
+fn main() -> Result<()> {
+    let model = output(python()?.args(["-c", DOWNLOAD]))?;
+    let (whole, mut excerpt) = (std::fs::read_to_string(text()?)?, tempfile::NamedTempFile::new()?);
+    excerpt.write_all(&whole.as_bytes()[..whole.floor_char_boundary(TEXT_BYTES)])?;
+
+    let mut figures = Rounds::default();
+    for _ in 0..rounds() {
+        let (mut ours, mut theirs) = (distkit()?, torchrun(2, "finetune_torch.py")?);
+        ours.args("train --json --ranks 2 --threads 1 --micro-batch 4 --dropout 0".split(' '));
+        // Without these, glibc maps each large tensor afresh, and PyTorch faults its pages in.
+        theirs.env("MALLOC_MMAP_MAX_", "0").env("MALLOC_TRIM_THRESHOLD_", (1u64 << 34).to_string());
+        for (name, mut command) in SIDES.into_iter().zip([ours, theirs]) {
+            command.args(WORK.split(' ')).args(["--init", model.trim(), "--data"]);
+            let report = json_output(command.arg(excerpt.path()))?;
+            let figure = |key: &str| report[key].as_f64().with_context(|| format!("no {key}"));
+            figures.record(name, figure("tokens_per_s")?);
+            figures.record(format!("{name} memory"), figure("peak_rss_mb")?);
+        }
+    }
+    println!("| | tokens/s | MiB per rank | distkit against it |\n|---|---|---|---|");
+    for name in SIDES {
+        let (rate, memory) = (figures.median(name), figures.median(&format!("{name} memory")));
+        println!("| {name} | {rate:.0} | {memory:.0} | {} |", figures.ratio(SIDES[0], name));
+    }
+    Ok(())
+}

@@ -1,0 +1,69 @@
+//! `distkit sample`: writes text with a trained GPT.
+
+use std::io::{ErrorKind, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use dist_core::Error;
+use dist_recipes::{Generator, Sampling};
+
+use crate::Usage;
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub(crate) struct Args {
+    /// A run's --ckpt folder or one step of it, an --export folder, or a Hugging Face GPT-2 folder
+    path: PathBuf,
+    /// The text to continue, which is printed first
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The most tokens to write. An end-of-text token ends the text sooner
+    #[arg(long, value_name = "N", default_value_t = Sampling::default().tokens)]
+    tokens: usize,
+    /// What the logits are divided by, or 0 to always take the likeliest token
+    #[arg(long, value_name = "T", default_value_t = Sampling::default().temperature)]
+    temperature: f64,
+    /// Draw from only this many of the likeliest tokens, or 0 for all
+    #[arg(long, value_name = "N", default_value_t = Sampling::default().top_k)]
+    top_k: usize,
+    /// Seeds the draws
+    #[arg(long, value_name = "N", default_value_t = Sampling::default().seed)]
+    seed: u64,
+    /// Compute threads [default: one per core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+}
+
+pub(crate) fn main(args: &Args) -> Result<ExitCode> {
+    let mut sampling = Sampling::default();
+    (sampling.tokens, sampling.temperature) = (args.tokens, args.temperature);
+    (sampling.top_k, sampling.seed) = (args.top_k, args.seed);
+    sampling.threads = args.threads.unwrap_or(sampling.threads);
+    sampling.validate().map_err(|error| Usage(error.to_string()))?;
+    let generator = Generator::open(&args.path)?;
+
+    let (mut stdout, mut reader_left) = (std::io::stdout(), false);
+    let on_terminal = stdout.is_terminal();
+    let mut print = |text: &str| {
+        let text = if on_terminal { printable(text) } else { text.to_owned() };
+        stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(|error| {
+            reader_left = error.kind() == ErrorKind::BrokenPipe;
+            Error::invalid("writing the text", error)
+        })
+    };
+    let prompt = args.prompt.as_deref().unwrap_or_default();
+    let result = print(prompt)
+        .and_then(|()| generator.write(prompt, &sampling, &mut print))
+        .and_then(|()| print("\n"));
+    // A reader such as `head` has had all that it wants.
+    if !reader_left {
+        result?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A young model writes any byte, escape sequences too.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
+}

@@ -1,0 +1,138 @@
+//! Text to tokens and back.
+
+use std::collections::BTreeMap;
+
+use dist_core::{Error, Result, ThreadPool};
+use serde_json::{Value, json};
+use tokenizers::PreTokenizerWrapper;
+
+/// A long text is encoded in pieces of about this size, since encoding takes a hundred times as much.
+const PIECE_BYTES: usize = 1 << 16;
+
+pub(crate) enum Tokenizer {
+    /// Each byte is its own token, so a text need not be UTF-8.
+    Bytes,
+    Learned(Box<tokenizers::Tokenizer>),
+}
+
+impl Tokenizer {
+    /// [`Tokenizer::Bytes`] as a `tokenizer.json`: GPT-2's kind, with no merges.
+    pub(crate) fn bytes_json() -> String {
+        // GPT-2 writes a visible Latin-1 byte as itself, and the others as U+0100 and up.
+        let mut stand_ins = '\u{100}'..;
+        let letter = |byte: u8| match byte {
+            b'!'..=b'~' | 0xa1..=0xac | 0xae.. => Some((char::from(byte), byte)),
+            _ => Some((stand_ins.next()?, byte)),
+        };
+        let vocabulary: BTreeMap<_, _> = (0..=u8::MAX).filter_map(letter).collect();
+        let level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+        let model = json!({"type": "BPE", "vocab": vocabulary, "merges": []});
+        json!({"version": "1.0", "added_tokens": [], "pre_tokenizer": level, "decoder": level, "model": model})
+            .to_string()
+    }
+
+    /// Reads a `tokenizer.json` for a model with this many tokens.
+    pub(crate) fn parse(json: &str, vocabulary: usize) -> Result<Self> {
+        if json == Self::bytes_json() && vocabulary == 256 {
+            return Ok(Self::Bytes);
+        }
+        let mut json: Value = serde_json::from_str(json).map_err(Error::external)?;
+        // The first two are left over from the last batch that it encoded, and would cut or pad
+        // the text. The third would encode it differently on each rank.
+        for setting in ["/truncation", "/padding", "/model/dropout"] {
+            json.pointer_mut(setting).map(Value::take);
+        }
+        let tokenizer = tokenizers::Tokenizer::from_bytes(json.to_string());
+        Ok(Self::Learned(Box::new(tokenizer.map_err(Error::external)?)))
+    }
+
+    /// The tokens of a text to train on. No special token is added.
+    pub(crate) fn encode_text(&self, text: &[u8]) -> Result<Vec<u32>> {
+        let Self::Learned(tokenizer) = self else {
+            return Ok(text.iter().map(|&byte| byte.into()).collect());
+        };
+        let text = str::from_utf8(text)
+            .map_err(|error| Error::invalid("the model's tokenizer needs UTF-8", error))?;
+        let pieces = pieces(text, safe_cuts(tokenizer));
+        let mut encoded = vec![Vec::new(); pieces.len()];
+        let threads = ThreadPool::new(crate::cores().min(pieces.len()))?;
+        threads.try_for_each(pieces.into_iter().zip(&mut encoded), |(piece, tokens)| {
+            *tokens =
+                tokenizer.encode_fast(piece, false).map_err(Error::external)?.get_ids().into();
+            Ok(())
+        })?;
+        Ok(encoded.concat())
+    }
+
+    /// The tokens of a prompt, with any special ones that the tokenizer puts around it.
+    pub(crate) fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
+        match self {
+            Self::Bytes => self.encode_text(prompt.as_bytes()),
+            Self::Learned(tokenizer) => {
+                Ok(tokenizer.encode_fast(prompt, true).map_err(Error::external)?.get_ids().into())
+            }
+        }
+    }
+
+    /// Bytes that are no whole character become U+FFFD.
+    pub(crate) fn decode(&self, tokens: &[u32]) -> Result<String> {
+        match self {
+            Self::Bytes => {
+                let bytes: Vec<_> = tokens.iter().map(|&token| token as u8).collect();
+                Ok(String::from_utf8_lossy(&bytes).into_owned())
+            }
+            Self::Learned(tokenizer) => tokenizer.decode(tokens, false).map_err(Error::external),
+        }
+    }
+}
+
+/// The blanks before which a text can be cut after a word with no change to its tokens. GPT-2's
+/// pattern always splits there; of other kinds of tokenizer that is not known.
+fn safe_cuts(tokenizer: &tokenizers::Tokenizer) -> &'static [u8] {
+    let added = tokenizer.get_added_tokens_decoder();
+    let spans_blanks = added.values().any(|it| it.rstrip || it.content.contains([' ', '\n']));
+    match tokenizer.get_pre_tokenizer() {
+        Some(PreTokenizerWrapper::ByteLevel(level))
+            if level.use_regex && tokenizer.get_normalizer().is_none() && !spans_blanks =>
+        {
+            if level.add_prefix_space { b" " } else { b" \n" }
+        }
+        _ => b"",
+    }
+}
+
+fn pieces<'a>(mut text: &'a str, blanks: &[u8]) -> Vec<&'a str> {
+    let mut pieces = Vec::new();
+    while let Some(cut) = (PIECE_BYTES..text.len()).find(|&at| {
+        blanks.contains(&text.as_bytes()[at]) && !text[..at].ends_with(char::is_whitespace)
+    }) {
+        pieces.push(&text[..cut]);
+        text = &text[cut..];
+    }
+    pieces.push(text);
+    pieces
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_text_gets_the_tokens_that_it_would_in_one_piece() {
+        let text: String = (0..9000).map(|n| format!("a{n}  a\n\n \n世界 ' a ")).collect();
+        for add_prefix_space in [false, true] {
+            let mut json: Value = Tokenizer::bytes_json().parse().unwrap();
+            let merges = [["Ġ", "a"], ["Ċ", "Ċ"], ["Ġ", "Ġ"], ["Ġ", "Ċ"], ["a", "Ġ"]];
+            for (pair, token) in merges.iter().zip(256..) {
+                json["model"]["vocab"][pair.concat()] = token.into();
+            }
+            json["model"]["merges"] = json!(merges);
+            json["pre_tokenizer"]["add_prefix_space"] = add_prefix_space.into();
+            let tokenizer = Tokenizer::parse(&json.to_string(), 261).unwrap();
+            let Tokenizer::Learned(whole) = &tokenizer else { panic!("it has merges") };
+            assert!(pieces(&text, safe_cuts(whole)).len() > 2);
+            let expected = whole.encode_fast(&text[..], false).unwrap();
+            assert!(tokenizer.encode_text(text.as_bytes()).unwrap() == expected.get_ids());
+        }
+    }
+}
