@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use dist_benches::{Rounds, distkit, json_output, output, python, rounds, text, torchrun};
 
 /// What both sides do. Each rank takes its four sequences in one pass.
-const WORK: &str = "--steps 6 --batch 8 --context 128";
+const WORK: &str = "--steps 7 --batch 8 --context 128";
 /// Only the steps are timed, and a short text keeps the validation at the end short.
-const TEXT_BYTES: usize = 20_000;
+const TEXT_BYTES: usize = 6000;
 const SIDES: [&str; 2] = ["distkit", "PyTorch DDP"];
 
 const DOWNLOAD: &str = "from huggingface_hub import snapshot_download as download
@@ -27,6 +27,8 @@ fn main() -> Result<()> {
         // Without these, glibc maps each large tensor afresh, and PyTorch faults its pages in.
         theirs.env("MALLOC_MMAP_MAX_", "0").env("MALLOC_TRIM_THRESHOLD_", (1u64 << 34).to_string());
         for (name, mut command) in SIDES.into_iter().zip([ours, theirs]) {
+            // Huge pages speed up both sides.
+            command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
             command.args(WORK.split(' ')).args(["--init", model.trim(), "--data"]);
             let report = json_output(command.arg(excerpt.path()))?;
             let figure = |key: &str| report[key].as_f64().with_context(|| format!("no {key}"));

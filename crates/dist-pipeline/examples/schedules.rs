@@ -14,7 +14,7 @@ fn main() -> Result<()> {
             simulation.duration,
             simulation.bubble,
             simulation.peak_activations,
-            simulation.to_text(100)
+            simulation.to_text(110)
         );
     }
     Ok(())

@@ -9,7 +9,7 @@ use dist_nn::Gpt;
 use dist_train::Dataset;
 
 use crate::data::{Images, Text};
-use crate::gpt2::{Description, Pretrained};
+use crate::gpt2::{Description, Pretrained, check_export};
 use crate::{Config, Event, Model, Report, at_path, memory};
 
 pub(crate) enum Data {
@@ -97,6 +97,10 @@ impl Recipe {
         for folder in ckpt.iter().chain(export) {
             std::fs::create_dir_all(folder).map_err(at_path(folder))?;
         }
+        export
+            .iter()
+            .filter(|_| self.data.language().is_some())
+            .try_for_each(|it| check_export(it))?;
         log.iter().chain(trace).try_for_each(|path| open_to_append(path).map(drop))
     }
 

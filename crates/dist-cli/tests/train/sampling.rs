@@ -33,6 +33,7 @@ fn each_mistake_with_a_model_gets_one_line_and_its_exit_code() {
     for (words, code, expected) in [
         ("--init bert --ranks 2", 1, "`bert` is not supported"),
         ("--init owner/model", 1, "owner/model: no such folder"),
+        ("--export bert --ranks 2", 1, "bert/config.json: the export would overwrite it"),
         ("--init base --context 9", 2, "context: expected 1 to the model's 8 positions, got 9"),
         ("--init base --ranks 3 --tensor 3", 2, "heads: expected a multiple of the 3"),
         ("--init base --width 32", 2, "config.json sets them"),

@@ -8,12 +8,13 @@ use crate::arguments::only;
 use crate::layers::CachedAttention;
 use crate::{Embedding, Gpt};
 
+type WithWeights<'a, T> = (Box<dyn Layer<T>>, Vec<&'a [T]>);
+
 /// Runs a [`Gpt`] over one growing sequence, to write text. It keeps each block's keys and values,
 /// so a token is computed once. Its logits have the bits of [`Gpt::layers`] on the whole sequence.
 pub struct Decoder<'a, T: Real = f32> {
     gpt: Gpt,
-    /// Each layer with its weights.
-    layers: Vec<(Box<dyn Layer<T>>, Vec<&'a [T]>)>,
+    layers: Vec<WithWeights<'a, T>>,
     position: usize,
     buffers: BufferPool,
 }

@@ -118,6 +118,18 @@ impl Description {
     }
 }
 
+/// Fails if an export would replace or remove a file that is not an earlier model's.
+pub(crate) fn check_export(folder: &Path) -> Result<()> {
+    let is_there = |name: &&str| folder.join(name).exists();
+    match [CONFIG, TOKENIZER].into_iter().chain(COMPANIONS).find(is_there) {
+        Some(name) if !is_there(&WEIGHTS_FILE) => Err(Error::invalid(
+            folder.join(name).display(),
+            format_args!("the export would overwrite it, and no {WEIGHTS_FILE} lies beside it"),
+        )),
+        _ => Ok(()),
+    }
+}
+
 pub(crate) fn read_architecture(folder: &Path) -> Result<Architecture> {
     if !folder.is_dir() {
         let reason = "no such folder; a model from a hub must be downloaded first";
