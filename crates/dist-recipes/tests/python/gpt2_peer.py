@@ -42,7 +42,9 @@ def judge(path: str, text: str, context: int, prompt: str, count: int) -> dict[s
     tokenizer = AutoTokenizer.from_pretrained(path)
     model, problems = AutoModelForCausalLM.from_pretrained(path, output_loading_info=True)
     # distilgpt2 itself has old causal masks to spare.
-    problems["unexpected_keys"] = [key for key in problems["unexpected_keys"] if ".attn." not in key]
+    problems["unexpected_keys"] = [
+        key for key in problems["unexpected_keys"] if ".attn." not in key
+    ]
     assert not any(problems.values()), f"{path}: {problems}"
     dtype = str(model.dtype)
     model = model.float()
