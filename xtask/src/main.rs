@@ -1,11 +1,14 @@
 //! `cargo xtask`. It has no dependencies, so that it starts at once on a fresh machine.
 
+mod gpu;
+
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 const USAGE: &str = "\
 usage: cargo xtask test                   the tests that need only Rust and a C compiler
-       cargo xtask test --system          those that need root, MPI, Slurm, PyTorch or data sets
+       cargo xtask test --system          those that need root, MPI, Gloo, Slurm, PyTorch or data sets
+       cargo xtask test --gpu             those that need a GPU, as one program that can be carried
        cargo xtask lint                   rustfmt, clippy and rustdoc; ruff and mypy
        cargo xtask bench [FILTER]         the criterion benchmarks
        cargo xtask bench --peers [NAME]   benches/src/bin/NAME.rs, or all, beside the peers";
@@ -67,8 +70,12 @@ fn test(features: &str, filter: &str) -> Outcome {
 
 fn system_tests() -> Outcome {
     set_up_peers()?;
-    // MPI rebuilds everything above dist-comm, so only the two test programs that use it get it.
-    test("--all-features", "--test comm --test launch -- --ignored")?;
+    // The back ends rebuild everything above dist-comm, so only two test programs get them.
+    test(
+        "--all-features",
+        &format!("--test comm --test launch -- --ignored --skip {}", gpu::TESTS),
+    )?;
+    eprintln!("NCCL's tests on a GPU were not run: see `cargo xtask test --gpu`");
     test(FEATURES, "--test ckpt --test recipes -- --ignored")
 }
 
@@ -107,6 +114,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["test"] => test(FEATURES, ""),
         ["test", "--system"] => system_tests(),
+        ["test", "--gpu"] => gpu::test(),
         ["lint"] => lint(),
         ["bench", "--peers"] => bench_beside_peers(None),
         ["bench", "--peers", name] => bench_beside_peers(Some(name)),

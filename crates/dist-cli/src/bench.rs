@@ -22,7 +22,7 @@ pub(crate) struct Args {
     /// Ranks to start on this host, unless a launcher has started them [default: 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
     ranks: Option<u16>,
-    /// auto, memory, shm, tcp or mpi.
+    /// auto, memory, shm, tcp, mpi, gloo or nccl.
     #[arg(long, value_name = "B", default_value = "auto")]
     backend: Backend,
     /// For allreduce: auto, ring, tree or hierarchical.
@@ -44,6 +44,7 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     let environment = Environment::detect()?;
+    args.backend.check_built_in().map_err(|error| Usage(error.to_string()))?;
     let mut options = Options::from(args.backend);
     options.algorithm = args.algorithm;
     let (asked, launched) = (args.ranks.map(usize::from), environment.size());

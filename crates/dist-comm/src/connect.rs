@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use crate::environment::{MAX_RANKS, reserve_port};
 use crate::job::{Job, Master, Rendezvous, Witness};
-#[cfg(feature = "mpi")]
-use crate::mpi::connect as connect_mpi;
+#[cfg(any(feature = "gloo", feature = "nccl"))]
+use crate::library::LibraryGroup;
 use crate::transport::TransportGroup;
 use crate::{Backend, Environment, Error, Group, Options, Result, Secret, VariableError, linux};
 
@@ -30,8 +30,9 @@ impl Group {
     /// | `DISTKIT_GENERATION` | `generation` |
     pub fn from_env(options: &Options) -> Result<Self> {
         let mut options = checked(&with_variables(options)?)?;
+        #[cfg(feature = "mpi")]
         if options.backend == Backend::Mpi {
-            return connect_mpi(&options);
+            return crate::mpi::connect(&options);
         }
         let environment = Environment::detect()?;
         let (rank, size) = (environment.rank(), environment.size());
@@ -87,7 +88,8 @@ pub(crate) fn in_process(size: usize, options: &Options) -> Result<Vec<Group>> {
         || options.backend == Backend::Auto && options.ranks_per_host.is_none()
     {
         // A rank waits only for lower ones to dial it, so they can be made in order.
-        return Job::of_threads(size, &options)?.into_iter().map(group_of).collect();
+        let jobs = Job::of_threads(size, &options)?.into_iter();
+        return jobs.map(|job| group_of(job, Backend::Memory)).collect();
     }
     check_between_processes(options.backend)?;
     let host = Ipv4Addr::LOCALHOST;
@@ -109,21 +111,23 @@ pub(crate) fn in_process(size: usize, options: &Options) -> Result<Vec<Group>> {
 }
 
 fn alone(options: &Options) -> Result<Group> {
-    group_of(Job::of_threads(1, options)?.remove(0))
+    group_of(Job::of_threads(1, options)?.remove(0), options.backend)
 }
 
 fn meet(rendezvous: &Rendezvous<'_>, witness: Option<Witness>) -> Result<Group> {
     linux::allow_open_files(rendezvous.size * FILES_PER_RANK + OTHER_FILES);
-    group_of(rendezvous.run(witness)?)
+    group_of(rendezvous.run(witness)?, rendezvous.options.backend)
 }
 
-fn group_of(job: Job) -> Result<Group> {
-    TransportGroup::of_job(job).map(Group::new)
-}
-
-#[cfg(not(feature = "mpi"))]
-fn connect_mpi(_options: &Options) -> Result<Group> {
-    Err(Error::invalid("the mpi back end", "it was not built in: turn on the feature `mpi`"))
+fn group_of(job: Job, backend: Backend) -> Result<Group> {
+    let links = TransportGroup::of_job(job)?;
+    match backend {
+        #[cfg(feature = "gloo")]
+        Backend::Gloo => LibraryGroup::<crate::gloo::Gloo>::new(links, None).map(Group::new),
+        #[cfg(feature = "nccl")]
+        Backend::Nccl => LibraryGroup::<crate::nccl::Nccl>::new(links, None).map(Group::new),
+        _ => Ok(Group::new(links)),
+    }
 }
 
 fn culprit(error: &Error) -> Option<usize> {
@@ -149,14 +153,14 @@ fn check_size(size: usize) -> Result<()> {
 fn check_between_processes(backend: Backend) -> Result<()> {
     let reason = match backend {
         Backend::Memory => "it joins threads, not processes; use auto, shm or tcp",
-        Backend::Mpi if cfg!(feature = "mpi") => "it needs mpirun or srun, and `Group::from_env`",
-        Backend::Mpi => "it was not built in: turn on the feature `mpi`",
-        Backend::Auto | Backend::Shm | Backend::Tcp => return Ok(()),
+        Backend::Mpi => "it needs mpirun or srun, and `Group::from_env`",
+        _ => return Ok(()),
     };
     Err(Error::invalid(format_args!("the {backend} back end"), reason))
 }
 
 pub(crate) fn checked(options: &Options) -> Result<Options> {
+    options.backend.check_built_in()?;
     let zeros = [
         ("timeout", options.timeout.is_zero()),
         ("heartbeat", options.heartbeat.is_zero()),

@@ -1,4 +1,4 @@
-//! Collectives over threads, shared memory, TCP and MPI, with calls matched across ranks.
+//! Collectives over threads, shared memory, TCP, MPI, Gloo and NCCL, with calls matched across ranks.
 //!
 //! ```
 //! use dist_comm::{Options, ReduceOp, Result, run_ranks};
@@ -23,13 +23,19 @@ pub mod bench;
 mod connect;
 mod environment;
 mod error;
+#[cfg(feature = "gloo")]
+mod gloo;
 mod group;
 mod job;
 #[cfg(feature = "launch")]
 pub mod launch;
+#[cfg(any(feature = "gloo", feature = "nccl"))]
+mod library;
 mod linux;
 #[cfg(feature = "mpi")]
 pub mod mpi;
+#[cfg(feature = "nccl")]
+pub mod nccl;
 mod net;
 mod options;
 mod plan;

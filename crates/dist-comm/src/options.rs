@@ -74,6 +74,26 @@ keywords! {
         Tcp = "tcp",
         /// The system's MPI library. Needs the feature `mpi`.
         Mpi = "mpi",
+        /// The system's Gloo library, whose connections prove no secret. Needs the feature `gloo`.
+        Gloo = "gloo",
+        /// NVIDIA's NCCL, with a GPU per rank. Needs the feature `nccl`.
+        Nccl = "nccl",
+    }
+}
+
+impl Backend {
+    /// Fails, naming the feature to turn on, if this build lacks the back end.
+    pub fn check_built_in(self) -> Result<()> {
+        let features = [
+            (Self::Mpi, cfg!(feature = "mpi")),
+            (Self::Gloo, cfg!(feature = "gloo")),
+            (Self::Nccl, cfg!(feature = "nccl")),
+        ];
+        if !features.contains(&(self, false)) {
+            return Ok(());
+        }
+        let reason = format_args!("it was not built in: turn on the feature `{self}`");
+        Err(Error::invalid(format_args!("the {self} back end"), reason))
     }
 }
 

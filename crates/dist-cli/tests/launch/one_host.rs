@@ -22,6 +22,15 @@ fn ranks_get_torchruns_variables_and_a_prefix() {
 }
 
 #[test]
+fn ranks_share_the_cores_unless_told_otherwise() {
+    let mut job = run_script("-n 2 --no-prefix", "echo $OMP_NUM_THREADS $RAYON_NUM_THREADS");
+    job.env_remove("OMP_NUM_THREADS").env_remove("RAYON_NUM_THREADS");
+    let half = (std::thread::available_parallelism().unwrap().get() / 2).max(1);
+    assert_eq!(finish(&mut job).succeeded().sorted_lines(), [&format!("1 {half}"); 2]);
+    assert_eq!(finish(job.env("RAYON_NUM_THREADS", "77")).succeeded().sorted_lines(), ["1 77"; 2]);
+}
+
+#[test]
 fn lines_are_neither_mixed_nor_lost() {
     let job = finish(&mut run_script("-n 3", "seq -f \"$RANK %g\" 50000")).succeeded();
     for rank in 0..3 {

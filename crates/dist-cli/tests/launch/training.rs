@@ -1,4 +1,4 @@
-//! `distkit train` across hosts and under `mpirun` gives the weights of one process.
+//! `distkit train` across hosts, on Gloo and under `mpirun` gives the weights of one process.
 
 use std::path::Path;
 
@@ -104,6 +104,19 @@ fn a_run_whose_second_host_is_killed_ends_with_the_same_weights() {
 #[ignore = "system: needs root and iproute2"]
 fn a_run_whose_second_host_is_told_to_leave_ends_with_the_same_weights() {
     survives(|_, launcher| send(launcher.pid(), Signal::TERM));
+}
+
+#[cfg(feature = "gloo")]
+#[test]
+#[ignore = "system: needs Gloo"]
+fn the_gloo_back_end_gives_the_weights_of_one_process() {
+    let folder = tempfile::tempdir().unwrap();
+    let expected = undisturbed_hash(folder.path(), 20);
+    for layout in ["--ranks 2", "--ranks 3 --zero 3", "--ranks 4 --stages 2"] {
+        let mut command = distkit(&format!("{TRAIN} --steps 20 --backend gloo {layout}"));
+        let report = finish(command.current_dir(folder.path())).succeeded().json();
+        assert_eq!(report["weights_hash"], expected, "{layout}");
+    }
 }
 
 #[cfg(feature = "mpi")]

@@ -25,7 +25,7 @@ pub const COLLECTIVE_TAG: u32 = u32::MAX;
 
 /// A back end, as one rank sees it. [`Group`](crate::Group) checks the arguments, orders the
 /// collectives, and calls one at a time; messages may be started from any thread meanwhile.
-pub trait ProcessGroup: Send + Sync + 'static {
+pub trait ProcessGroup: Any + Send + Sync {
     /// Where the ranks are.
     fn topology(&self) -> &Topology;
 

@@ -32,8 +32,11 @@ kinds! {
     Split "split",
     Alloc "alloc",
     Array "a collective on an array",
+    Connect "the start of the back end's library",
 }
 
+/// In the first word of a call on device buffers, which never matches one on slices.
+const ON_DEVICE: u64 = 1 << 24;
 const NO_OP: u8 = u8::MAX;
 const NO_ROOT: u32 = u32::MAX;
 
@@ -48,10 +51,7 @@ impl Signature {
     #[inline]
     pub(crate) fn of(dtype: DType, operation: &Operation<'_>) -> Self {
         let new = |kind, op: Option<&ReduceOp>, root: Option<&usize>, bytes: usize, digest| {
-            let op = op.map_or(NO_OP, |&op| op as u8);
-            let root = root.map_or(NO_ROOT, |&root| root as u32);
-            let head = u32::from_le_bytes([kind as u8, dtype as u8, op, 0]);
-            Self([u64::from(head) | u64::from(root) << 32, bytes as u64, digest])
+            Self([head(kind, dtype, op.copied(), root.copied()), bytes as u64, digest])
         };
         let shared = |kind, op, root, shares: &Shares| {
             new(kind, op, root, shares.total(), digest_of_uneven(shares))
@@ -86,6 +86,17 @@ impl Signature {
         }
     }
 
+    #[cfg(feature = "nccl")]
+    pub(crate) fn on_device(
+        kind: Kind,
+        dtype: DType,
+        op: Option<ReduceOp>,
+        root: Option<usize>,
+        bytes: usize,
+    ) -> Self {
+        Self([head(kind, dtype, op, root) | ON_DEVICE, bytes as u64, 0])
+    }
+
     pub(crate) fn renamed(mut self, kind: Kind) -> Self {
         self.0[0] = self.0[0] & !0xff | kind as u64;
         self
@@ -115,7 +126,8 @@ impl fmt::Display for Signature {
             return f.write_str("an unknown operation");
         };
         f.write_str(name)?;
-        if [Kind::Barrier, Kind::Split, Kind::Array].iter().any(|&bare| bare as u8 == kind) {
+        let bare = [Kind::Barrier, Kind::Split, Kind::Array, Kind::Connect];
+        if bare.iter().any(|&bare| bare as u8 == kind) {
             return Ok(());
         }
         write!(f, "({dtype} x {}", bytes / dtype.size() as u64)?;
@@ -128,8 +140,15 @@ impl fmt::Display for Signature {
         if digest != 0 {
             write!(f, ", layout {digest:016x}")?;
         }
-        f.write_str(")")
+        f.write_str(if head & ON_DEVICE == 0 { ")" } else { ", on the GPU)" })
     }
+}
+
+#[inline]
+fn head(kind: Kind, dtype: DType, op: Option<ReduceOp>, root: Option<usize>) -> u64 {
+    let op = op.map_or(NO_OP, |op| op as u8);
+    let root = root.map_or(NO_ROOT, |root| root as u32);
+    u64::from(u32::from_le_bytes([kind as u8, dtype as u8, op, 0])) | u64::from(root) << 32
 }
 
 /// The inverse of `dtype as u8`.

@@ -173,7 +173,10 @@ impl Group {
 
     /// Runs `work` after the queued collectives, and alone.
     #[inline]
-    fn in_turn<R>(&self, work: impl FnOnce(&dyn ProcessGroup) -> Result<R>) -> Result<R> {
+    pub(crate) fn in_turn<R>(
+        &self,
+        work: impl FnOnce(&dyn ProcessGroup) -> Result<R>,
+    ) -> Result<R> {
         if let Some(queue) = &self.queue {
             queue.drain();
         }
@@ -192,7 +195,7 @@ impl Group {
 
     /// Tells the other ranks, which would otherwise wait for this one.
     #[cold]
-    fn failed(&self, error: Error) -> Error {
+    pub(crate) fn failed(&self, error: Error) -> Error {
         match error {
             Error::Invalid { .. } | Error::System { .. } => self.abort(&error),
             _ => self.core.backend.fail(error.clone()),
@@ -200,11 +203,17 @@ impl Group {
         error
     }
 
-    fn check_rank(&self, operation: &str, rank: usize) -> Result<()> {
+    pub(crate) fn check_rank(&self, operation: &str, rank: usize) -> Result<()> {
         self.topology().check_rank(operation, rank).map_err(|error| self.failed(error))
     }
 
-    fn check_len(&self, operation: &str, what: &str, expected: usize, actual: usize) -> Result<()> {
+    pub(crate) fn check_len(
+        &self,
+        operation: &str,
+        what: &str,
+        expected: usize,
+        actual: usize,
+    ) -> Result<()> {
         if expected == actual {
             return Ok(());
         }

@@ -86,6 +86,14 @@ impl Health {
         self.fail(Error::Lost { rank, reason })
     }
 
+    /// Like [`Health::check`], after a fault that may be only the effect of another rank's.
+    #[cfg(feature = "nccl")]
+    pub(crate) fn await_verdict(&self) -> Result<()> {
+        let mut facts = self.facts.lock();
+        self.changed.wait_while_for(&mut facts, |facts| facts.failure.is_none(), VERDICT_WAIT);
+        facts.failure.clone().map_or(Ok(()), Err)
+    }
+
     pub(crate) fn has_left(&self, rank: usize) -> bool {
         self.facts.lock().left.contains(&rank)
     }

@@ -9,6 +9,7 @@ mod stall;
 
 use std::fmt::Display;
 use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
@@ -34,6 +35,9 @@ const SPIN: Duration = Duration::from_micros(250);
 /// One rank's membership of a job. Dropping it tells the others that the rank has left.
 pub(crate) struct Job {
     pub(crate) topology: Topology,
+    /// Where this rank would dial each rank over TCP.
+    #[cfg_attr(not(feature = "gloo"), expect(dead_code))]
+    pub(crate) ips: Vec<IpAddr>,
     pub(crate) options: Options,
     pub(crate) health: Arc<Health>,
     pub(crate) directory: Arc<Directory>,
@@ -55,6 +59,7 @@ impl Job {
             let (routes, arrivals) = (Routes::Threads(ranks.clone()), ranks[rank].clone());
             Ok(Self {
                 topology: Topology::new(rank, hosts, None)?,
+                ips: vec![Ipv4Addr::LOCALHOST.into(); size],
                 options: Options { backend: Backend::Memory, ..options.clone() },
                 health: health.clone(),
                 directory: Arc::new(Directory { rank, routes, arrivals }),
@@ -72,7 +77,7 @@ impl Job {
         options: Options,
         witness: Option<Witness>,
     ) -> Result<Self> {
-        let rendezvous::Met { topology, addresses, listeners, lines, purpose, spin } = met;
+        let rendezvous::Met { topology, ips, addresses, listeners, lines, purpose, spin } = met;
         let health = Arc::new(Health::new(witness));
         let lines = lines.into_iter().map(|(rank, socket)| (rank, Line::new(socket, true)));
         health.lines.lock().extend(lines);
@@ -91,7 +96,7 @@ impl Job {
         };
         let monitor = Service::start("dist-monitor", move |stop| monitor.serve(stop))?;
         let (shared_bytes, _services) = (Arc::default(), Some((monitor, acceptor)));
-        Ok(Self { topology, options, health, directory, shared_bytes, spin, _services })
+        Ok(Self { topology, ips, options, health, directory, shared_bytes, spin, _services })
     }
 
     pub(crate) fn rank(&self) -> usize {

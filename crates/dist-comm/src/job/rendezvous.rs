@@ -52,6 +52,7 @@ struct Roster {
 /// What a rank has after the meeting.
 pub(super) struct Met {
     pub(super) topology: Topology,
+    pub(super) ips: Vec<IpAddr>,
     pub(super) addresses: Vec<SockAddr>,
     pub(super) listeners: Vec<Socket>,
     pub(super) lines: BTreeMap<usize, Socket>,
@@ -283,12 +284,12 @@ impl Rendezvous<'_> {
             let reason = format_args!("ranks 0 and {rank} are on different hosts; use auto or tcp");
             return Err(Error::invalid("the shm back end", reason));
         }
+        let ips: Vec<_> = cards.iter().map(|card| card.ip.unwrap_or(master_ip)).collect();
         let address = |(rank, card): (usize, &Card)| {
-            if backend == Backend::Shm || backend == Backend::Auto && node(rank) == node(self.rank)
-            {
+            if backend == Backend::Shm || backend != Backend::Tcp && node(rank) == node(self.rank) {
                 return linux::local_address(&card.local_name);
             }
-            Ok(SocketAddr::new(card.ip.unwrap_or(master_ip), card.port).into())
+            Ok(SocketAddr::new(ips[rank], card.port).into())
         };
         let addresses: io::Result<Vec<_>> = cards.iter().enumerate().map(address).collect();
         let addresses = addresses.map_err(|error| Error::system(self.name(), error))?;
@@ -300,7 +301,7 @@ impl Rendezvous<'_> {
             |all: [u64; 4], card: &Card| std::array::from_fn(|i| all[i] | card.processors[i]);
         let spin = spin_for(neighbours.clone().count(), neighbours.fold([0; 4], union));
         let listeners = listeners.into_iter().flatten().collect();
-        Ok(Met { topology, addresses, listeners, lines, purpose: job_id, spin })
+        Ok(Met { topology, ips, addresses, listeners, lines, purpose: job_id, spin })
     }
 
     /// What the ranks must agree on, as the call that an error shows.

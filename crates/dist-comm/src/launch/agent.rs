@@ -162,8 +162,12 @@ impl<'a> Agent<'a> {
         let job = self.job;
         let mut command = Command::new(&job.program);
         command.args(&job.args).env_remove("DISTKIT_PORT");
-        if job.ranks > 1 && std::env::var_os("OMP_NUM_THREADS").is_none() {
-            command.env("OMP_NUM_THREADS", "1");
+        // Otherwise each rank's thread pools would take every core.
+        let share = std::thread::available_parallelism().map_or(1, usize::from) / job.ranks.max(1);
+        for (name, threads) in [("OMP_NUM_THREADS", 1), ("RAYON_NUM_THREADS", share.max(1))] {
+            if job.ranks > 1 && std::env::var_os(name).is_none() {
+                command.env(name, threads.to_string());
+            }
         }
         command.envs(job.variables.iter().cloned());
         let numbers = [

@@ -89,6 +89,18 @@ impl TransportGroup {
         Ok(Self { mailbox: Mailbox::new(site.clone()), collectives, tuning, site })
     }
 
+    pub(crate) fn subgroup(&self, members: &[usize]) -> Result<Self> {
+        let splits = &mut self.collectives.lock().splits;
+        *splits += 1;
+        let path = [&self.site.path[..], &[*splits]].concat();
+        Self::new(self.site.job.clone(), path, self.site.topology.subset(members)?)
+    }
+
+    #[cfg(any(feature = "gloo", feature = "nccl"))]
+    pub(crate) fn job(&self) -> &Arc<Job> {
+        &self.site.job
+    }
+
     #[inline]
     fn with_runner<R>(
         &self,
@@ -128,10 +140,7 @@ impl ProcessGroup for TransportGroup {
     }
 
     fn split(&self, members: &[usize]) -> Result<Box<dyn ProcessGroup>> {
-        let splits = &mut self.collectives.lock().splits;
-        *splits += 1;
-        let path = [&self.site.path[..], &[*splits]].concat();
-        Ok(Box::new(Self::new(self.site.job.clone(), path, self.site.topology.subset(members)?)?))
+        Ok(Box::new(self.subgroup(members)?))
     }
 
     fn fail(&self, error: Error) {

@@ -39,6 +39,19 @@ fn tcp_conforms() {
     conforms(options(Backend::Tcp));
 }
 
+#[cfg(feature = "gloo")]
+#[test]
+#[ignore = "system: needs Gloo"]
+fn gloo_conforms() {
+    // Gloo's steps are slow, so a named algorithm and short chunks get one size.
+    let mut options = options(Backend::Gloo);
+    for size in [1, 2, 3, 5, 7] {
+        run_ranks(size, &options, |group| conformance::run(&group)).unwrap();
+    }
+    (options.algorithm, options.chunk_bytes) = (Algorithm::Ring, Some(30_001));
+    run_ranks(3, &options, |group| conformance::run(&group)).unwrap();
+}
+
 /// Seven ranks are hosts of 3, 3 and 1; five are hosts of 3 and 2.
 #[test]
 fn auto_conforms_across_uneven_hosts() {

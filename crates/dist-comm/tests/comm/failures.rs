@@ -158,10 +158,30 @@ fn impossible_options_and_plans_are_refused() {
 }
 
 #[test]
+fn a_back_end_that_is_not_built_in_names_its_feature() {
+    for (backend, is_built_in) in [
+        (Backend::Mpi, cfg!(feature = "mpi")),
+        (Backend::Gloo, cfg!(feature = "gloo")),
+        (Backend::Nccl, cfg!(feature = "nccl")),
+    ] {
+        assert_eq!(backend.check_built_in().is_ok(), is_built_in);
+        if !is_built_in {
+            let remedy = format!("turn on the feature `{backend}`");
+            let alone = Group::from_env(&backend.into()).unwrap_err();
+            let threads = run_ranks(2, &backend.into(), |group| group.barrier()).unwrap_err();
+            assert!([alone, threads].iter().all(|error| error.to_string().ends_with(&remedy)));
+        }
+    }
+}
+
+#[test]
 fn names_are_read_in_any_letter_case() {
     assert_eq!(" SHM ".parse(), Ok(Backend::Shm));
     assert_eq!("Hierarchical".parse(), Ok(Algorithm::Hierarchical));
     assert!(ReduceOp::ALL.iter().all(|op| op.to_string().parse() == Ok(*op)));
     let unknown = "ucx".parse::<Backend>().unwrap_err().to_string();
-    assert_eq!(unknown, "back end \"ucx\": expected one of auto, memory, shm, tcp, mpi");
+    assert_eq!(
+        unknown,
+        "back end \"ucx\": expected one of auto, memory, shm, tcp, mpi, gloo, nccl"
+    );
 }

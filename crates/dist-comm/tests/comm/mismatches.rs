@@ -81,6 +81,14 @@ fn every_rank_sees_both_calls_on_every_back_end() {
     }
 }
 
+#[cfg(feature = "gloo")]
+#[test]
+#[ignore = "system: needs Gloo"]
+fn every_rank_sees_both_calls_on_gloo() {
+    every_rank_sees_both_calls(2, &options(Backend::Gloo));
+    every_rank_sees_both_calls(5, &options(Backend::Gloo));
+}
+
 #[test]
 fn every_rank_sees_both_calls_under_every_algorithm() {
     for algorithm in [Algorithm::Ring, Algorithm::Tree, Algorithm::Hierarchical] {

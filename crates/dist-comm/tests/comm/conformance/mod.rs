@@ -30,18 +30,22 @@ fn value(rank: usize, index: usize) -> u32 {
     ((rank + 1) * 1_000_003 + index * (rank + 7)) as u32
 }
 
-fn values(rank: usize, len: usize) -> Vec<u32> {
+pub(crate) fn values(rank: usize, len: usize) -> Vec<u32> {
     (0..len).map(|index| value(rank, index)).collect()
 }
 
-fn sums(ranks: impl Iterator<Item = usize> + Clone, len: usize) -> Vec<u32> {
+pub(crate) fn sums(ranks: impl Iterator<Item = usize> + Clone, len: usize) -> Vec<u32> {
     let sum = |index| ranks.clone().map(|rank| value(rank, index)).fold(0, u32::wrapping_add);
     (0..len).map(sum).collect()
 }
 
 /// `assert_eq!` without a megabyte of output.
 #[track_caller]
-fn assert_same<T: PartialEq + std::fmt::Debug>(what: &str, actual: &[T], expected: &[T]) {
+pub(crate) fn assert_same<T: PartialEq + std::fmt::Debug>(
+    what: &str,
+    actual: &[T],
+    expected: &[T],
+) {
     assert_eq!(actual.len(), expected.len(), "{what}: the length");
     if let Some(index) = actual.iter().zip(expected).position(|(a, b)| a != b) {
         let (len, actual, expected) = (actual.len(), &actual[index], &expected[index]);

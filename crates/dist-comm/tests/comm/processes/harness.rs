@@ -26,6 +26,12 @@ pub(super) struct Script {
 impl Script {
     /// Call it first in a test. In a rank's process it runs `work`, says "ok" or the error, and exits.
     pub(super) fn new<W: Fn(Group) -> Result<()>>(work: W) -> Self {
+        let (_crate, closure) = std::any::type_name::<W>().split_once("::").unwrap();
+        Self::of_test(closure.trim_end_matches("::{{closure}}"), work)
+    }
+
+    /// For work that is written outside the test whose full name is `test`.
+    pub(super) fn of_test(test: &'static str, work: impl Fn(Group) -> Result<()>) -> Self {
         if let Ok(backend) = std::env::var(BACKEND_VARIABLE) {
             let backend: Backend = backend.parse().unwrap();
             match Group::from_env(&backend.into()).and_then(work) {
@@ -34,8 +40,7 @@ impl Script {
             }
             std::process::exit(0);
         }
-        let (_crate, closure) = std::any::type_name::<W>().split_once("::").unwrap();
-        Self { test: closure.trim_end_matches("::{{closure}}") }
+        Self { test }
     }
 
     pub(super) fn start(&self, size: usize, backend: Backend) -> Ranks {

@@ -1,7 +1,11 @@
 //! Faults that take real processes.
 
+#[cfg(feature = "gloo")]
+mod gloo;
 mod harness;
 mod namespaces;
+#[cfg(feature = "nccl")]
+mod nccl;
 
 use std::fs;
 use std::thread::sleep;
@@ -69,38 +73,45 @@ fn sixty_four_processes_start_and_all_reduce() {
     }
 }
 
-#[test]
-fn every_survivor_names_a_rank_killed_inside_a_collective() {
-    let script = Script::new(|group| reduce_for_ever(&group));
-    for backend in BETWEEN_PROCESSES {
-        for victim in [0, 3] {
-            promptly(|| {
-                let ranks = script.start(5, backend);
-                ranks.expect(None, "running");
-                let start = Instant::now();
-                ranks.signal(victim, Signal::KILL);
-                ranks.expect(Some(victim), &format!("lost rank {victim}:"));
-                start.elapsed()
-            });
-        }
+fn a_killed_rank_is_named(script: &Script, backend: Backend) {
+    for victim in [0, 3] {
+        promptly(|| {
+            let ranks = script.start(5, backend);
+            ranks.expect(None, "running");
+            let start = Instant::now();
+            ranks.signal(victim, Signal::KILL);
+            ranks.expect(Some(victim), &format!("lost rank {victim}:"));
+            start.elapsed()
+        });
     }
 }
 
 #[test]
+fn every_survivor_names_a_rank_killed_inside_a_collective() {
+    let script = Script::new(|group| reduce_for_ever(&group));
+    BETWEEN_PROCESSES.into_iter().for_each(|backend| a_killed_rank_is_named(&script, backend));
+}
+
+#[test]
 fn every_survivor_names_a_rank_that_panics_exits_or_returns() {
-    let script = Script::new(|group| {
-        let ending = std::env::var("TEST_ENDING").unwrap();
-        let barrier = group.barrier();
-        match (group.rank(), &*ending) {
-            (2, "panics") => std::panic::resume_unwind(Box::new("quietly")),
-            (2, "exits") => std::process::exit(0),
-            (2, _) => Ok(()),
-            _ => {
-                say("running");
-                barrier.and_then(|()| group.barrier())
-            }
+    an_early_ending_is_named(&Script::new(|group| rank_two_ends_early(&group)), Backend::Shm);
+}
+
+fn rank_two_ends_early(group: &Group) -> Result<()> {
+    let ending = std::env::var("TEST_ENDING").unwrap();
+    let barrier = group.barrier();
+    match (group.rank(), &*ending) {
+        (2, "panics") => std::panic::resume_unwind(Box::new("quietly")),
+        (2, "exits") => std::process::exit(0),
+        (2, _) => Ok(()),
+        _ => {
+            say("running");
+            barrier.and_then(|()| group.barrier())
         }
-    });
+    }
+}
+
+fn an_early_ending_is_named(script: &Script, backend: Backend) {
     for (ending, error) in [
         ("panics", "rank 2 aborted: it panicked"),
         ("exits", "lost rank 2: "),
@@ -108,7 +119,7 @@ fn every_survivor_names_a_rank_that_panics_exits_or_returns() {
     ] {
         promptly(|| {
             let ranks = script
-                .start_with(4, Backend::Shm, |_| Some((Vec::new(), vec![("TEST_ENDING", ending)])));
+                .start_with(4, backend, |_| Some((Vec::new(), vec![("TEST_ENDING", ending)])));
             ranks.expect(Some(2), "running");
             let start = Instant::now();
             ranks.expect(Some(2), error);

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use dist_comm::Backend;
+use dist_comm::{Backend, Group, Result};
 
 use super::harness::Script;
 use super::reduce_for_ever;
@@ -15,8 +15,9 @@ fn ip(arguments: &str) -> bool {
 }
 
 impl Hosts {
-    fn new() -> Self {
-        let hosts = Self([0, 1].map(|host| format!("dist-comm-{}-{host}", std::process::id())));
+    fn new(backend: Backend) -> Self {
+        let hosts =
+            Self([0, 1].map(|host| format!("dist-comm-{}-{backend}-{host}", std::process::id())));
         let [first, second] = &hosts.0;
         let mut commands = vec![
             format!("netns add {first}"),
@@ -41,15 +42,27 @@ impl Drop for Hosts {
 #[test]
 #[ignore = "system: needs root and iproute2"]
 fn two_hosts_conform_and_a_cut_link_is_named_on_both() {
-    let script = Script::new(|group| {
-        // Ranks alternate between the hosts, which share a name, a boot and a file system.
-        assert_eq!((group.node(), group.local_rank()), (group.rank() % 2, group.rank() / 2));
-        assert_eq!((group.local_size(), group.backend()), (2, Backend::Auto));
-        conformance::run(&group)?;
-        reduce_for_ever(&group)
-    });
-    let hosts = Hosts::new();
-    let ranks = script.start_with(4, Backend::Auto, |rank| {
+    cut_the_link(&Script::new(|group| conform_and_go_on(&group, Backend::Auto)), Backend::Auto);
+}
+
+#[cfg(feature = "gloo")]
+#[test]
+#[ignore = "system: needs root, iproute2 and Gloo"]
+fn two_hosts_conform_on_gloo_and_a_cut_link_is_named_on_both() {
+    cut_the_link(&Script::new(|group| conform_and_go_on(&group, Backend::Gloo)), Backend::Gloo);
+}
+
+fn conform_and_go_on(group: &Group, backend: Backend) -> Result<()> {
+    // Ranks alternate between the hosts, which share a name, a boot and a file system.
+    assert_eq!((group.node(), group.local_rank()), (group.rank() % 2, group.rank() / 2));
+    assert_eq!((group.local_size(), group.backend()), (2, backend));
+    conformance::run(group)?;
+    reduce_for_ever(group)
+}
+
+fn cut_the_link(script: &Script, backend: Backend) {
+    let hosts = Hosts::new(backend);
+    let ranks = script.start_with(4, backend, |rank| {
         let wrapper = ["ip", "netns", "exec", &hosts.0[rank % 2]].map(String::from).into();
         let variables =
             [("MASTER_ADDR", "10.99.0.1"), ("DISTKIT_SECRET", "test"), ("DISTKIT_HEARTBEAT", "2")];
