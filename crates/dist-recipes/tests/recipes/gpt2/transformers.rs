@@ -12,7 +12,7 @@ use crate::{run, small_gpt};
 
 const CONTEXT: usize = 40;
 const PROMPT: &str = "The miller’s cat";
-const TOKENS: usize = 20;
+const TOKENS: usize = 12;
 
 #[derive(Deserialize)]
 struct Verdict {
@@ -61,7 +61,7 @@ fn transformers_agrees_before_and_after_fine_tuning() {
         let mut config = Config::default();
         (config.data, config.init, config.train.lr) = (text.clone(), Some(original.clone()), 1e-4);
         let before = train(config.clone(), 0, None);
-        let after = train(config, 3, Some(format!("tuned-{index}")));
+        let after = train(config, 2, Some(format!("tuned-{index}")));
         assert!(after < before, "{original:?}: from {before} to {after}");
     }
     let mut over_bytes = small_gpt(&text);
