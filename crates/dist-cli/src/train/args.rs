@@ -107,7 +107,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "LEVEL", help_heading = "Layout")]
     zero: Option<u8>,
 
-    /// auto, memory, shm, tcp or mpi [default: auto]
+    /// auto, memory, shm, tcp, mpi, gloo or nccl [default: auto]
     #[arg(long, value_name = "NAME", help_heading = "Communication")]
     backend: Option<String>,
     /// auto, ring, tree, hierarchical or server. Only auto and server keep the same bits [default: auto]
