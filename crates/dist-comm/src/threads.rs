@@ -14,9 +14,9 @@ const STACK_BYTES: usize = 8 << 20;
 
 /// Runs `work` as each of `size` ranks, on a thread each, and returns the results in rank order.
 ///
-/// The back end may be `memory` (which `auto` means here), `shm`, or `tcp` or `gloo` on loopback. If
-/// a rank returns an error or panics, the other ranks' calls fail, and the first error is returned or
-/// the first panic goes on.
+/// The back end may be `memory` (which `auto` means here), `shm`, or `tcp` or `gloo` on loopback.
+/// If a rank returns an error or panics, the other ranks' calls fail, and the first error is
+/// returned or the first panic goes on.
 pub fn run_ranks<R, E>(
     size: usize,
     options: &Options,

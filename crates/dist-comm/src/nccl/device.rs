@@ -23,7 +23,7 @@ use crate::{Error, Group, ReduceOp, Result};
 /// call [`DeviceGroup::synchronize`] before a result leaves the GPU.
 ///
 /// Reductions are NCCL's own. Every rank gets the same bits, but they depend on the layout, 16-bit
-/// floats may be rounded at each hop, and a minimum or maximum may drop NaN. 16-bit integers and
+/// floats may be rounded at each hop, and a minimum or maximum drops NaN. 16-bit integers and
 /// integer means are refused.
 #[derive(Clone)]
 pub struct DeviceGroup {

@@ -26,7 +26,7 @@ pub(super) fn run(nccl: &Nccl, host: &Host, call: Collective<'_>) -> Result<()> 
 }
 
 /// NCCL's operator, where its result is the one that this crate promises. Its minimum and maximum
-/// may drop NaN, and its mean divides each term.
+/// drop NaN, and its mean divides each term.
 fn operator(dtype: DType, op: ReduceOp) -> Option<Operator> {
     match op {
         ReduceOp::Sum | ReduceOp::Mean => Operator::find(dtype, ReduceOp::Sum),
