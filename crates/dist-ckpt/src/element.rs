@@ -73,8 +73,7 @@ impl ElementType {
     }
 
     pub(crate) fn is_float(self) -> bool {
-        self.dtype()
-            .is_none_or(|it| matches!(it, DType::F16 | DType::BF16 | DType::F32 | DType::F64))
+        self.dtype().is_none_or(DType::is_float)
     }
 
     /// Whether elements share bytes, so that a tensor of them cannot be cut into pieces.

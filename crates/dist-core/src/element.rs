@@ -86,6 +86,11 @@ macro_rules! elements {
                 }
             }
 
+            /// Whether it is one of the [`Float`] types.
+            pub const fn is_float(self) -> bool {
+                matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+            }
+
             /// The type's name in Rust.
             pub const fn name(self) -> &'static str {
                 match self {

@@ -3,6 +3,9 @@ use std::fmt::{Debug, Display};
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Any error at all: what a closure of yours may fail with, so that `?` works in it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
 /// What can go wrong in this crate and in implementations of its traits.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -33,7 +36,7 @@ pub enum Error {
     },
     /// An error from another crate, passed through one of this crate's traits.
     #[error(transparent)]
-    External(Box<dyn std::error::Error + Send + Sync>),
+    External(BoxError),
 }
 
 impl Error {
@@ -51,9 +54,9 @@ impl Error {
         }
     }
 
-    /// An [`Error::External`].
-    pub fn external(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
-        Self::External(error.into())
+    /// An [`Error::External`], unless `error` is one of this type already.
+    pub fn external(error: impl Into<BoxError>) -> Self {
+        error.into().downcast().map_or_else(Self::External, |own| *own)
     }
 
     /// Fails with an [`Error::Mismatch`] unless the two are equal.

@@ -38,12 +38,12 @@ mod tree;
 
 pub use buffer::{Buffer, BufferPool, BufferPoolStats};
 pub use element::{DType, Element, Float, Number, Real};
-pub use error::{Error, Result};
+pub use error::{BoxError, Error, Result};
 pub use half::{bf16, f16};
 pub use layer::{Context, Layer, Mode};
 pub use loss::{Loss, LossSum};
 pub use ndarray;
-pub use parameter::{Init, Parameter, ParameterSpec, Parameters, Role, Split};
+pub use parameter::{Init, Parameter, ParameterSpec, Parameters, Role, Split, Visitor};
 pub use profiler::{Profiler, Scope, ScopeTotal, Summary, Trace};
 pub use random::RandomKey;
 pub use stash::Stash;

@@ -1,4 +1,4 @@
-use crate::{RandomKey, Real, Result};
+use crate::{DType, RandomKey, Real, Result};
 
 /// How a parameter's first values are drawn.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,6 +47,9 @@ pub enum Role {
     Optional,
     /// It is never updated.
     Frozen,
+    /// A running statistic of a [`Parameters`] model, such as a batch norm's mean. Forward passes
+    /// change it, and each step ends with its mean over the ranks whose passes did.
+    Statistic,
 }
 
 /// One rank's part of a parameter under tensor parallelism.
@@ -107,34 +110,51 @@ pub struct Parameter<'a, T> {
     pub name: &'a str,
     /// The extent of each axis, row-major.
     pub shape: &'a [usize],
-    /// The weights.
+    /// The values. What the visitor leaves here is the model's from then on.
     pub values: &'a mut [T],
-    /// The gradient from the last backward pass, if that reached this parameter.
-    pub gradient: Option<&'a [T]>,
     /// What training does with it.
     pub role: Role,
+    /// The type in which the model holds the values between visits.
+    pub storage: DType,
 }
 
-impl<'a, T> Parameter<'a, T> {
-    /// A trained parameter.
-    pub fn new(
-        name: &'a str,
-        shape: &'a [usize],
-        values: &'a mut [T],
-        gradient: Option<&'a [T]>,
-    ) -> Self {
-        Self { name, shape, values, gradient, role: Role::Trained }
+impl<'a, T: Real> Parameter<'a, T> {
+    /// A trained parameter that is stored as `T`.
+    pub fn new(name: &'a str, shape: &'a [usize], values: &'a mut [T]) -> Self {
+        Self { name, shape, values, role: Role::Trained, storage: T::DTYPE }
     }
 
     /// The same with another role.
     pub fn with_role(self, role: Role) -> Self {
         Self { role, ..self }
     }
+
+    /// The same, stored as f16 or bf16 and widened for the visit. A trainer then keeps the bits
+    /// that those types lack, so that small updates add up.
+    pub fn with_storage(self, storage: DType) -> Self {
+        Self { storage, ..self }
+    }
 }
+
+/// What [`Parameters`] shows each parameter to.
+pub type Visitor<'a, T = f32> = &'a mut dyn FnMut(Parameter<'_, T>) -> Result<()>;
 
 /// A model that keeps its own storage and runs its own backward pass.
 pub trait Parameters<T: Real = f32> {
     /// Calls `visitor` once on every parameter. Any order will do, a hash map's too: parameters
     /// are matched by name.
-    fn visit(&mut self, visitor: &mut dyn FnMut(Parameter<'_, T>) -> Result<()>) -> Result<()>;
+    fn visit(&mut self, visitor: Visitor<'_, T>) -> Result<()>;
+
+    /// [`Parameters::visit`], which may leave out the parameters that have none of these `roles`.
+    /// Implement it if lending takes a copy, as from a GPU.
+    fn visit_roles(&mut self, roles: &[Role], visitor: Visitor<'_, T>) -> Result<()> {
+        let _ = roles;
+        self.visit(visitor)
+    }
+
+    /// Comes before each forward pass, with a key that does not depend on the rank. Implement it
+    /// to seed the generator that the model's dropout draws from.
+    fn seed(&mut self, key: RandomKey) {
+        let _ = key;
+    }
 }

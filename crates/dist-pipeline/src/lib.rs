@@ -3,7 +3,7 @@
 //!
 //! ```
 //! use dist_comm::{Options, run_ranks};
-//! use dist_core::{BufferPool, Parameters, Result, Tensor};
+//! use dist_core::{BufferPool, Result, Tensor};
 //! use dist_pipeline::{Pipeline, PipelineOptions, Schedule, ScheduleKind};
 //!
 //! // Two ranks as threads. Under a launcher, each process calls `Group::from_env` instead.
@@ -18,8 +18,8 @@
 //!     let before = pipeline.evaluate(&inputs, &labels)?;
 //!     for step in 0..10 {
 //!         pipeline.forward_backward(step, &inputs, &labels)?;
-//!         pipeline.visit(&mut |parameter| {
-//!             let pairs = parameter.values.iter_mut().zip(parameter.gradient.unwrap_or_default());
+//!         pipeline.visit(|_, weights, gradient| {
+//!             let pairs = weights.iter_mut().zip(gradient.unwrap_or_default());
 //!             pairs.for_each(|(weight, gradient)| *weight -= 0.1 * gradient);
 //!             Ok(())
 //!         })?;

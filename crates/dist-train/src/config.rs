@@ -257,6 +257,20 @@ impl Config {
         ])
     }
 
+    /// What a model that keeps its own storage cannot have, in segments or not.
+    pub(crate) fn allows_own_storage(&self) -> Result<()> {
+        let needs_layers = "that takes a model made of layers, and a Trainer";
+        refuse(&[
+            (self.tensor > 1, "tensor", needs_layers),
+            (self.staleness > 0, "staleness", needs_layers),
+            (
+                self.recompute,
+                "recompute",
+                "a second forward pass could draw other dropout, and would move running statistics again",
+            ),
+        ])
+    }
+
     /// The learning rate of the update that follows `updates` applied ones.
     pub fn lr_after(&self, updates: u64) -> f64 {
         if updates < self.warmup {

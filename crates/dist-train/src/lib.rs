@@ -2,7 +2,7 @@
 //!
 //! A [`Trainer`] runs a model given as a sequence of [`Layer`](dist_core::Layer)s, with any of the
 //! strategies in [`Config`]. [`DataParallel`] serves a model that keeps its own weights and runs
-//! its own backward pass.
+//! its own backward pass, and [`Segmented`] such a model once it is cut into segments.
 //!
 //! ```
 //! use dist_comm::{Options, run_ranks};
@@ -49,6 +49,7 @@
 //!
 //! The features `pipeline` and `compress` add their options to [`Config`].
 
+mod adopted;
 mod agreement;
 mod assignment;
 mod config;
@@ -70,4 +71,4 @@ pub use data_parallel::{DataParallel, MicroBatch};
 pub use engine::Step;
 pub use mesh::Mesh;
 pub use stats::Stats;
-pub use trainer::Trainer;
+pub use trainer::{Backward, Segment, Segmented, Task, Trainer};

@@ -12,8 +12,8 @@ use std::ops::Range;
 use dist_amp::MixedLayer;
 use dist_comm::{Group, ReduceOp};
 use dist_core::{
-    BufferPool, Error, Layer, Loss, LossSum, Parameter, Parameters, RandomKey, Real, Result,
-    Tensor, ThreadPool, kernels,
+    BufferPool, Error, Layer, Loss, LossSum, ParameterSpec, RandomKey, Real, Result, Tensor,
+    ThreadPool, kernels,
 };
 
 use self::batch::Batch;
@@ -23,7 +23,7 @@ use self::passes::{Goal, Results, Run};
 use crate::{Schedule, Timings, execute};
 
 /// One rank's part of a model that is cut into stages. It holds the weights and gradients of its
-/// own stages, and lends them through [`Parameters`], to be loaded, saved or updated.
+/// own stages, and lends them through [`Pipeline::visit`], to be loaded, saved or updated.
 ///
 /// A batch is a list of inputs and a list of targets, with rows along their first axes. The rank
 /// of the first stage needs the inputs and that of the last stage the targets; others may pass
@@ -160,6 +160,18 @@ impl<T: Real> Pipeline<T> {
         &self.buffers
     }
 
+    /// Lends each parameter of this rank's stages: its values, and its gradient from the last step
+    /// if it has one.
+    pub fn visit(
+        &mut self,
+        mut visitor: impl FnMut(&ParameterSpec, &mut [T], Option<&[T]>) -> Result<()>,
+    ) -> Result<()> {
+        self.model.parameters.iter_mut().try_for_each(|slot| match &mut slot.values {
+            Some(values) => visitor(&slot.spec, values, slot.gradient.as_deref()),
+            None => Ok(()),
+        })
+    }
+
     fn run(&mut self, goal: Goal, inputs: &[Tensor], targets: &[Tensor]) -> Result<Results<T>> {
         if inputs.is_empty() && self.schedule.rank_of(0) == self.group.rank() {
             return Err(Error::invalid("batch", "the rank of the first stage was given no inputs"));
@@ -211,17 +223,6 @@ impl<T: Real> Pipeline<T> {
 
 fn abort_on_error<R>(group: &Group, work: impl FnOnce() -> Result<R>) -> Result<R> {
     work().inspect_err(|error| group.abort(error))
-}
-
-impl<T: Real> Parameters<T> for Pipeline<T> {
-    /// Visits the parameters of this rank's stages.
-    fn visit(&mut self, visitor: &mut dyn FnMut(Parameter<'_, T>) -> Result<()>) -> Result<()> {
-        self.model.parameters.iter_mut().try_for_each(|slot| {
-            let Some(values) = &mut slot.values else { return Ok(()) };
-            let (spec, gradient) = (&slot.spec, slot.gradient.as_deref());
-            visitor(Parameter::new(&spec.name, &spec.shape, values, gradient).with_role(spec.role))
-        })
-    }
 }
 
 impl<T: Real> fmt::Debug for Pipeline<T> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use dist_amp::Precision;
-use dist_core::{BufferPool, Parameters, RandomKey, Real, Result, Tensor};
+use dist_core::{BufferPool, RandomKey, Real, Result, Tensor};
 use dist_nn::{CrossEntropy, Gpt};
 use dist_pipeline::ScheduleKind::{GPipe, OneFOneB, ZeroBubble};
 use dist_pipeline::{Pipeline, PipelineOptions, Schedule, ScheduleKind};
@@ -35,8 +35,8 @@ fn batch(rows: Range<usize>) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
 
 pub(crate) fn gradients<T: Real>(pipeline: &mut Pipeline<T>) -> Result<ByName<T>> {
     let mut gradients = ByName::new();
-    pipeline.visit(&mut |parameter| {
-        gradients.extend(parameter.gradient.map(|it| (parameter.name.into(), it.to_vec())));
+    pipeline.visit(|spec, _, gradient| {
+        gradients.extend(gradient.map(|it| (spec.name.clone(), it.to_vec())));
         Ok(())
     })?;
     Ok(gradients)

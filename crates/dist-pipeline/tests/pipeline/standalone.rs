@@ -3,8 +3,7 @@
 use dist_amp::Precision;
 use dist_comm::Group;
 use dist_core::{
-    BufferPool, Context, Init, Layer, Loss, LossSum, ParameterSpec, Parameters, Result, Role,
-    Stash, Tensor,
+    BufferPool, Context, Init, Layer, Loss, LossSum, ParameterSpec, Result, Role, Stash, Tensor,
 };
 use dist_pipeline::ScheduleKind::OneFOneB;
 use dist_pipeline::{Pipeline, PipelineOptions, Schedule};
@@ -115,9 +114,9 @@ fn a_tied_weight_gets_the_sum_of_its_gradients_and_counts_once_in_the_norm() {
             for step in 0..3 {
                 pipeline.forward_backward(step, &rows(&[true; 4])?, &[])?;
                 assert_eq!(pipeline.gradient_norm()?, 5.0, "the norm of 3 and 4");
-                pipeline.visit(&mut |parameter| {
-                    parameter.values[0] -= parameter.gradient.unwrap()[0];
-                    weights.extend((parameter.name == "tied").then_some(parameter.values[0]));
+                pipeline.visit(|spec, values, gradient| {
+                    values[0] -= gradient.unwrap()[0];
+                    weights.extend((spec.name == "tied").then_some(values[0]));
                     Ok(())
                 })?;
             }

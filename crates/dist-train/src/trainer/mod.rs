@@ -1,7 +1,10 @@
 mod passes;
 mod replica;
+mod segment;
+mod segmented;
 mod stages;
 mod stale;
+mod task;
 mod weights;
 
 use dist_comm::Group;
@@ -10,7 +13,10 @@ use dist_core::{Layer, Loss, LossSum, Profiler, Real, Result};
 
 use self::passes::Batch;
 use self::replica::Replica;
+pub use self::segment::{Backward, Segment};
+pub use self::segmented::Segmented;
 use self::stale::Ahead;
+pub use self::task::Task;
 use crate::{Config, Dataset, Mesh, Stats, Step};
 
 /// Trains a sequence of [`Layer`]s on a [`Mesh`]. It allocates the weights, gradients and optimizer

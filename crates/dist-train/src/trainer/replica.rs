@@ -1,6 +1,6 @@
 //! One rank's part of the model, and a synchronous step on it.
 
-use dist_core::{Context, Layer, LossSum, Mode, RandomKey, Real, Result};
+use dist_core::{Context, Error, Layer, LossSum, Mode, RandomKey, Real, Result, Role};
 
 use super::passes::{Batch, Passes, Training, Waiting};
 use super::stages::{self, Cuts};
@@ -25,6 +25,10 @@ impl<T: Real> Replica<T> {
         let layer_ranks =
             cuts.iter().flat_map(|(layers, rank)| layers.clone().map(|_| *rank)).collect();
         let declared: Vec<_> = layers.iter().map(|layer| layer.parameters()).collect();
+        if let Some(spec) = declared.iter().flatten().find(|spec| spec.role == Role::Statistic) {
+            let reason = "a layer cannot change what it borrows, so it can have no statistic";
+            return Err(Error::invalid(format_args!("parameter `{}`", spec.name), reason));
+        }
         let layout = Layout::new::<T>(&mesh, &declared, layer_ranks)?;
         let engine = Engine::new(mesh, layout)?;
         Ok(Self { store: Store::new(&engine)?, layers, cuts, engine })

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 
 use dist_ckpt::Directory;
 use dist_comm::Group;
-use dist_core::{LossSum, Parameter, Parameters, RandomKey, Result, Role};
+use dist_core::{BoxError, LossSum, Parameter, Parameters, RandomKey, Result, Role, Visitor};
 use dist_train::{DataParallel, Mesh, MicroBatch};
 
 use crate::harness::{agreed, assert_fails, config, on_ranks};
 
 struct Entry {
     values: Vec<f32>,
-    gradient: Option<Vec<f32>>,
     role: Role,
 }
 
@@ -19,38 +18,30 @@ struct Entry {
 struct Model(HashMap<String, Entry>);
 
 impl Parameters for Model {
-    fn visit(&mut self, visitor: &mut dyn FnMut(Parameter<'_, f32>) -> Result<()>) -> Result<()> {
-        self.0.iter_mut().try_for_each(|(name, Entry { values, gradient, role })| {
-            visitor(
-                Parameter::new(name, &[values.len()], values, gradient.as_deref()).with_role(*role),
-            )
+    fn visit(&mut self, visitor: Visitor<'_>) -> Result<()> {
+        self.0.iter_mut().try_for_each(|(name, Entry { values, role })| {
+            visitor(Parameter::new(name, &[values.len()], values).with_role(*role))
         })
     }
 }
 
 impl Model {
     fn new(entries: impl IntoIterator<Item = (String, usize, Role)>, first: f32) -> Self {
-        let entry =
-            |(name, len, role)| (name, Entry { values: vec![first; len], gradient: None, role });
+        let entry = |(name, len, role)| (name, Entry { values: vec![first; len], role });
         Self(entries.into_iter().map(entry).collect())
     }
 
     /// Pulls each element towards a number that depends on the sample, if `reaches` says so.
     fn pass(
-        &mut self,
-        micro: MicroBatch<'_>,
+        &self,
+        micro: &mut MicroBatch<'_>,
         reaches: impl Fn(&str, usize) -> bool,
-    ) -> Result<LossSum> {
-        for (name, entry) in &mut self.0 {
-            entry.gradient = None;
+    ) -> Result<LossSum, BoxError> {
+        for (name, Entry { values, .. }) in &self.0 {
             for &sample in micro.samples.iter().filter(|&&sample| reaches(name, sample)) {
-                let (key, len) = (RandomKey::new(sample as u64).named(name), entry.values.len());
-                for (index, gradient) in
-                    entry.gradient.get_or_insert(vec![0.0; len]).iter_mut().enumerate()
-                {
-                    *gradient +=
-                        micro.seed * (entry.values[index] - key.normal(index as u64) as f32);
-                }
+                let key = RandomKey::new(sample as u64).named(name);
+                let pulls = values.iter().zip(0..).map(|(value, at)| value - key.normal(at) as f32);
+                micro.add_gradient(name, &Vec::from_iter(pulls.map(|pull| micro.seed * pull)))?;
             }
         }
         Ok(LossSum { sum: 0.0, weight: micro.samples.len() as f64 })
@@ -61,7 +52,7 @@ impl Model {
     }
 }
 
-fn parallel(group: &Group, words: &str, model: &mut Model) -> Result<DataParallel> {
+fn parallel(group: &Group, words: &str, model: Model) -> Result<DataParallel<Model>> {
     DataParallel::new(Mesh::new(group, &config(words))?, model)
 }
 
@@ -73,24 +64,21 @@ fn any_order_of_parameters_gives_the_same_bits_and_resumes_on_other_ranks() {
             let results = on_ranks(ranks, |group| {
                 let role = |index| if index == 3 { Role::Frozen } else { Role::Trained };
                 // Only the broadcast makes the ranks' first weights equal.
-                let mut model = Model::new(
+                let model = Model::new(
                     (0..9).map(|index| (format!("p{index}"), index * 500, role(index))),
                     1.0 + group.rank() as f32,
                 );
-                let (mut parallel, mut directory) = (
-                    parallel(&group, words, &mut model)?,
-                    Directory::shared(folder.path(), &group)?,
-                );
-                directory.resume(&mut parallel.state(&mut model))?;
+                let (mut parallel, mut directory) =
+                    (parallel(&group, words, model)?, Directory::shared(folder.path(), &group)?);
+                directory.resume(&mut parallel)?;
                 while parallel.steps() < until {
                     let batch = Vec::from_iter(
                         (0..11).map(|sample| sample + 11 * parallel.steps() as usize),
                     );
-                    parallel
-                        .step(&mut model, &batch, |model, micro| model.pass(micro, |_, _| true))?;
+                    parallel.step(&batch, |model, micro| model.pass(micro, |_, _| true))?;
                 }
-                directory.save(until, &parallel.state(&mut model))?;
-                Ok(model.values())
+                directory.save(until, &parallel)?;
+                Ok(parallel.into_model().values())
             });
             agreed(results.unwrap())
         });
@@ -110,7 +98,7 @@ fn models_that_differ_between_ranks_are_named_at_the_start() {
         on_ranks(3, |group| {
             let (name, len) = if group.rank() == 2 { odd } else { ("b", 2) };
             let entries = [("a".into(), 1, Role::Trained), (name.into(), len, Role::Trained)];
-            parallel(&group, "", &mut Model::new(entries, 0.0)).map(drop)
+            parallel(&group, "", Model::new(entries, 0.0)).map(drop)
         })
     };
     assert_fails(
@@ -123,17 +111,14 @@ fn models_that_differ_between_ranks_are_named_at_the_start() {
 /// One step of two samples on two ranks, in which only `reached` samples give "rare" a gradient.
 fn step_with_rare(role: Role, reached: &[usize]) -> Result<Vec<f32>> {
     let results = on_ranks(2, |group| {
-        let mut model =
+        let model =
             Model::new([("common".into(), 1, Role::Trained), ("rare".into(), 1, role)], 1.0);
-        let mut parallel = parallel(
-            &group,
-            "micro-batch=1 optimizer=sgd lr=1 clip=0 weight-decay=0.25",
-            &mut model,
-        )?;
-        parallel.step(&mut model, &[0, 1], |model, micro| {
+        let mut parallel =
+            parallel(&group, "micro-batch=1 optimizer=sgd lr=1 clip=0 weight-decay=0.25", model)?;
+        parallel.step(&[0, 1], |model, micro| {
             model.pass(micro, |name, sample| name != "rare" || reached.contains(&sample))
         })?;
-        Ok(model.values()["rare"].clone())
+        Ok(parallel.into_model().values()["rare"].clone())
     });
     results.map(agreed)
 }
@@ -153,11 +138,50 @@ fn a_missing_gradient_is_zero_from_one_rank_and_an_error_from_all() {
 #[test]
 fn a_model_that_changes_under_way_is_named() {
     let result = on_ranks(2, |group| {
-        let mut model =
+        let model =
             Model::new([("a".into(), 1, Role::Trained), ("b".into(), 1, Role::Trained)], 0.0);
-        let mut parallel = parallel(&group, "micro-batch=1", &mut model)?;
-        model.0.retain(|name, _| name == "a" || group.rank() == 0);
-        parallel.step(&mut model, &[0, 1], |model, micro| model.pass(micro, |_, _| true))
+        let mut parallel = parallel(&group, "micro-batch=1", model)?;
+        parallel.model().0.retain(|name, _| name == "a" || group.rank() == 0);
+        parallel.step(&[0, 1], |model, micro| model.pass(micro, |_, _| true))
     });
     assert_fails(result, "parameter `b`: the model no longer lists it");
+}
+
+#[test]
+fn a_gradient_of_another_name_or_length_is_named() {
+    let step = |name: &str, len: usize| {
+        on_ranks(1, |group| {
+            let model = Model::new([("a".into(), 2, Role::Trained)], 0.0);
+            parallel(&group, "", model)?.step(&[0], |_, micro| {
+                micro.add_gradient(name, &vec![1.0; len])?;
+                Ok(LossSum { sum: 0.0, weight: 1.0 })
+            })
+        })
+    };
+    assert_fails(step("b", 2), "parameter `b`: the model has no weight of this name");
+    assert_fails(step("a", 3), "elements of the gradient of `a`: expected 2, got 3");
+}
+
+#[test]
+fn statistics_are_the_mean_over_the_ranks_that_moved_them_and_survive_a_skipped_step() {
+    let results = on_ranks(3, |group| {
+        let statistic = |name: &str| (name.to_owned(), 2, Role::Statistic);
+        let entries = [("w".into(), 1, Role::Trained), statistic("moved"), statistic("still")];
+        let mut parallel = parallel(&group, "micro-batch=1", Model::new(entries, 0.1))?;
+        // Two micro-batches leave one rank with none.
+        for gradient in [1.0, f32::INFINITY] {
+            parallel.step(&[1, 4], |model, micro| {
+                let moved = gradient * micro.samples[0] as f32;
+                model.0.get_mut("moved").unwrap().values = vec![moved, -2.0 * moved];
+                micro.add_gradient("w", &[gradient])?;
+                Ok(LossSum { sum: 0.0, weight: 1.0 })
+            })?;
+        }
+        Ok((parallel.updates(), parallel.into_model().values()))
+    });
+    let (updates, values) = agreed(results.unwrap());
+    assert_eq!(
+        (updates, &values["moved"][..], &values["still"][..]),
+        (1, &[2.5, -5.0][..], &[0.1; 2][..])
+    );
 }
