@@ -1,0 +1,45 @@
+//! `burn_fashion_alone.rs` on any number of processes. Given a folder, it saves there and resumes.
+//!
+//! ```sh
+//! cargo build --release -p dist-burn --examples
+//! distkit run -n 2 -- target/release/examples/burn_fashion [FOLDER]
+//! ```
+
+#[path = "shared/cnn.rs"]
+mod cnn;
+#[path = "shared/fashion.rs"]
+mod fashion;
+
+use burn::nn::loss::CrossEntropyLossConfig;
+use burn::prelude::{Device, Module};
+use dist_burn::{Config, DataParallel, Group, Mesh, Model, Options};
+use dist_ckpt::Directory;
+
+fn main() -> anyhow::Result<()> {
+    let (train, test) = (fashion::Fashion::read("train")?, fashion::Fashion::read("t10k")?);
+    let device = Device::flex().autodiff();
+    let (net, loss) = (cnn::Cnn::new(16, &device), CrossEntropyLossConfig::new().init(&device));
+
+    let (group, mut config) = (Group::from_env(&Options::default())?, Config::default());
+    (config.lr, config.beta2, config.micro_batch) = (1e-3, 0.999, 32);
+    let mut trainer = DataParallel::new(Mesh::new(&group, &config)?, Model::new(net)?)?;
+    let folder = std::env::args().nth(1).map(|folder| Directory::shared(folder, &group));
+    let mut checkpoints = folder.transpose()?.map(|directory| directory.keep_last(2));
+    if let Some(checkpoints) = &mut checkpoints {
+        checkpoints.resume(&mut trainer)?;
+    }
+    for step in trainer.steps()..1875 {
+        trainer.step(&train.batch(step), |net, micro| {
+            let (images, labels) = train.get(micro.samples, &device);
+            net.backward(micro, loss.forward(net.forward(images), labels))
+        })?;
+        if let Some(checkpoints) = checkpoints.as_mut().filter(|_| trainer.steps() % 125 == 0) {
+            checkpoints.save(trainer.steps(), &trainer)?;
+        }
+    }
+    if group.rank() == 0 {
+        let net = trainer.model().valid();
+        println!("accuracy {:.4}", test.accuracy(|images| net.forward(images)));
+    }
+    Ok(())
+}

@@ -1,0 +1,158 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use burn::module::{Module, ModuleMapper, Param, ParamId};
+use burn::prelude::{Device, Tensor};
+use dist_core::{Context, Error, Mode, Result, Role};
+use dist_train::{Backward, Segment};
+
+use crate::boundary::{Floats, enter, leave};
+use crate::census::{self, Census};
+use crate::host::{leaf, stand_in, upload};
+use crate::{Boundary, Model};
+
+struct Piece<S, I, O> {
+    module: S,
+    /// Its weights alone, and their order.
+    census: Arc<Census>,
+    order: Vec<ParamId>,
+    device: Device,
+    forward: fn(&S, I) -> O,
+}
+
+struct Graph<S> {
+    module: S,
+    census: Arc<Census>,
+    inputs: Floats,
+    outputs: Floats,
+}
+
+impl<M: Module> Model<M> {
+    /// One piece of the model, for a [`Segmented`](crate::Segmented). `module` is a clone of the
+    /// part of the model that it needs, or a tuple of such clones. `forward` takes that and the
+    /// previous piece's output; it cannot capture anything, so no weight can pass unseen.
+    ///
+    /// ```
+    /// # use burn::nn::{Linear, LinearConfig};
+    /// # use burn::prelude::{Device, Tensor};
+    /// # use dist_burn::{Config, Group, Mesh, Model, Options, Segmented};
+    /// let device = Device::flex().autodiff();
+    /// let model = Model::new([(1, 8), (8, 1)].map(|(a, b)| LinearConfig::new(a, b).init(&device)))?;
+    /// let segments = vec![
+    ///     model.segment(model[0].clone(), |hidden: &Linear, x: Tensor<2>| hidden.forward(x).tanh())?,
+    ///     model.segment(model[1].clone(), Linear::forward::<2>)?,
+    /// ];
+    /// let points = |samples: &[usize]| -> Tensor<2> {
+    ///     let x = Vec::from_iter(samples.iter().map(|&sample| sample as f32 / 8.0));
+    ///     Tensor::<1>::from_data(&x[..], &Device::flex()).unsqueeze_dim(1)
+    /// };
+    /// let task = model.task(
+    ///     |samples| Ok(points(samples)),
+    ///     |y: Tensor<2>, samples| Ok((y - points(samples).sin()).square().mean()),
+    /// );
+    ///
+    /// // With `config.stages = 2` and two ranks, each would run one segment.
+    /// let (group, config) = (Group::from_env(&Options::default())?, Config::default());
+    /// let mut trainer = Segmented::new(Mesh::new(&group, &config)?, model, segments)?;
+    /// let batch = [0, 1, 2, 3, 4, 5, 6, 7];
+    /// let before = trainer.step(&batch, &task)?.loss;
+    /// assert!(trainer.evaluate(&batch, &task)?.sum < before.sum);
+    /// # Ok::<(), dist_core::Error>(())
+    /// ```
+    pub fn segment<S: Module + 'static, I: Boundary + 'static, O: Boundary + 'static>(
+        &self,
+        module: S,
+        forward: fn(&S, I) -> O,
+    ) -> Result<Box<dyn Segment>> {
+        let (mut census, mut order, all) = (Census::new(), Vec::new(), census::ids(&**self));
+        for id in census::ids(&module) {
+            if !all.contains(&id) {
+                let reason =
+                    "it has a parameter that the model lacks; pass a clone of a part of the model";
+                return Err(Error::invalid("a segment's module", reason));
+            }
+            let weight = self.census.get(&id).filter(|known| known.role != Role::Statistic);
+            if weight.is_some_and(|known| census.insert(id, known.clone()).is_none()) {
+                order.push(id);
+            }
+        }
+        let device =
+            module.devices().into_iter().next().map_or(self.device.clone(), Device::autodiff);
+        // Only the ranks that run the segment ever load it, so the others need no copy.
+        let module = module.map(&mut Change(&census, How::Forget));
+        Ok(Box::new(Piece { module, census: Arc::new(census), order, device, forward }))
+    }
+}
+
+impl<S: Module + 'static, I: Boundary, O: Boundary> Segment for Piece<S, I, O> {
+    fn weights(&self) -> Vec<String> {
+        self.order.iter().map(|id| self.census[id].name.clone()).collect()
+    }
+
+    fn load(&mut self, weights: &[&[f32]]) -> Result<()> {
+        let weights = self.order.iter().copied().zip(weights.iter().copied()).collect();
+        self.module = self.module.clone().map(&mut Change(&self.census, How::Load(weights)));
+        Ok(())
+    }
+
+    fn forward(
+        &mut self,
+        context: &Context<'_>,
+        inputs: Vec<dist_core::Tensor>,
+    ) -> Result<(Vec<dist_core::Tensor>, Box<dyn Backward>)> {
+        let train = context.mode == Mode::Train;
+        let (module, device) = match train {
+            true => (
+                self.module.clone().map(&mut Change(&self.census, How::Detach)),
+                self.device.clone(),
+            ),
+            false => (self.module.valid(), self.device.clone().without_autodiff()),
+        };
+        device.seed(context.key.bits(context.first_sample as u64));
+        let (input, inputs) = enter(&inputs, &device, train && context.needs_input_gradients)?;
+        let (tensors, outputs) = leave((self.forward)(&module, input), context.buffers)?;
+        Ok((tensors, Box::new(Graph { module, census: self.census.clone(), inputs, outputs })))
+    }
+}
+
+impl<S: Module> Backward for Graph<S> {
+    fn run(
+        self: Box<Self>,
+        context: &Context<'_>,
+        output_gradients: Vec<dist_core::Tensor>,
+        weights: &mut dyn FnMut(&str, &[f32]) -> Result<()>,
+    ) -> Result<Vec<Option<dist_core::Tensor>>> {
+        let mut store = self.outputs.backward(&output_gradients)?;
+        if let Some(store) = &mut store {
+            census::hand_over((&self.module, &self.census), store, weights)?;
+        }
+        self.inputs.gradients(store, context.buffers)
+    }
+}
+
+/// Replaces the tensor of each weight in the census.
+struct Change<'a>(&'a Census, How<'a>);
+
+enum How<'a> {
+    /// With one element.
+    Forget,
+    Load(HashMap<ParamId, &'a [f32]>),
+    /// With a new leaf on the same memory, so that the micro-batches under way share no graph.
+    Detach,
+}
+
+impl ModuleMapper for Change<'_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let id = param.id;
+        let Some(known) = self.0.get(&id) else { return param };
+        param.map(|old| {
+            let tracked = old.is_require_grad();
+            let new = match &self.1 {
+                How::Forget => stand_in(&old.device()),
+                How::Load(weights) => upload(weights[&id], &known.shape, &old.device()),
+                How::Detach => old.detach(),
+            };
+            leaf(new, tracked)
+        })
+    }
+}

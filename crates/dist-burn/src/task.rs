@@ -1,0 +1,32 @@
+use burn::module::Module;
+use dist_core::{BoxError, Error, Mode};
+use dist_train::Task;
+
+use crate::boundary::{enter, leave};
+use crate::{Boundary, MeanLoss, Model};
+
+impl<M: Module> Model<M> {
+    /// What a [`Segmented`](crate::Segmented) learns. `inputs` gives the first segment's input for
+    /// some samples, and `loss` the mean loss of the last segment's output for them. Neither may
+    /// use a weight of the model.
+    pub fn task<'a, I, O, L, Inputs, Judge>(&self, inputs: Inputs, loss: Judge) -> Task<'a>
+    where
+        I: Boundary,
+        O: Boundary,
+        L: Into<MeanLoss>,
+        Inputs: Fn(&[usize]) -> Result<I, BoxError> + Send + Sync + 'a,
+        Judge: Fn(O, &[usize]) -> Result<L, BoxError> + Send + Sync + 'a,
+    {
+        let devices = [self.device.clone().without_autodiff(), self.device.clone()];
+        Task::new(
+            move |samples, pool| Ok(leave(inputs(samples).map_err(Error::external)?, pool)?.0),
+            move |context, outputs, samples, seed| {
+                let train = context.mode == Mode::Train;
+                let (output, outputs) = enter(outputs, &devices[usize::from(train)], train)?;
+                let mean: MeanLoss = loss(output, samples).map_err(Error::external)?.into();
+                let (sum, store) = mean.backward(samples.len(), seed)?;
+                Ok((sum, outputs.gradients(store, context.buffers)?))
+            },
+        )
+    }
+}

@@ -1,0 +1,81 @@
+use burn::module::Param;
+use burn::nn::{BatchNormConfig, LinearConfig};
+use burn::prelude::{Device, Module, Tensor};
+use burn::tensor::DType;
+use dist_burn::{DataParallel, Model, Role};
+use dist_core::{Parameters, Result};
+
+use crate::nets::device;
+use crate::suite::{assert_fails, on_ranks, values};
+
+const PLAIN_SGD: &str = "optimizer=sgd momentum=0 weight-decay=0 clip=0 micro-batch=1";
+
+fn one(dtype: DType) -> Param<Tensor<1>> {
+    Param::from_tensor(Tensor::from_data([1f32], (&device(), dtype)))
+}
+
+#[test]
+fn parameters_are_named_by_path_and_statistics_are_told_from_frozen_weights() {
+    let frozen = LinearConfig::new(2, 2).with_bias(false).init(&device()).no_grad();
+    let mut model = Model::new((frozen, vec![BatchNormConfig::new(2).init(&device())])).unwrap();
+    let mut roles = Vec::new();
+    let visit = model.visit(&mut |it| {
+        roles.push(format!("{} {:?}", it.name, it.role));
+        Ok(())
+    });
+    visit.unwrap();
+    let expected = "0.weight Frozen, 1.0.gamma Trained, 1.0.beta Trained, \
+        1.0.running_mean Statistic, 1.0.running_var Statistic";
+    assert_eq!(roles.join(", "), expected);
+    assert_fails(model.with_role("2", Role::Frozen), "path `2`: the module has no parameter there");
+}
+
+#[test]
+fn modules_that_cannot_be_trained_are_refused_by_name() {
+    assert_fails(Model::new(LinearConfig::new(2, 2).init(&Device::flex())), "device.autodiff()");
+    assert_fails(
+        Model::new([one(DType::F64)]),
+        "parameter `0`: expected f32, bf16 or f16, got f64",
+    );
+    let student = one(DType::F32);
+    let both = [student.clone(), student.no_grad()];
+    assert_fails(Model::new(both), "parameters `0` and `1`: they share an id");
+    let stranger = Model::new([one(DType::F32)])
+        .unwrap()
+        .segment(one(DType::F32), |w, x: Tensor<1>| x * w.val());
+    assert_fails(stranger, "it has a parameter that the model lacks");
+}
+
+#[test]
+fn micro_batches_count_by_their_weight_and_an_unused_parameter_is_named() {
+    let step = |role: Role| {
+        on_ranks(2, &format!("{PLAIN_SGD} lr=1"), |_, mesh| {
+            let model = Model::new([one(DType::F32), one(DType::F32)])?.with_role("1", role)?;
+            let mut trainer = DataParallel::new(mesh, model)?;
+            let step = trainer.step(&[0, 1, 2], |model, micro| {
+                let (mean, tokens) = [(4.0, 1.0), (2.0, 9.0), (f64::NAN, 0.0)][micro.samples[0]];
+                model.backward(micro, (model[0].val() * mean, tokens))
+            })?;
+            Ok((step.loss.mean(), values(trainer.model(), false)))
+        })
+    };
+    let (loss, weights) = step(Role::Optional).unwrap();
+    assert!(loss == Some(2.2) && (weights["0"][0] + 1.2).abs() < 1e-6 && weights["1"] == [1.0]);
+    assert_fails(step(Role::Trained), "parameter `1`: it got no gradient");
+}
+
+#[test]
+fn sixteen_bit_parameters_have_full_precision_behind_them() {
+    for (dtype, words) in [(DType::BF16, "zero=1"), (DType::F16, "precision=f16")] {
+        let words = format!("{PLAIN_SGD} lr={} {words}", 0.5f64.powi(13));
+        let crept = on_ranks(2, &words, |_, mesh| -> Result<_> {
+            let mut trainer = DataParallel::new(mesh, Model::new([one(dtype)])?)?;
+            while trainer.updates() < 64 {
+                trainer.step(&[0], |model, micro| model.backward(micro, model[0].val()))?;
+            }
+            let weight = trainer.model()[0].val();
+            Ok((weight.dtype(), weight.into_scalar::<f32>()))
+        });
+        assert_eq!(crept.unwrap(), (dtype, 1.0 - 0.5f32.powi(7)));
+    }
+}

@@ -1,0 +1,44 @@
+//! `candle_fashion_alone.rs` on any number of processes. Given a folder, it saves there and resumes.
+//!
+//! ```sh
+//! cargo build --release -p dist-candle --examples
+//! distkit run -n 2 -- target/release/examples/candle_fashion [FOLDER]
+//! ```
+
+#[path = "shared/cnn.rs"]
+mod cnn;
+#[path = "shared/fashion.rs"]
+mod fashion;
+
+use candle_core::{DType, Device, ModuleT};
+use candle_nn::{VarBuilder, VarMap, loss::cross_entropy};
+use dist_candle::{Config, DataParallel, Group, Mesh, Model, Options};
+use dist_ckpt::Directory;
+
+fn main() -> anyhow::Result<()> {
+    let (train, test) = (fashion::Fashion::read("train")?, fashion::Fashion::read("t10k")?);
+    let vars = VarMap::new();
+    let net = cnn::Cnn::new(16, VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu))?;
+
+    let (group, mut config) = (Group::from_env(&Options::default())?, Config::default());
+    (config.lr, config.beta2, config.micro_batch) = (1e-3, 0.999, 32);
+    let mut trainer = DataParallel::new(Mesh::new(&group, &config)?, Model::new(&vars)?)?;
+    let folder = std::env::args().nth(1).map(|folder| Directory::shared(folder, &group));
+    let mut checkpoints = folder.transpose()?.map(|directory| directory.keep_last(2));
+    if let Some(checkpoints) = &mut checkpoints {
+        checkpoints.resume(&mut trainer)?;
+    }
+    for step in trainer.steps()..1875 {
+        trainer.step(&train.batch(step), |model, micro| {
+            let (images, labels) = train.get(micro.samples)?;
+            model.backward(micro, cross_entropy(&net.forward_t(&images, true)?, &labels)?)
+        })?;
+        if let Some(checkpoints) = checkpoints.as_mut().filter(|_| trainer.steps() % 125 == 0) {
+            checkpoints.save(trainer.steps(), &trainer)?;
+        }
+    }
+    if group.rank() == 0 {
+        println!("accuracy {:.4}", test.accuracy(&net)?);
+    }
+    Ok(())
+}
