@@ -1,6 +1,7 @@
 //! `cargo xtask`. It has no dependencies, so that it starts at once on a fresh machine.
 
 mod gpu;
+mod packages;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -9,7 +10,9 @@ const USAGE: &str = "\
 usage: cargo xtask test                   the tests that need only Rust and a C compiler
        cargo xtask test --system          those that need root, MPI, Gloo, Slurm, PyTorch or data sets
        cargo xtask test --gpu             those that need a GPU, as one program that can be carried
-       cargo xtask lint                   rustfmt, clippy and rustdoc; ruff and mypy
+       cargo xtask test --packages        the last commit's crates, used from outside the checkout
+       cargo xtask soak [FAULTS [SEED]]   random faults on random layouts (500), and a long run
+       cargo xtask lint                   rustfmt, clippy, rustdoc and dependencies; ruff and mypy
        cargo xtask bench [FILTER]         the criterion benchmarks
        cargo xtask bench --peers [NAME]   benches/src/bin/NAME.rs, or all, beside the peers";
 
@@ -62,10 +65,21 @@ fn set_up_peers() -> Outcome {
     run(command(root().join("benches/peers/setup"), "").arg(peers()))
 }
 
-fn test(features: &str, filter: &str) -> Outcome {
-    run(&mut cargo(&format!(
+fn tests(features: &str, filter: &str) -> Command {
+    cargo(&format!(
         "test --workspace --exclude dist-benches --exclude xtask --no-fail-fast {features} {filter}"
-    )))
+    ))
+}
+
+fn test(features: &str, filter: &str) -> Outcome {
+    run(&mut tests(features, filter))
+}
+
+fn soak(faults: &str, seed: &str, steps: &str) -> Outcome {
+    // Nothing runs beside it, since it compares the machine's shared memory before and after.
+    let mut command =
+        tests(FEATURES, "--test launch -- soak:: --ignored --nocapture --test-threads 1");
+    run(command.env("SOAK_FAULTS", faults).env("SOAK_SEED", seed).env("SOAK_STEPS", steps))
 }
 
 fn system_tests() -> Outcome {
@@ -73,10 +87,11 @@ fn system_tests() -> Outcome {
     // The back ends rebuild everything above dist-comm, so only two test programs get them.
     test(
         "--all-features",
-        &format!("--test comm --test launch -- --ignored --skip {}", gpu::TESTS),
+        &format!("--test comm --test launch -- --ignored --skip soak:: --skip {}", gpu::TESTS),
     )?;
     eprintln!("NCCL's tests on a GPU were not run: see `cargo xtask test --gpu`");
-    test(FEATURES, "--test ckpt --test recipes -- --ignored")
+    test(FEATURES, "--test ckpt --test recipes -- --ignored")?;
+    soak("12", "0", "500")
 }
 
 fn lint() -> Outcome {
@@ -85,7 +100,9 @@ fn lint() -> Outcome {
     // The crates whose code changes shape without their features.
     let bare = "-p dist-amp -p dist-ckpt -p dist-comm -p dist-compress -p dist-nn -p dist-train";
     run(&mut cargo(&format!("clippy {bare} -- -D warnings")))?;
-    run(cargo("doc --workspace --exclude dist-benches --all-features --no-deps --keep-going")
+    packages::check_dependencies()?;
+    // With the examples come the dependencies' features that clippy had, and so its work is reused.
+    run(cargo("doc --workspace --lib --examples --all-features --no-deps --keep-going")
         .env("RUSTDOCFLAGS", "-D warnings"))?;
     run(&mut command("ruff", "check ."))?;
     run(&mut command("ruff", "format --check ."))?;
@@ -105,7 +122,10 @@ fn bench_beside_peers(only: Option<&str>) -> Outcome {
     }
     set_up_peers()?;
     let bins: String = names.iter().map(|name| format!(" --bin {name}")).collect();
-    run(&mut cargo(&format!("build --release -p dist-cli -p dist-benches --bin distkit{bins}")))?;
+    let features =
+        if bins.contains("adapters") { "--features=dist-benches/frameworks" } else { "" };
+    let build = "build --release -p dist-cli -p dist-benches --bin distkit";
+    run(&mut cargo(&format!("{build}{bins} {features}")))?;
     names.iter().try_for_each(|name| run(&mut command(target().join("release").join(name), "")))
 }
 
@@ -115,6 +135,10 @@ fn main() -> ExitCode {
         ["test"] => test(FEATURES, ""),
         ["test", "--system"] => system_tests(),
         ["test", "--gpu"] => gpu::test(),
+        ["test", "--packages"] => packages::check(),
+        ["soak"] => soak("500", "0", "20000"),
+        ["soak", faults] => soak(faults, "0", "20000"),
+        ["soak", faults, seed] => soak(faults, seed, "20000"),
         ["lint"] => lint(),
         ["bench", "--peers"] => bench_beside_peers(None),
         ["bench", "--peers", name] => bench_beside_peers(Some(name)),

@@ -8,4 +8,5 @@ mod network;
 mod one_host;
 mod several_hosts;
 mod signals;
+mod soak;
 mod training;

@@ -56,6 +56,10 @@ impl Network {
         ip(&format!("-n {} link set wire down", self.namespaces[1]));
     }
 
+    pub(crate) fn mend(&self) {
+        ip(&format!("-n {} link set wire up", self.namespaces[1]));
+    }
+
     pub(crate) fn bytes_to_second_host(&self) -> u64 {
         let mut read = Command::new("cat");
         read.arg("/sys/class/net/wire/statistics/rx_bytes");

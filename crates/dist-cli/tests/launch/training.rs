@@ -20,7 +20,7 @@ fn undisturbed_hash(folder: &Path, steps: usize) -> Value {
     hash
 }
 
-fn write_text(folder: &Path) {
+pub(crate) fn write_text(folder: &Path) {
     let text: String = (0..2000).map(|n| format!("{n} squared is {}.\n", n * n)).collect();
     std::fs::write(folder.join("text"), text).unwrap();
 }
