@@ -58,7 +58,9 @@ fn main() -> ExitCode {
         Command::Schedule(args) => schedule::main(args),
     };
     result.unwrap_or_else(|error| {
-        eprintln!("error: {error}");
+        // In one write, so that the lines of ranks that fail together do not mix.
+        let line = format!("error: {error}\n");
+        eprint!("{line}");
         ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
     })
 }

@@ -92,6 +92,7 @@ fn configure(args: &Args, launched: Option<usize>) -> Result<(Config, usize)> {
             "max-restarts: the ranks of the memory back end are threads, and cannot be restarted"
         );
     }
+    config.backend.check_built_in()?;
     config.validate(ranks)?;
     Ok((config, ranks))
 }
