@@ -7,9 +7,10 @@ use dist_benches::{Rounds, distkit, json_output, output, python, rounds, text, t
 
 /// What both sides do. Each rank takes its four sequences in one pass.
 const WORK: &str = "--steps 7 --batch 8 --context 128";
+const OURS: &str = "train --json --ranks 2 --threads 1 --micro-batch 4 --dropout 0";
 /// Only the steps are timed, and a short text keeps the validation at the end short.
 const TEXT_BYTES: usize = 6000;
-const SIDES: [&str; 2] = ["distkit", "PyTorch DDP"];
+const SIDES: [&str; 3] = ["distkit, ZeRO-1", "PyTorch DDP", "distkit"];
 
 const DOWNLOAD: &str = "from huggingface_hub import snapshot_download as download
 files = ['config.json', 'tokenizer*.json', 'generation_config.json', 'model.safetensors']
@@ -22,11 +23,13 @@ fn main() -> Result<()> {
 
     let mut figures = Rounds::default();
     for _ in 0..rounds() {
-        let (mut ours, mut theirs) = (distkit()?, torchrun(2, "finetune_torch.py")?);
-        ours.args("train --json --ranks 2 --threads 1 --micro-batch 4 --dropout 0".split(' '));
+        let (mut sharded, mut plain) = (distkit()?, distkit()?);
+        sharded.args(OURS.split(' ')).arg("--zero=1");
+        plain.args(OURS.split(' '));
+        let mut theirs = torchrun(2, "finetune_torch.py")?;
         // Without these, glibc maps each large tensor afresh, and PyTorch faults its pages in.
         theirs.env("MALLOC_MMAP_MAX_", "0").env("MALLOC_TRIM_THRESHOLD_", (1u64 << 34).to_string());
-        for (name, mut command) in SIDES.into_iter().zip([ours, theirs]) {
+        for (name, mut command) in SIDES.into_iter().zip([sharded, theirs, plain]) {
             // Huge pages speed up both sides.
             command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
             command.args(WORK.split(' ')).args(["--init", model.trim(), "--data"]);
@@ -36,10 +39,10 @@ fn main() -> Result<()> {
             figures.record(format!("{name} memory"), figure("peak_rss_mb")?);
         }
     }
-    println!("| | tokens/s | MiB per rank | distkit against it |\n|---|---|---|---|");
+    println!("| | tokens/s | MiB per rank | against PyTorch |\n|---|---|---|---|");
     for name in SIDES {
         let (rate, memory) = (figures.median(name), figures.median(&format!("{name} memory")));
-        println!("| {name} | {rate:.0} | {memory:.0} | {} |", figures.ratio(SIDES[0], name));
+        println!("| {name} | {rate:.0} | {memory:.0} | {} |", figures.ratio(name, SIDES[1]));
     }
     Ok(())
 }
