@@ -127,6 +127,8 @@ impl Outside {
         run(&mut self.cargo(&format!("new --quiet --vcs none {project}"), ""))?;
         let main = self.folder.join(&project).join("src/main.rs");
         io(&main, fs::write(&main, &program))?;
+        // dist-recipes' example trains on the text in `src`, and one short program is too little.
+        io(&main, fs::copy(root().join("LICENSE"), main.with_file_name("text.txt")))?;
         for (name, _) in LIBRARIES {
             if name == library || program.contains(&format!("dist_{name}::")) {
                 run(self
