@@ -29,6 +29,8 @@ fn memory_and_descriptors_stay_flat() {
     let layout =
         "--ranks 4 --stages 2 --zero 1 --threads 1 --precision f16 --ckpt run --ckpt-every 100";
     let mut command = distkit(&format!("{MODEL} {layout} --steps 1000000000"));
+    // Each save has a new thread, and glibc would spread those over arenas, at a MiB apiece.
+    command.env("MALLOC_ARENA_MAX", "1");
     let running = Running::start(command.current_dir(folder.path()).env(MARK, folder.path()));
     let (census, saved) = (Census::of(folder.path()), Directory::new(folder.path().join("run")));
     let after = |steps: u64| {
