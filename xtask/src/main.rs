@@ -1,5 +1,6 @@
 //! `cargo xtask`. It has no dependencies, so that it starts at once on a fresh machine.
 
+mod fuzz;
 mod gpu;
 mod packages;
 
@@ -12,12 +13,16 @@ usage: cargo xtask test                   the tests that need only Rust and a C 
        cargo xtask test --gpu             those that need a GPU, as one program that can be carried
        cargo xtask test --packages        the last commit's crates, used from outside the checkout
        cargo xtask soak [FAULTS [SEED]]   random faults on random layouts (500), and a long run
+       cargo xtask fuzz [NAME [SECONDS]]  each parser, or one, under a memory cap (600 s)
        cargo xtask lint                   rustfmt, clippy, rustdoc and dependencies; ruff and mypy
        cargo xtask bench [FILTER]         the criterion benchmarks
        cargo xtask bench --peers [NAME]   benches/src/bin/NAME.rs, or all, beside the peers";
 
 /// Every feature that needs no system library. The other crates' features come with dist-cli.
 const FEATURES: &str = "--features=dist-amp/comm";
+
+/// The packages that users get.
+const PRODUCT: &str = "--workspace --exclude dist-benches --exclude dist-fuzz --exclude xtask";
 
 type Outcome = Result<(), String>;
 
@@ -66,9 +71,7 @@ fn set_up_peers() -> Outcome {
 }
 
 fn tests(features: &str, filter: &str) -> Command {
-    cargo(&format!(
-        "test --workspace --exclude dist-benches --exclude xtask --no-fail-fast {features} {filter}"
-    ))
+    cargo(&format!("test {PRODUCT} --no-fail-fast {features} {filter}"))
 }
 
 fn test(features: &str, filter: &str) -> Outcome {
@@ -139,6 +142,9 @@ fn main() -> ExitCode {
         ["soak"] => soak("500", "0", "20000"),
         ["soak", faults] => soak(faults, "0", "20000"),
         ["soak", faults, seed] => soak(faults, seed, "20000"),
+        ["fuzz"] => fuzz::fuzz(None, "600"),
+        ["fuzz", name] => fuzz::fuzz(Some(name), "600"),
+        ["fuzz", name, seconds] => fuzz::fuzz(Some(name), seconds),
         ["lint"] => lint(),
         ["bench", "--peers"] => bench_beside_peers(None),
         ["bench", "--peers", name] => bench_beside_peers(Some(name)),

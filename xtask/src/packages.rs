@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::{Outcome, cargo, command, root, run, target};
+use crate::{Outcome, PRODUCT, cargo, command, root, run, target};
 
 /// Each library, with the others that it may bring along under its default features.
 const LIBRARIES: [(&str, &str); 11] = [
@@ -159,9 +159,7 @@ impl Outside {
 }
 
 fn unpack_packages(into: &Path) -> Outcome {
-    run(&mut cargo(
-        "package --quiet --workspace --exclude dist-benches --exclude xtask --no-verify",
-    ))?;
+    run(&mut cargo(&format!("package --quiet {PRODUCT} --no-verify")))?;
     for name in LIBRARIES.map(|(name, _)| name).into_iter().chain(["cli"]) {
         let folder = into.join(format!("dist-{name}"));
         io(&folder, fs::create_dir_all(&folder))?;

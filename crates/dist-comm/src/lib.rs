@@ -23,6 +23,10 @@ pub mod bench;
 mod connect;
 mod environment;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzzing;
 #[cfg(feature = "gloo")]
 mod gloo;
 mod group;

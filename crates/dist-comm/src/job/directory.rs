@@ -63,7 +63,7 @@ pub(crate) struct Connection {
 
 /// The first message of a connection.
 #[derive(Serialize, Deserialize)]
-struct Introduction {
+pub(super) struct Introduction {
     from: usize,
     lane: Lane,
     brings_memory: bool,

@@ -171,3 +171,17 @@ fn spin_for(ranks_on_host: usize, processors: [u64; 4]) -> Duration {
     let processors: u32 = processors.iter().map(|bits| bits.count_ones()).sum();
     if ranks_on_host <= processors as usize { SPIN } else { Duration::ZERO }
 }
+
+/// Reads `bytes` as each control message that ranks send.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn read_as_messages(bytes: &[u8]) {
+    use crate::fuzzing::read_as;
+    read_as::<directory::Introduction>(bytes);
+    read_as::<rendezvous::Join>(bytes);
+    read_as::<Result<rendezvous::Roster>>(bytes);
+    match read_as::<Option<Notice>>(bytes).flatten() {
+        Some(Notice::Failed(error)) => assert!(!error.to_string().is_empty()),
+        Some(notice) => Health::default().announce(notice),
+        None => {}
+    }
+}

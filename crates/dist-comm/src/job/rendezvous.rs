@@ -34,7 +34,7 @@ struct Card {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Join {
+pub(super) struct Join {
     rank: usize,
     settings: String,
     /// What is left of this rank's timeout.
@@ -43,7 +43,7 @@ struct Join {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Roster {
+pub(super) struct Roster {
     /// Random, so that no connection of another job or attempt is taken for one of ours.
     job_id: String,
     cards: Vec<Card>,

@@ -27,7 +27,7 @@ mod hosts;
 mod leader;
 mod link;
 mod output;
-mod protocol;
+pub(crate) mod protocol;
 mod workers;
 
 use std::ffi::OsString;

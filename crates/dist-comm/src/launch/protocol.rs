@@ -10,7 +10,7 @@ use super::LaunchError;
 use crate::environment::report::Blame;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum Message {
+pub(crate) enum Message {
     Heartbeat,
 
     // From an agent.
@@ -41,7 +41,7 @@ pub(super) enum Message {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Join {
+pub(crate) struct Join {
     pub(super) node_rank: usize,
     pub(super) ranks: usize,
     pub(super) min_hosts: usize,
@@ -50,7 +50,7 @@ pub(super) struct Join {
 
 /// One host's part in one attempt.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Placement {
+pub(crate) struct Placement {
     pub(super) first_rank: usize,
     pub(super) size: usize,
     /// Counts only the hosts of this attempt, so it may be less than the node rank.
@@ -62,7 +62,7 @@ pub(super) struct Placement {
 
 /// How a rank ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum End {
+pub(crate) enum End {
     Exited(u8),
     /// By this signal.
     Killed(i32),

@@ -4,7 +4,7 @@
 //! groups on different threads share no lock and their traffic cannot cross.
 
 mod link;
-mod mailbox;
+pub(crate) mod mailbox;
 mod ring;
 #[cfg(test)]
 mod ring_model;

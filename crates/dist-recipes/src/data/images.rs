@@ -1,17 +1,12 @@
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use dist_core::{BufferPool, Error, Result, Tensor, element_count};
+use dist_core::{BufferPool, Error, Result, Tensor};
 use dist_train::Dataset;
-use flate2::bufread::MultiGzDecoder;
 
+use super::idx;
 use crate::at_path;
-
-/// The most that one IDX file may hold.
-const MAX_BYTES: usize = u32::MAX as usize;
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
-const IDX_UNSIGNED_BYTES: u8 = 8;
 
 /// Labelled grey images: the training set, and after it the test set.
 pub(crate) struct Images {
@@ -70,39 +65,9 @@ fn find(folder: &Path, sets: &[&str], kind: &str) -> Result<PathBuf> {
     })
 }
 
-/// Appends a file's bytes to `values`, and returns its `N` extents.
 fn read_idx<const N: usize>(path: &Path, values: &mut Vec<u8>) -> Result<[usize; N]> {
-    let refuse = |reason: &dyn std::fmt::Display| Error::invalid(path.display(), reason);
-    let mut file = BufReader::new(File::open(path).map_err(at_path(path))?);
-    let gzipped = file.fill_buf().map_err(at_path(path))?.starts_with(&GZIP_MAGIC);
-    let mut reader: Box<dyn Read> =
-        if gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-    let mut word = || {
-        let mut bytes = [0; 4];
-        reader
-            .read_exact(&mut bytes)
-            .map(|()| bytes)
-            .map_err(|error| refuse(&format_args!("no IDX header: {error}")))
-    };
-    if word()? != [0, 0, IDX_UNSIGNED_BYTES, N as u8] {
-        return Err(refuse(&format_args!("it is not an IDX file of unsigned bytes with {N} axes")));
-    }
-    let mut extents = [0; N];
-    for extent in &mut extents {
-        *extent = u32::from_be_bytes(word()?) as usize;
-    }
-    let Ok(expected @ 1..=MAX_BYTES) = element_count(&extents) else {
-        return Err(refuse(&format_args!("its shape {extents:?} is empty or above 4 GiB")));
-    };
-    // Memory grows with what the file holds, not with what its header claims.
-    let found = reader.take(expected as u64 + 1).read_to_end(values).map_err(at_path(path))?;
-    if found != expected {
-        let how = if found < expected { "fewer" } else { "more" };
-        return Err(refuse(&format_args!(
-            "it holds {how} than the {expected} bytes of its shape {extents:?}"
-        )));
-    }
-    Ok(extents)
+    let file = BufReader::new(File::open(path).map_err(at_path(path))?);
+    idx::read(file, values).map_err(at_path(path))
 }
 
 impl Dataset for Images {

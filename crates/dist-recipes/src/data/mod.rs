@@ -1,5 +1,6 @@
 //! The data sets: text as tokens, and IDX images.
 
+mod idx;
 mod images;
 mod text;
 

@@ -42,7 +42,7 @@ pub(super) struct Header {
 }
 
 impl Header {
-    fn encode(self) -> [u8; HEADER_BYTES] {
+    pub(super) fn encode(self) -> [u8; HEADER_BYTES] {
         let first = self.kind as u64 | (self.dtype as u64) << 8 | u64::from(self.tag) << 32;
         bytemuck::cast([first, self.len as u64, self.id])
     }

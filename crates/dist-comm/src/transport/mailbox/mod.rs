@@ -6,6 +6,8 @@
 
 mod engine;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod inbox;
 mod outbox;
 mod transfer;
