@@ -1,9 +1,13 @@
 use dist_core::{Buffer, Context, Error, Init, Layer, ParameterSpec, Real, Result, Stash, Tensor};
+use ndarray::s;
 
 use super::window::{Sweep, Window};
 use crate::arguments::{check_gradient, check_slices, extents, matrix, matrix_mut, only};
 use crate::math::sum;
-use crate::matmul::{Start, product, threaded_product};
+use crate::matmul::{Gathered, ROW_MULTIPLE, Start, copy_padded, gathered_product, product};
+
+/// Taps per task of the backward pass to the weights.
+const TAPS_PER_TASK: usize = 96;
 
 /// Two-dimensional convolution of `[samples, channels, height, width]` with a square kernel.
 /// `NAME.weight` is `[outputs, inputs, kernel, kernel]`, as in PyTorch.
@@ -48,8 +52,8 @@ impl Conv2d {
 
     /// Checks a call, and returns its geometry and the shape of its output.
     fn plan<T>(&self, slices: &[impl AsRef<[T]>], input: &Tensor) -> Result<(Sweep, [usize; 4])> {
-        if self.outputs == 0 {
-            return Err(Error::invalid(&self.name, "no output channels"));
+        if self.inputs == 0 || self.outputs == 0 {
+            return Err(Error::invalid(&self.name, "no input channels, or no output channels"));
         }
         let lengths = [self.outputs.saturating_mul(self.patch_len()), self.outputs];
         check_slices(&self.name, slices, &lengths[..1 + usize::from(self.bias)])?;
@@ -62,6 +66,16 @@ impl Conv2d {
 
     fn patches<T: Real>(&self, context: &Context<'_>, sweep: &Sweep) -> Result<Buffer<T>> {
         context.buffers.take(self.patch_len().saturating_mul(sweep.output_area()))
+    }
+
+    /// Products run with the output channels along their vectors, padded to this many.
+    fn width(&self) -> usize {
+        self.outputs.next_multiple_of(ROW_MULTIPLE)
+    }
+
+    /// Room for one padded image, with its margins zeroed.
+    fn canvas<T: Real>(&self, context: &Context<'_>, sweep: &Sweep) -> Result<Buffer<T>> {
+        context.buffers.zeros(self.inputs.saturating_mul(sweep.padded_area()))
     }
 }
 
@@ -86,20 +100,26 @@ impl<T: Real> Layer<T> for Conv2d {
         let input = only(&self.name, inputs)?;
         let (sweep, shape) = self.plan(weights, &input)?;
         let mut output = Tensor::scratch::<T>(context.buffers, &shape)?;
-        let (weight, area) = (matrix(weights[0], self.patch_len()), sweep.output_area());
-        let images = input.as_slice::<T>()?.chunks_exact(self.inputs * sweep.input_area());
-        let tasks = images.zip(output.as_slice_mut::<T>()?.chunks_exact_mut(self.outputs * area));
-        context.threads.try_for_each(tasks, |(image, output)| {
-            let mut patches = self.patches(context, &sweep)?;
-            sweep.unfold(image, &mut patches);
-            let start = weights.get(1).map_or(Start::Zero, |bias| {
-                output
-                    .chunks_exact_mut(area)
-                    .zip(*bias)
-                    .for_each(|(plane, bias)| plane.fill(*bias));
-                Start::Keep
-            });
-            product(weight, matrix(&patches, area), matrix_mut(output, area), start);
+        let (area, width) = (sweep.output_area(), self.width());
+        let mut weight = context.buffers.take(self.patch_len() * width)?;
+        copy_padded(matrix(weights[0], self.patch_len()).t(), &mut weight, width);
+        let mut bias = context.buffers.zeros(width)?;
+        weights.get(1).inspect(|values| bias[..self.outputs].copy_from_slice(values));
+        let (corners, taps) = (sweep.corners(), sweep.taps(self.inputs));
+        let (image_len, output_len) = (self.inputs * sweep.input_area(), self.outputs * area);
+        let share = shape[0].div_ceil(context.threads.threads()).max(1);
+        let images = input.as_slice::<T>()?.chunks(share * image_len);
+        let tasks = images.zip(output.as_slice_mut::<T>()?.chunks_mut(share * output_len));
+        context.threads.try_for_each(tasks, |(images, outputs)| {
+            let (mut padded, mut by_pixel) =
+                (self.canvas(context, &sweep)?, context.buffers.take(area * width)?);
+            for (image, output) in images.chunks(image_len).zip(outputs.chunks_mut(output_len)) {
+                sweep.pad(image, &mut padded);
+                let patches = Gathered { values: &padded, rows: &corners, columns: &taps };
+                gathered_product(patches, &weight, &mut by_pixel, width, Start::Bias(&bias));
+                let by_pixel = matrix(&by_pixel, width).slice_move(s![.., ..self.outputs]);
+                copy_padded(by_pixel.t(), output, area);
+            }
             Ok(())
         })?;
         stash.push(input);
@@ -149,28 +169,31 @@ impl<T: Real> Layer<T> for Conv2d {
     ) -> Result<()> {
         let (gradient, input) = (stash.pop()?, stash.pop()?);
         let (sweep, _) = self.plan(gradients, &input)?;
-        let (mut patches, area) = (self.patches(context, &sweep)?, sweep.output_area());
-        gradients.iter_mut().for_each(|gradient| gradient.fill(T::zero()));
+        let (area, width) = (sweep.output_area(), self.width());
+        let (mut padded, mut by_pixel) =
+            (self.canvas(context, &sweep)?, context.buffers.take(area * width)?);
+        let mut by_tap = context.buffers.zeros(self.patch_len() * width)?;
+        let (corners, taps) = (sweep.corners(), sweep.taps(self.inputs));
+        gradients[1..].iter_mut().for_each(|bias| bias.fill(T::zero()));
         let images = input.as_slice::<T>()?.chunks_exact(self.inputs * sweep.input_area());
         for (image, gradient) in
             images.zip(gradient.as_slice::<T>()?.chunks_exact(self.outputs * area))
         {
-            sweep.unfold(image, &mut patches);
-            let (seen, result) =
-                (matrix(&patches, area), matrix_mut(gradients[0], self.patch_len()));
-            threaded_product(
-                context.threads,
-                matrix(gradient, area),
-                seen.t(),
-                result,
-                Start::Keep,
-            );
+            sweep.pad(image, &mut padded);
+            copy_padded(matrix(gradient, area).t(), &mut by_pixel, width);
+            let tasks = taps.chunks(TAPS_PER_TASK).zip(by_tap.chunks_mut(TAPS_PER_TASK * width));
+            context.threads.for_each(tasks, |(taps, sums)| {
+                let seen = Gathered { values: &padded, rows: taps, columns: &corners };
+                gathered_product(seen, &by_pixel, sums, width, Start::Keep);
+            });
             if let Some(bias) = gradients.get_mut(1) {
                 bias.iter_mut()
                     .zip(gradient.chunks_exact(area))
                     .for_each(|(bias, plane)| *bias += sum(plane));
             }
         }
+        let by_tap = matrix(&by_tap, width).slice_move(s![.., ..self.outputs]);
+        copy_padded(by_tap.t(), gradients[0], self.patch_len());
         Ok(())
     }
 }

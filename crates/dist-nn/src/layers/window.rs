@@ -65,27 +65,45 @@ impl Sweep {
         })
     }
 
-    /// Writes `[channels × taps, output area]`: what each output sees at each tap.
-    pub(super) fn unfold<T: Real>(&self, image: &[T], patches: &mut [T]) {
-        let Window { size, stride, padding } = self.window;
-        for (index, row) in patches.chunks_exact_mut(self.output_area()).enumerate() {
-            let plane = &image[index / (size * size) * self.input_area()..];
-            if padding > 0 {
-                row.fill(T::zero());
-            }
-            for (outputs, pixel) in self.runs(index % (size * size)) {
-                let run = &mut row[outputs];
-                if stride == 1 {
-                    run.copy_from_slice(&plane[pixel..][..run.len()]);
-                } else {
-                    let pixels = plane[pixel..].iter().step_by(stride);
-                    run.iter_mut().zip(pixels).for_each(|(seen, pixel)| *seen = *pixel);
-                }
+    /// The extents of an image with its padding.
+    fn padded(&self) -> [usize; 2] {
+        self.input.map(|extent| extent + 2 * self.window.padding)
+    }
+
+    pub(super) fn padded_area(&self) -> usize {
+        self.padded()[0].saturating_mul(self.padded()[1])
+    }
+
+    /// Copies each channel of `image` into its plane of `padded`, and leaves the margins alone.
+    pub(super) fn pad<T: Real>(&self, image: &[T], padded: &mut [T]) {
+        let (padding, width) = (self.window.padding, self.padded()[1]);
+        let planes = padded.chunks_exact_mut(self.padded_area());
+        for (plane, channel) in planes.zip(image.chunks_exact(self.input_area())) {
+            let rows = plane.chunks_exact_mut(width).skip(padding);
+            for (row, pixels) in rows.zip(channel.chunks_exact(self.input[1])) {
+                row[padding..][..pixels.len()].copy_from_slice(pixels);
             }
         }
     }
 
-    /// The adjoint of [`Sweep::unfold`]: overwrites each pixel with the sum of its appearances.
+    /// Where each output's window starts in a padded image.
+    pub(super) fn corners(&self) -> Vec<usize> {
+        let (across, width) = (self.output[1], self.padded()[1]);
+        let corner = |at: usize| (at / across * width + at % across) * self.window.stride;
+        (0..self.output_area()).map(corner).collect()
+    }
+
+    /// How far each channel's each tap lies from that corner.
+    pub(super) fn taps(&self, channels: usize) -> Vec<usize> {
+        let (size, width) = (self.window.size, self.padded()[1]);
+        let tap = |at: usize| {
+            at / size / size * self.padded_area() + at / size % size * width + at % size
+        };
+        (0..channels * size * size).map(tap).collect()
+    }
+
+    /// Takes `[channels × taps, output area]`, and overwrites each pixel with the sum of its
+    /// appearances there.
     pub(super) fn fold<T: Real>(&self, patches: &[T], image: &mut [T]) {
         let Window { size, stride, .. } = self.window;
         image.fill(T::zero());

@@ -15,7 +15,7 @@ use pulp::{Arch, Simd, WithSimd};
 use super::Start;
 use super::ahead::{Ahead, Region};
 use super::pack::pack;
-use super::tile::{Cache, Operands, Strided, Vectors, prefetch, tile};
+use super::tile::{Cache, Operands, Strided, Vectors, prefetch, tile_of, tile_of_columns};
 
 /// Four vectors of 512 bits.
 const MAX_TILE_BYTES: usize = 256;
@@ -29,6 +29,8 @@ const LARGE_BLOCK_ROWS: usize = 2048;
 const BAND: usize = 48;
 /// A product whose `b` fits this many such rows is *small*: it is all in the first-level cache.
 const SMALL_ROWS: usize = 64;
+/// Rows of `b` that are further apart than this crowd too few sets of the caches to be read in place.
+const NEAR_ROW_BYTES: usize = 2048;
 /// The depth of a block, or twice this if that leaves only one.
 const DEPTH: usize = 256;
 
@@ -177,7 +179,12 @@ impl<T: Vectors> Block<'_, T> {
 
         let mut b = product.b.from(self.steps.start, first_column);
         let mut between_panels = width;
-        if self.strip.is_some() || b.column != 1 || columns < panels * width {
+        // Beside a column-major `a` it is a gradient, which has just been through the cache.
+        let row_bytes = b.row.unsigned_abs() * size_of::<T>();
+        let is_near =
+            product.a.column != 1 && row_bytes <= NEAR_ROW_BYTES && row_bytes.is_multiple_of(64);
+        let stays = self.strip.is_none() || is_near && !self.fetches_ahead;
+        if !stays || b.column != 1 || columns < panels * width {
             // SAFETY: `depth` × `columns` lies inside `b`, and its panels inside `packed`.
             unsafe { self.pack_panels(b, columns, width) };
             (b, between_panels) = (Strided::row_major(self.packed, width), depth * width);
@@ -190,6 +197,7 @@ impl<T: Vectors> Block<'_, T> {
         let (mut ahead, mut next_band) = (Ahead::new(), Region::new(product.a, 0, 0, 0));
         while row < product.rows {
             let rows = match product.rows - row {
+                _ if product.a.row != 1 && product.a.column != 1 => 1,
                 // Two tiles of four keep the multipliers busier than six and two.
                 8 if ROWS == 6 => 4,
                 left if left >= ROWS => ROWS,
@@ -227,7 +235,9 @@ impl<T: Vectors> Block<'_, T> {
                     ahead.add(&mut Region::new(next_c, ROWS, width, 1));
                     ahead.add(&mut next_band);
                 }
-                let mut operands = Operands { depth, a, b, start, c };
+                // Only the widest tile, which has six rows, meets enough memory to gain by it.
+                let fetch = (ROWS == 6).then_some(ahead.runs());
+                let mut operands = Operands { depth, b, start, c };
                 // SAFETY: the tile reads `rows` × `depth` of `a` and `depth` × `width` of `b`, which
                 // is padded if it was narrower. It touches `rows` × `width` of `start` and `c`; where
                 // they have fewer columns, `edge` stands in for both and only `filled` are copied.
@@ -239,9 +249,9 @@ impl<T: Vectors> Block<'_, T> {
                         (operands.start, operands.c) = (start.and(Some(edge)), edge);
                     }
                     match rows {
-                        1 => tile::<T, S, 1, VECTORS>(simd, operands, ahead.runs()),
-                        4 => tile::<T, S, 4, VECTORS>(simd, operands, ahead.runs()),
-                        _ => tile::<T, S, ROWS, VECTORS>(simd, operands, ahead.runs()),
+                        1 => tile_of_columns::<T, S, 1, VECTORS>(simd, a, operands, fetch),
+                        4 => tile_of::<T, S, 4, VECTORS>(simd, a, operands, fetch),
+                        _ => tile_of::<T, S, ROWS, VECTORS>(simd, a, operands, fetch),
                     }
                     if filled < width {
                         pack(edge, rows, filled, c, filled);
@@ -295,7 +305,6 @@ mod tests {
 
     use super::*;
 
-    /// The public tests reach only this processor's best instruction set.
     #[test]
     fn every_instruction_set_gives_the_bits_of_a_plain_chain() {
         let random = |shape, name| {
@@ -307,10 +316,7 @@ mod tests {
         let expected = Array2::from_shape_fn((77, 109), |(i, j)| {
             (0..600).fold(bias[j], |sum, step| a[(i, step)].mul_add(b[(j, step)], sum))
         });
-        let mut sets = vec![Arch::Scalar, Arch::new()];
-        #[cfg(target_arch = "x86_64")]
-        sets.extend(pulp::x86::V3::try_new().map(Arch::V3));
-        for set in sets {
+        for set in crate::matmul::instruction_sets() {
             let mut c = Array2::from_elem((77, 109), f32::NAN);
             Product::<f32>::new(a.view(), b.t(), c.view_mut(), Start::Bias(bias)).run(set);
             assert_eq!(c, expected, "{set:?}");

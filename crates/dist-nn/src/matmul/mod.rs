@@ -6,11 +6,15 @@
 
 mod ahead;
 mod blocked;
+mod gathered;
 mod pack;
 mod tile;
 
 use dist_core::{DType, Error, Real, Result, ThreadPool};
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis};
+
+pub(crate) use self::gathered::{Gathered, ROW_MULTIPLE, gathered_product};
+pub(crate) use self::pack::copy_padded;
 
 /// Multiply-adds below which waking another thread costs more than it saves.
 const MIN_WORK_PER_THREAD: usize = 1 << 20;
@@ -102,4 +106,13 @@ pub(crate) fn product<T: Real>(
         DType::F32 => blocked::run_f32(blocked::Product::new(a, b, c, start)),
         _ => blocked::run_f64(blocked::Product::new(a, b, c, start)),
     }
+}
+
+/// The public tests reach only this processor's best instruction set.
+#[cfg(test)]
+fn instruction_sets() -> Vec<pulp::Arch> {
+    let mut sets = vec![pulp::Arch::Scalar, pulp::Arch::new()];
+    #[cfg(target_arch = "x86_64")]
+    sets.extend(pulp::x86::V3::try_new().map(pulp::Arch::V3));
+    sets
 }

@@ -1,8 +1,26 @@
 //! Copies a block of any strides into contiguous rows.
 
 use dist_core::Real;
+use ndarray::ArrayView2;
 
 use super::tile::Strided;
+
+const BAND: usize = 16;
+
+/// Writes the rows of `from` one after another, each padded with zeros up to `width`.
+pub(crate) fn copy_padded<T: Real>(from: ArrayView2<'_, T>, to: &mut [T], width: usize) {
+    let ((rows, columns), strides) = (from.dim(), from.strides());
+    assert!(columns <= width && rows.checked_mul(width) == Some(to.len()));
+    let from = Strided { first: from.as_ptr().cast_mut(), row: strides[0], column: strides[1] };
+    let to = Strided::row_major(to.as_mut_ptr(), width);
+    // In bands, so that the lines of a long transposition are used whole while they are in cache.
+    for row in (0..rows).step_by(BAND) {
+        // SAFETY: these rows lie inside the view and the slice, which is borrowed exclusively.
+        unsafe {
+            pack_any(from.from(row, 0), BAND.min(rows - row), columns, to.from(row, 0), width)
+        };
+    }
+}
 
 /// Copies `rows` × `columns` from `from` to `to`, and pads each row with zeros up to `width`.
 ///

@@ -102,14 +102,61 @@ vectors!(f64, f64s, splat_f64s, mul_add_f64s);
 #[derive(Clone, Copy)]
 pub(super) struct Operands<T> {
     pub(super) depth: usize,
-    pub(super) a: Strided<T>,
     pub(super) b: Strided<T>,
     pub(super) start: Option<Strided<T>>,
     pub(super) c: Strided<T>,
 }
 
-/// `c = start + a × b`, for `ROWS` rows and `VECTORS` vectors of columns. On the way it fetches
-/// the runs `ahead`, and without any its own `c`.
+/// What a tile fetches as it goes: nothing, or the rows of `b` just ahead and these runs. Without
+/// any runs, it fetches its own `c`.
+pub(super) type Fetch<'a> = Option<&'a [*const u8]>;
+
+/// A [`tile`] whose `a` has contiguous columns, or is a single row.
+///
+/// # Safety
+/// As for [`tile`].
+#[inline(always)]
+pub(super) unsafe fn tile_of_columns<
+    T: Vectors,
+    S: Simd,
+    const ROWS: usize,
+    const VECTORS: usize,
+>(
+    simd: S,
+    a: Strided<T>,
+    operands: Operands<T>,
+    ahead: Fetch<'_>,
+) {
+    let rows = std::array::from_fn(|row| a.first.wrapping_add(row).cast_const());
+    // SAFETY: these are the caller's operands.
+    unsafe {
+        tile::<T, S, ROWS, VECTORS>(simd, rows, |step| step as isize * a.column, operands, ahead)
+    }
+}
+
+/// A [`tile`] whose `a` has contiguous rows or contiguous columns.
+///
+/// # Safety
+/// As for [`tile`].
+#[inline(always)]
+pub(super) unsafe fn tile_of<T: Vectors, S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    a: Strided<T>,
+    operands: Operands<T>,
+    ahead: Fetch<'_>,
+) {
+    if a.column != 1 {
+        // SAFETY: these are the caller's operands.
+        return unsafe { tile_of_columns::<T, S, ROWS, VECTORS>(simd, a, operands, ahead) };
+    }
+    // Hidden, each row's address gets a register, and is not worked out again at every step.
+    let rows = std::hint::black_box(std::array::from_fn(|row| a.at(row, 0).cast_const()));
+    // SAFETY: these are the caller's operands.
+    unsafe { tile::<T, S, ROWS, VECTORS>(simd, rows, |step| step as isize, operands, ahead) }
+}
+
+/// `c = start + a × b`, for `ROWS` rows and `VECTORS` vectors of columns. Element (i, k) of `a` lies
+/// at `a[i] + along(k)`.
 ///
 /// # Safety
 /// The operands must be valid for those extents and `depth`, and all but `a` have contiguous rows.
@@ -117,8 +164,10 @@ pub(super) struct Operands<T> {
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
-    Operands { depth, a, b, start, c }: Operands<T>,
-    ahead: &[*const u8],
+    a: [*const T; ROWS],
+    along: impl Fn(usize) -> isize,
+    Operands { depth, b, start, c }: Operands<T>,
+    ahead: Fetch<'_>,
 ) {
     let vector = |matrix: Strided<T>, row: usize, index: usize| {
         matrix.at(row, 0).cast::<T::Vector<S>>().wrapping_add(index)
@@ -126,7 +175,8 @@ pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS:
     let zero = T::splat(simd, T::zero());
     let mut sums = [[zero; VECTORS]; ROWS];
     let per_line = (64 / size_of::<T::Vector<S>>()).max(1);
-    if ahead.is_empty() {
+    let (fetches, ahead) = (ahead.is_some(), ahead.unwrap_or_default());
+    if fetches && ahead.is_empty() {
         for row in 0..ROWS {
             for index in 0..VECTORS.div_ceil(per_line) {
                 prefetch(vector(c, row, index * per_line), Cache::Second);
@@ -157,11 +207,12 @@ pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS:
                 for index in 0..VECTORS {
                     across[index] = vector(b, step, index).read_unaligned();
                 }
-                for index in 0..VECTORS.div_ceil(per_line) {
+                for index in 0..if fetches { VECTORS.div_ceil(per_line) } else { 0 } {
                     prefetch(vector(b, step + LOOK_AHEAD, index * per_line), Cache::First);
                 }
+                let along = along(step);
                 for row in 0..ROWS {
-                    let down = T::splat(simd, a.at(row, step).read());
+                    let down = T::splat(simd, a[row].offset(along).read());
                     for index in 0..VECTORS {
                         sums[row][index] = T::fused(simd, down, across[index], sums[row][index]);
                     }

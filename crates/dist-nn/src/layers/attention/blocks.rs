@@ -4,6 +4,8 @@
 //! after a block's last query are never touched. The backward pass computes the probabilities
 //! again: keeping them would take memory quadratic in the length.
 
+use std::hint::black_box;
+
 use dist_core::Real;
 use dist_core::kernels::vectorize;
 use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, ArrayViewMut3, Axis, s};
@@ -122,11 +124,19 @@ fn softmax<T: Real>(scores: &mut [[T; QUERIES]], first_query: usize, scale: T) {
     for total in &mut totals {
         *total = total.recip();
     }
+    let totals = black_box(totals);
     for row in scores {
+        let (values, row) = (*row, whole(row));
         for lane in 0..QUERIES {
-            row[lane] *= totals[lane];
+            row[lane] = values[lane] * totals[lane];
         }
     }
+}
+
+/// Keeps the compiler to vectors along a row. Left alone, it gathers and scatters across rows.
+#[inline(always)]
+fn whole<T>(row: &mut [T; QUERIES]) -> &mut [T; QUERIES] {
+    black_box(row)
 }
 
 /// Turns the gradients of the probabilities into those of the unscaled scores.
@@ -139,7 +149,7 @@ fn softmax_backward<T: Real>(weights: &[[T; QUERIES]], gradients: &mut [[T; QUER
         }
     }
     for (weights, gradients) in weights.iter().zip(gradients) {
-        let weights = *weights;
+        let (weights, gradients) = (*weights, whole(gradients));
         for lane in 0..QUERIES {
             gradients[lane] = weights[lane] * (gradients[lane] - expected[lane]) * scale;
         }
