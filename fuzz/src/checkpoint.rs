@@ -69,7 +69,7 @@ pub(crate) fn parse(bytes: &[u8]) {
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
     let value = (vec![0.5f32; 40], BTreeMap::from([("b", Some((vec![true], f32::NAN, -3i128)))]));
     let saved = |name: &str, codec: Codec| {
-        SaveOptions::new().encoding(move |_| Encoding::new(codec)).save(name, &value).unwrap();
+        SaveOptions::new().with_encoding(move |_| Encoding::new(codec)).save(name, &value).unwrap();
         fs::read(name).unwrap()
     };
     let split = |codec| {

@@ -1,6 +1,6 @@
 //! An input is a payload without its checksum. Its label picks the type and the method.
 
-use dist_compress::{Codec, Compression};
+use dist_compress::{Compression, PayloadCodec};
 use dist_core::{Float, Real, bf16, f16};
 
 const MAX_ELEMENTS: usize = 1 << 14;
@@ -23,7 +23,7 @@ pub(crate) fn parse(bytes: &[u8]) {
 
 /// A payload that is accepted sets every value, whatever was there before.
 fn decode<T: Float>(method: Compression, payload: &[u8]) {
-    let codec = Codec::<T>::new(method);
+    let codec = PayloadCodec::<T>::new(method);
     let Ok(tensor) = codec.decompress(payload, MAX_ELEMENTS) else { return };
     let first = tensor.as_slice::<T>().unwrap();
     let mut second = vec![T::from_wide(Real::of(7.0)); first.len()];
@@ -38,7 +38,8 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
     fn of_type<T: Float>() -> Vec<Vec<u8>> {
         let values = Vec::from_iter((0..20).map(|at| T::from_wide(Real::of(f64::from(at).sin()))));
         let seed = |method: &str| {
-            let (codec, mut payload) = (Codec::new(method.parse::<Compression>().unwrap()), vec![]);
+            let (codec, mut payload) =
+                (PayloadCodec::new(method.parse::<Compression>().unwrap()), vec![]);
             codec.compress(&[4, 5], &values, 1, &mut payload).unwrap();
             payload[..payload.len() - 4].to_vec()
         };

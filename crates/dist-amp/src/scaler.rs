@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 /// assert!(dist_amp::LossScaler::new(config).is_ok());
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct ScalerConfig {
     /// The scale of the first step: 65,536.
@@ -60,20 +60,20 @@ impl ScalerConfig {
         };
         let Self { initial_scale, min_scale, max_scale, growth_factor, backoff_factor, .. } = *self;
         for (field, scale) in
-            [("initial_scale", initial_scale), ("min_scale", min_scale), ("max_scale", max_scale)]
+            [("initial-scale", initial_scale), ("min-scale", min_scale), ("max-scale", max_scale)]
         {
             require(is_usable(scale), field, "a positive, finite number", scale.into())?;
         }
         let grows = growth_factor > 1.0 && growth_factor.is_finite();
-        require(grows, "growth_factor", "a finite number above 1", growth_factor)?;
+        require(grows, "growth-factor", "a finite number above 1", growth_factor)?;
         let shrinks = backoff_factor > 0.0 && backoff_factor < 1.0;
-        require(shrinks, "backoff_factor", "a number above 0 and below 1", backoff_factor)?;
-        require(self.growth_interval > 0, "growth_interval", "at least 1", 0.0)?;
-        let ceiling = format!("at most max_scale, {max_scale}");
-        require(min_scale <= max_scale, "min_scale", &ceiling, min_scale.into())?;
+        require(shrinks, "backoff-factor", "a number above 0 and below 1", backoff_factor)?;
+        require(self.growth_interval > 0, "growth-interval", "at least 1", 0.0)?;
+        let ceiling = format!("at most max-scale, {max_scale}");
+        require(min_scale <= max_scale, "min-scale", &ceiling, min_scale.into())?;
         let inside = !self.dynamic || (min_scale..=max_scale).contains(&initial_scale);
-        let bounds = format!("min_scale to max_scale, {min_scale} to {max_scale}");
-        require(inside, "initial_scale", &bounds, initial_scale.into())
+        let bounds = format!("min-scale to max-scale, {min_scale} to {max_scale}");
+        require(inside, "initial-scale", &bounds, initial_scale.into())
     }
 }
 

@@ -19,12 +19,14 @@ mod sealed {
         fn take(from: &mut Incoming<'_>) -> Result<Self>;
     }
 
+    #[expect(missing_debug_implementations, reason = "no user can name it")]
     pub struct Outgoing<'a> {
         pub(super) pool: &'a BufferPool,
         pub(super) tensors: Vec<dist_core::Tensor>,
         pub(super) floats: Floats,
     }
 
+    #[expect(missing_debug_implementations, reason = "no user can name it")]
     pub struct Incoming<'a> {
         pub(super) device: &'a Device,
         pub(super) tracked: bool,

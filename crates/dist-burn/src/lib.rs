@@ -34,6 +34,7 @@
 //!
 //! The device is seeded before each forward pass, from [`Config::seed`], the step and the
 //! micro-batch. So dropout too is the same on any number of processes, and after a resume.
+#![forbid(unsafe_code)]
 
 mod boundary;
 mod census;
@@ -46,6 +47,9 @@ mod task;
 pub use boundary::Boundary;
 pub use dist_comm::{Group, Options};
 pub use dist_core::Role;
-pub use dist_train::{Config, DataParallel, Mesh, Sampler, Segmented};
+pub use dist_train::{
+    Compression, Config, DataParallel, Decay, Mesh, Optimizer, Precision, Sampler, ScheduleKind,
+    Segmented, Step,
+};
 pub use loss::MeanLoss;
 pub use model::Model;

@@ -24,11 +24,11 @@ impl From<(Tensor<1>, f64)> for MeanLoss {
 }
 
 impl MeanLoss {
-    /// The summed loss, and the gradients of `seed` × that if it depends on anything tracked.
+    /// The summed loss, and the gradients of `loss_factor` × that if it depends on anything tracked.
     pub(crate) fn backward(
         self,
         samples: usize,
-        seed: f32,
+        loss_factor: f32,
     ) -> Result<(LossSum, Option<Gradients>)> {
         let (mean, weight) = (self.0, self.1.unwrap_or(samples as f64));
         Error::expect_equal("shape of the loss", [1], mean.dims())?;
@@ -37,7 +37,7 @@ impl MeanLoss {
             return Ok((LossSum::default(), None));
         }
         let sum = read(mean.clone(), |value| Ok(f64::from(value[0]) * weight))?;
-        let scaled = mean.cast(FloatDType::F32) * (f64::from(seed) * weight);
+        let scaled = mean.cast(FloatDType::F32) * (f64::from(loss_factor) * weight);
         Ok((LossSum { sum, weight }, scaled.is_tracked().then(|| scaled.backward())))
     }
 }

@@ -66,7 +66,7 @@ impl<M: Module> Model<M> {
         micro: &mut MicroBatch<'_>,
         loss: impl Into<MeanLoss>,
     ) -> Result<LossSum, BoxError> {
-        let (sum, gradients) = loss.into().backward(micro.samples.len(), micro.seed)?;
+        let (sum, gradients) = loss.into().backward(micro.samples.len(), micro.loss_factor)?;
         if let Some(mut gradients) = gradients {
             let sink = &mut |name: &str, gradient: &[f32]| micro.add_gradient(name, gradient);
             census::hand_over((&**self, &self.census), &mut gradients, sink)?;

@@ -20,11 +20,11 @@ impl<M: Module> Model<M> {
         let devices = [self.device.clone().without_autodiff(), self.device.clone()];
         Task::new(
             move |samples, pool| Ok(leave(inputs(samples).map_err(Error::external)?, pool)?.0),
-            move |context, outputs, samples, seed| {
+            move |context, outputs, samples, loss_factor| {
                 let train = context.mode == Mode::Train;
                 let (output, outputs) = enter(outputs, &devices[usize::from(train)], train)?;
                 let mean: MeanLoss = loss(output, samples).map_err(Error::external)?.into();
-                let (sum, store) = mean.backward(samples.len(), seed)?;
+                let (sum, store) = mean.backward(samples.len(), loss_factor)?;
                 Ok((sum, outputs.gradients(store, context.buffers)?))
             },
         )

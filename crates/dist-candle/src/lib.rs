@@ -37,6 +37,7 @@
 //! without a word. Use `layer_norm_slow`, `rms_norm_slow`, `softmax` and `rope_slow`. A step fails
 //! with the name of any variable that got no gradient, which catches most such models, but not a
 //! variable that some other path still reaches.
+#![forbid(unsafe_code)]
 
 mod boundary;
 mod host;
@@ -48,6 +49,9 @@ mod task;
 pub use boundary::Boundary;
 pub use dist_comm::{Group, Options};
 pub use dist_core::Role;
-pub use dist_train::{Config, DataParallel, Mesh, Sampler, Segmented};
+pub use dist_train::{
+    Compression, Config, DataParallel, Decay, Mesh, Optimizer, Precision, Sampler, ScheduleKind,
+    Segmented, Step,
+};
 pub use loss::MeanLoss;
 pub use model::Model;

@@ -41,12 +41,12 @@ impl MeanLoss {
         })
     }
 
-    /// The gradients of `seed` × `sum`.
-    pub(crate) fn backward(&self, sum: LossSum, seed: f32) -> Result<GradStore> {
+    /// The gradients of `loss_factor` × `sum`.
+    pub(crate) fn backward(&self, sum: LossSum, loss_factor: f32) -> Result<GradStore> {
         if sum.weight == 0.0 {
             return Ok(GradStore::default());
         }
         let wide = self.mean.to_dtype(DType::F32);
-        wide.and_then(|mean| (mean * (f64::from(seed) * sum.weight))?.backward()).external()
+        wide.and_then(|mean| (mean * (f64::from(loss_factor) * sum.weight))?.backward()).external()
     }
 }

@@ -89,7 +89,7 @@ impl Model {
     ) -> Result<LossSum, BoxError> {
         let loss = loss.into();
         let sum = loss.sum(micro.samples.len())?;
-        let gradients = loss.backward(sum, micro.seed)?;
+        let gradients = loss.backward(sum, micro.loss_factor)?;
         self.hand_over(&gradients, &mut |name, gradient| micro.add_gradient(name, gradient))?;
         Ok(sum)
     }

@@ -16,7 +16,7 @@ impl Model {
         let model = self.clone();
         Task::new(
             move |samples, pool| Ok(leave(inputs(samples).external()?, pool)?.0),
-            move |context, outputs, samples, seed| {
+            move |context, outputs, samples, loss_factor| {
                 let train = context.mode == Mode::Train;
                 let (output, outputs) = enter(outputs, &model.device(), train)?;
                 let mean: MeanLoss = loss(output, samples).external()?.into();
@@ -24,7 +24,7 @@ impl Model {
                 if !train {
                     return Ok((sum, Vec::new()));
                 }
-                let store = mean.backward(sum, seed)?;
+                let store = mean.backward(sum, loss_factor)?;
                 model.hand_over(&store, &mut |name, _| {
                     let reason = "the loss uses it, which only a segment may";
                     Err(Error::invalid(format_args!("parameter `{name}`"), reason))

@@ -96,7 +96,7 @@ impl Encoding {
     }
 
     /// Sets the level: −7 to 19 for zstd, and 0 to 9 for gzip, zlib and deflate.
-    pub fn level(self, level: i32) -> Result<Self> {
+    pub fn with_level(self, level: i32) -> Result<Self> {
         let what = format_args!("level {level} of codec {}", self.codec);
         let (least, most) = match self.codec {
             Codec::None => return Err(Error::invalid(what, "it has no levels")),
@@ -110,7 +110,7 @@ impl Encoding {
     }
 
     /// Sets the byte order.
-    pub fn byte_order(self, order: ByteOrder) -> Self {
+    pub fn with_byte_order(self, order: ByteOrder) -> Self {
         Self { order, ..self }
     }
 }

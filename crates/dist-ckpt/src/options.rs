@@ -42,10 +42,10 @@ type EncodingRule = dyn Fn(&str) -> Encoding + Send + Sync;
 /// # let folder = tempfile::tempdir()?;
 /// # let path = folder.path().join("counts.dkpt");
 ///
-/// let small = Encoding::new(Codec::Gzip).level(9)?.byte_order(ByteOrder::Big);
+/// let small = Encoding::new(Codec::Gzip).with_level(9)?.with_byte_order(ByteOrder::Big);
 /// let options = SaveOptions::new()
-///     .encoding(move |name| if name == "0" { small } else { Encoding::new(Codec::Zstd) })
-///     .progress(|progress| eprintln!("{} of {} bytes", progress.done, progress.total));
+///     .with_encoding(move |name| if name == "0" { small } else { Encoding::new(Codec::Zstd) })
+///     .with_progress(|progress| eprintln!("{} of {} bytes", progress.done, progress.total));
 /// options.save(&path, &(vec![7u32; 1000], vec![0.5f32; 1000]))?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
@@ -79,24 +79,27 @@ impl SaveOptions {
     }
 
     /// Chooses each tensor's codec, level and byte order from its name.
-    pub fn encoding(self, of_tensor: impl Fn(&str) -> Encoding + Send + Sync + 'static) -> Self {
+    pub fn with_encoding(
+        self,
+        of_tensor: impl Fn(&str) -> Encoding + Send + Sync + 'static,
+    ) -> Self {
         Self { encoding: Some(Arc::new(of_tensor)), ..self }
     }
 
     /// Calls `report` on the saving thread after every tensor, and every few MiB within one.
-    pub fn progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+    pub fn with_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         Self { progress: Some(Arc::new(report)), ..self }
     }
 
     /// The threads that compress and checksum, brought within 1 to 256. The file does not depend
     /// on them. Each adds about 4 MiB of memory.
-    pub fn threads(self, threads: usize) -> Self {
+    pub fn with_threads(self, threads: usize) -> Self {
         Self { threads: threads.clamp(1, 256), ..self }
     }
 
     /// The most bytes of tensors in each file of a Hugging Face index, 5 GB by default. A larger
     /// tensor gets a file to itself.
-    pub fn max_shard_bytes(self, max_shard_bytes: u64) -> Self {
+    pub fn with_max_shard_bytes(self, max_shard_bytes: u64) -> Self {
         Self { max_shard_bytes, ..self }
     }
 

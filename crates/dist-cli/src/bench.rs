@@ -56,7 +56,7 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
             return usage(format!("start the mpi back end's ranks with `mpirun -n {ranks}`"));
         }
         (None, _) if ranks > 1 => {
-            let job = Job::this_program(ranks)?.output(Output::Inherited);
+            let job = Job::this_program(ranks)?.with_output(Output::Inherited);
             return Ok(crate::run::run_to_exit_code(&job));
         }
         (Some(_), _) if asked.is_some_and(|asked| asked != launched) => {

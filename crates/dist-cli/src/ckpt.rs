@@ -210,7 +210,7 @@ impl Conversion {
             Order::Big => ByteOrder::Big,
             Order::Native => ByteOrder::NATIVE,
         };
-        let encoding = Encoding::new(self.codec).byte_order(order);
+        let encoding = Encoding::new(self.codec).with_byte_order(order);
         let ends_with = |suffix: &str| self.to.to_string_lossy().ends_with(&format!(".{suffix}"));
         if let Some(extension) = FOREIGN_EXTENSIONS.into_iter().find(|&suffix| ends_with(suffix)) {
             return Err(Usage(format!("cannot write .{extension}: use .dkpt or .safetensors")));
@@ -219,7 +219,7 @@ impl Conversion {
         if is_safetensors && encoding != Encoding::default() {
             return Err(Usage("safetensors has no --codec and no --byte-order: use .dkpt".into()));
         }
-        let leveled = self.level.map_or(Ok(encoding), |level| encoding.level(level));
+        let leveled = self.level.map_or(Ok(encoding), |level| encoding.with_level(level));
         leveled.map_err(|error| Usage(error.to_string()))
     }
 }
@@ -228,9 +228,9 @@ fn convert(conversion: &Conversion) -> Result<()> {
     let encoding = conversion.encoding()?;
     let from = Checkpoint::open(&conversion.from)?;
     SaveOptions::new()
-        .encoding(move |_| encoding)
-        .max_shard_bytes(u64::from(conversion.shard_mb) * 1_000_000)
-        .progress(progress_bar()?)
+        .with_encoding(move |_| encoding)
+        .with_max_shard_bytes(u64::from(conversion.shard_mb) * 1_000_000)
+        .with_progress(progress_bar()?)
         .convert(&from, &conversion.to)?;
     let source = from.path().to_owned();
     drop(from);

@@ -1,4 +1,5 @@
 //! The `distkit` command: arguments, progress and reports over the library crates.
+#![forbid(unsafe_code)]
 
 mod bench;
 mod ckpt;

@@ -40,7 +40,7 @@ pub(crate) struct Args {
     grace: Duration,
     /// How long a rank or a host may stay silent [default: DISTKIT_HEARTBEAT, or 30]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
-    heartbeat_limit: Option<Duration>,
+    heartbeat: Option<Duration>,
     /// Let the ranks write to this terminal directly, with no `[rank N]` before each line.
     #[arg(long)]
     no_prefix: bool,
@@ -52,17 +52,17 @@ pub(crate) struct Args {
 pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     let mut job = Job::new(&args.command[0], args.ranks)
         .args(&args.command[1..])
-        .max_restarts(args.max_restarts)
-        .grace(args.grace)
-        .output(if args.no_prefix { Output::Inherited } else { Output::Prefixed });
-    if let Some(limit) = args.heartbeat_limit {
-        job = job.heartbeat_limit(limit);
+        .with_max_restarts(args.max_restarts)
+        .with_grace(args.grace)
+        .with_output(if args.no_prefix { Output::Inherited } else { Output::Prefixed });
+    if let Some(limit) = args.heartbeat {
+        job = job.with_heartbeat(limit);
     }
     if let Some(count) = args.nodes {
         let mut hosts = Hosts::new(count, args.node_rank, args.master);
         hosts.allow_no_secret |= args.allow_no_secret;
         (hosts.join_timeout, hosts.last_call) = (args.join_timeout, args.last_call);
-        job = job.hosts(hosts);
+        job = job.with_hosts(hosts);
     }
     Ok(run_to_exit_code(&job))
 }

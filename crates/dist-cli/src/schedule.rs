@@ -57,9 +57,9 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     let [forward, input, weights] = args.costs;
     let cost = |action: Action| match action.pass {
         Pass::Forward => forward,
-        Pass::Backward => input + weights,
         Pass::BackwardInput => input,
         Pass::BackwardWeights => weights,
+        _ => input + weights,
     };
     let simulation = schedule.simulate(cost, args.latency).map_err(usage)?;
     if let Some(path) = &args.svg {

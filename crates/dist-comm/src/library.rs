@@ -172,6 +172,7 @@ impl<L: Library> ProcessGroup for LibraryGroup<L> {
     }
 
     fn collective(&self, call: Collective<'_>) -> Result<()> {
+        call.check(self.topology())?;
         if self.topology().size() == 1 || matches!(call.operation, Operation::Barrier) {
             return self.host.links.collective(call);
         }

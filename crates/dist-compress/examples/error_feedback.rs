@@ -1,6 +1,6 @@
 //! What each method sends of a gradient, and how error feedback makes up for the rest over time.
 
-use dist_compress::{Codec, Compression, ErrorFeedback};
+use dist_compress::{Compression, ErrorFeedback, PayloadCodec};
 use dist_core::{RandomKey, Result, kernels};
 
 const SHAPE: [usize; 2] = [64, 64];
@@ -16,7 +16,7 @@ fn main() -> Result<()> {
     };
     println!("method     bytes  error of one step  of the mean of {STEPS}");
     for method in ["none", "bf16", "quant:8", "topk:0.05"] {
-        let codec = Codec::<f32>::new(method.parse::<Compression>()?);
+        let codec = PayloadCodec::<f32>::new(method.parse::<Compression>()?);
         let mut sender = ErrorFeedback::new(codec.clone(), &SHAPE, 0, 1)?;
         let (mut payload, mut received, mut total) = (Vec::new(), [0.0; LEN], [0.0; LEN]);
         let mut errors = Vec::new();

@@ -17,7 +17,7 @@ const MAX_LABEL_BYTES: usize = 255;
 /// A payload names its element type, compressor, shape and seed, and ends with a CRC-32. All of
 /// those are checked before anything is allocated or decoded.
 #[derive(Clone)]
-pub struct Codec<T: Float = f32> {
+pub struct PayloadCodec<T: Float = f32> {
     pub(crate) compressor: Arc<dyn Compressor<T>>,
     pub(crate) buffers: BufferPool,
     /// The element type and the compressor, as payloads name them.
@@ -31,7 +31,7 @@ struct Opened<'a> {
     body: &'a [u8],
 }
 
-impl<T: Float> Codec<T> {
+impl<T: Float> PayloadCodec<T> {
     /// A codec with a buffer pool of its own.
     pub fn new(compressor: impl Compressor<T> + 'static) -> Self {
         let label = format!("{} {compressor}", T::DTYPE).into();
@@ -39,7 +39,7 @@ impl<T: Float> Codec<T> {
     }
 
     /// The same, taking its scratch and its results from `buffers`.
-    pub fn with_pool(self, buffers: BufferPool) -> Self {
+    pub fn with_buffers(self, buffers: BufferPool) -> Self {
         Self { buffers, ..self }
     }
 
@@ -69,7 +69,7 @@ impl<T: Float> Codec<T> {
         Ok(())
     }
 
-    /// [`Codec::compress`] for an ndarray array or view of any strides.
+    /// [`PayloadCodec::compress`] for an ndarray array or view of any strides.
     pub fn compress_array<'a, D: Dimension>(
         &self,
         array: impl AsArray<'a, T, D>,
@@ -142,8 +142,8 @@ fn check_shape(shape: &[usize], len: usize) -> Result<()> {
     Error::expect_equal(what, element_count(shape)?, len)
 }
 
-impl<T: Float> fmt::Debug for Codec<T> {
+impl<T: Float> fmt::Debug for PayloadCodec<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Codec({})", self.label)
+        write!(f, "PayloadCodec({})", self.label)
     }
 }

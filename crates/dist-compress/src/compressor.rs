@@ -15,7 +15,7 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// The call that a [`Codec`](crate::Codec) makes for this shape and seed.
+    /// The call that a [`PayloadCodec`](crate::PayloadCodec) makes for this shape and seed.
     pub fn new(shape: &'a [usize], seed: u64, buffers: &'a BufferPool) -> Self {
         Self { shape, key: RandomKey::new(seed), buffers }
     }
@@ -50,7 +50,7 @@ pub enum Exchange {
 ///
 /// ```
 /// use std::fmt;
-/// use dist_compress::{Call, Codec, Compressor};
+/// use dist_compress::{Call, PayloadCodec, Compressor};
 /// use dist_core::{Error, Result};
 ///
 /// /// Sends only the mean.
@@ -72,7 +72,7 @@ pub enum Exchange {
 ///     }
 /// }
 ///
-/// let (codec, mut payload) = (Codec::new(Mean), Vec::new());
+/// let (codec, mut payload) = (PayloadCodec::new(Mean), Vec::new());
 /// codec.compress(&[2], &[1.0, 3.0], 0, &mut payload)?;
 /// assert_eq!(codec.decompress(&payload, 2)?.as_slice::<f32>()?, [2.0, 2.0]);
 /// # Ok::<(), Error>(())

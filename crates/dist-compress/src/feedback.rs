@@ -1,16 +1,16 @@
 use dist_core::state::{Restore, Snapshot};
 use dist_core::{Error, Float, Result, State};
 
-use crate::Codec;
+use crate::PayloadCodec;
 use crate::residuals::{Residuals, Slot, check_scale, subtract};
 
 /// Compresses one tensor step after step, adding to each gradient what earlier steps failed to send.
 /// It is for those who move payloads themselves; `CompressedSum` has error feedback built in.
 ///
 /// ```
-/// use dist_compress::{Codec, Compression, ErrorFeedback, Keep};
+/// use dist_compress::{PayloadCodec, Compression, ErrorFeedback, Keep};
 ///
-/// let codec = Codec::<f32>::new(Compression::top_k(Keep::Count(1))?);
+/// let codec = PayloadCodec::<f32>::new(Compression::top_k(Keep::Count(1))?);
 /// let mut feedback = ErrorFeedback::new(codec, &[3], 0, 1)?;
 /// let mut payload = Vec::new();
 /// assert!(feedback.compress(&[-9.0, 1.0, 2.0], 1.0, 0, &mut payload)?);
@@ -20,7 +20,7 @@ use crate::residuals::{Residuals, Slot, check_scale, subtract};
 /// ```
 #[derive(Debug)]
 pub struct ErrorFeedback<T: Float = f32> {
-    codec: Codec<T>,
+    codec: PayloadCodec<T>,
     shape: Vec<usize>,
     residuals: Residuals<T::Wide>,
 }
@@ -28,13 +28,13 @@ pub struct ErrorFeedback<T: Float = f32> {
 impl<T: Float> ErrorFeedback<T> {
     /// A residual of zeros for a tensor of `shape`. It is checkpointed as that of `rank`, one of
     /// `ranks` whose gradients are added.
-    pub fn new(codec: Codec<T>, shape: &[usize], rank: usize, ranks: usize) -> Result<Self> {
+    pub fn new(codec: PayloadCodec<T>, shape: &[usize], rank: usize, ranks: usize) -> Result<Self> {
         let residuals =
             Residuals::new("residual", vec![Slot::after(&[], "", shape)?], rank, ranks)?;
         Ok(Self { codec, shape: shape.to_vec(), residuals })
     }
 
-    /// [`Codec::compress`] on `gradient` plus the residual. The gradient is `scale` times its true
+    /// [`PayloadCodec::compress`] on `gradient` plus the residual. The gradient is `scale` times its true
     /// size, and so is the payload. The residual changes only on [`ErrorFeedback::commit`].
     ///
     /// Returns whether all was finite. If not, the step must be skipped.

@@ -1,9 +1,9 @@
 //! Gradient compressors with validated wire forms, and error feedback.
 //!
 //! ```
-//! use dist_compress::{Codec, Compression};
+//! use dist_compress::{PayloadCodec, Compression};
 //!
-//! let codec = Codec::<f32>::new("topk:0.5".parse::<Compression>()?);
+//! let codec = PayloadCodec::<f32>::new("topk:0.5".parse::<Compression>()?);
 //! let mut payload = Vec::new();
 //! codec.compress(&[2, 2], &[0.1, -9.0, 4.0, 0.2], 0, &mut payload)?;
 //!
@@ -17,7 +17,7 @@
 //! |---|---|
 //! | [`Compression`] | the built-in methods |
 //! | [`Compressor`] | the trait that they implement, and that yours can |
-//! | [`Codec`] | puts a compressor's bytes in a checked payload, with the type and shape |
+//! | [`PayloadCodec`] | puts a compressor's bytes in a checked payload, with the type and shape |
 //! | [`ErrorFeedback`] | adds what a step failed to send to the next |
 //! | `CompressedSum` (feature `comm`) | sums gradients across ranks, sending only compressed bytes |
 
@@ -33,7 +33,7 @@ mod residuals;
 mod sum;
 mod wire;
 
-pub use codec::Codec;
+pub use codec::PayloadCodec;
 pub use compression::{Compression, Estimate, Keep, Rounding};
 pub use compressor::{Call, Compressor, Exchange};
 pub use feedback::ErrorFeedback;

@@ -35,13 +35,13 @@ impl Sum for LossSum {
 
 /// What a model's outputs are judged by.
 pub trait Loss<T: Real = f32>: Send + Sync {
-    /// Returns one micro-batch's loss, and the gradients of `seed` × its sum with respect to
+    /// Returns one micro-batch's loss, and the gradients of `loss_factor` × its sum with respect to
     /// `outputs`. When evaluating, the gradients are not read and may be left out.
     fn evaluate(
         &self,
         context: &Context<'_>,
         outputs: Vec<Tensor>,
         targets: &[Tensor],
-        seed: T,
+        loss_factor: T,
     ) -> Result<(LossSum, Vec<Tensor>)>;
 }

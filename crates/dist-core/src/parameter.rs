@@ -54,18 +54,31 @@ pub enum Role {
 
 /// One rank's part of a parameter under tensor parallelism.
 ///
-/// The axis is cut into `groups` equal runs (three for fused queries, keys and values), and each
+/// The axis is cut into `runs` equal runs (three for fused queries, keys and values), and each
 /// run into `ranks` equal parts. A rank holds its part of every run, side by side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Split {
     /// The axis that is cut.
     pub axis: usize,
     /// The runs along that axis.
-    pub groups: usize,
+    pub runs: usize,
     /// Which part of each run this is.
     pub rank: usize,
     /// The parts of each run.
     pub ranks: usize,
+}
+
+impl Split {
+    /// Part `rank` of `ranks` along `axis`, in one run.
+    pub fn new(axis: usize, rank: usize, ranks: usize) -> Self {
+        Self { axis, runs: 1, rank, ranks }
+    }
+
+    /// The same with this many runs.
+    pub fn with_runs(self, runs: usize) -> Self {
+        Self { runs, ..self }
+    }
 }
 
 /// A parameter that a [`Layer`](crate::Layer) declares. Two declarations of one name are one tied

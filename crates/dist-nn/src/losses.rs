@@ -24,7 +24,7 @@ impl<T: Real> Loss<T> for CrossEntropy {
         context: &Context<'_>,
         outputs: Vec<Tensor>,
         targets: &[Tensor],
-        seed: T,
+        loss_factor: T,
     ) -> Result<(LossSum, Vec<Tensor>)> {
         const NAME: &str = "CrossEntropy";
         let (mut logits, labels) = (only(NAME, outputs)?, only_target(NAME, targets)?);
@@ -51,7 +51,7 @@ impl<T: Real> Loss<T> for CrossEntropy {
                 _ => {
                     *loss = vectorize(
                         #[inline(always)]
-                        || logits_to_gradient(row, label as usize, seed),
+                        || logits_to_gradient(row, label as usize, loss_factor),
                     );
                 }
             },
@@ -62,18 +62,18 @@ impl<T: Real> Loss<T> for CrossEntropy {
 
 /// Returns the row's loss.
 #[inline(always)]
-fn logits_to_gradient<T: Real>(row: &mut [T], label: usize, seed: T) -> f64 {
+fn logits_to_gradient<T: Real>(row: &mut [T], label: usize, loss_factor: T) -> f64 {
     let largest = maximum(row);
     let margin = largest - row[label];
     for logit in &mut *row {
         *logit = exp(*logit - largest);
     }
     let total = sum(row);
-    let factor = seed / total;
+    let factor = loss_factor / total;
     for value in &mut *row {
         *value *= factor;
     }
-    row[label] -= seed;
+    row[label] -= loss_factor;
     total.as_f64().ln() + margin.as_f64()
 }
 
@@ -87,7 +87,7 @@ impl<T: Real> Loss<T> for MeanSquaredError {
         _: &Context<'_>,
         outputs: Vec<Tensor>,
         targets: &[Tensor],
-        seed: T,
+        loss_factor: T,
     ) -> Result<(LossSum, Vec<Tensor>)> {
         const NAME: &str = "MeanSquaredError";
         let (mut output, target) = (only(NAME, outputs)?, only_target(NAME, targets)?);
@@ -103,7 +103,7 @@ impl<T: Real> Loss<T> for MeanSquaredError {
             .for_each(|(error, target)| *error -= *target);
         let loss =
             LossSum { sum: dist_core::kernels::sum_squares(errors), weight: errors.len() as f64 };
-        dist_core::kernels::scale(errors, seed + seed);
+        dist_core::kernels::scale(errors, loss_factor + loss_factor);
         Ok((loss, vec![output]))
     }
 }

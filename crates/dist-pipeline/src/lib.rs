@@ -36,6 +36,7 @@
 //! | pick a schedule, or write one | [`Schedule`] |
 //! | see its bubble and memory beforehand | [`Schedule::simulate`] |
 //! | run it on stages that keep their own weights | [`execute`], [`Stages`], [`balance`] |
+#![forbid(unsafe_code)]
 
 mod balance;
 mod drawing;

@@ -69,7 +69,7 @@ pub struct Config {
     /// Steps between validations, besides the one at the end.
     pub eval_every: Option<u64>,
     /// Tokens that a GPT writes at the end: 240.
-    pub sample_tokens: u16,
+    pub sample_tokens: usize,
     /// The number of ranks to start. By default 1, or as many as a launcher has started.
     pub ranks: Option<usize>,
     /// What carries the data.

@@ -17,6 +17,7 @@
 //! assert_eq!(reports[0].weights_hash, reports[1].weights_hash);
 //! # Ok::<(), dist_core::Error>(())
 //! ```
+#![forbid(unsafe_code)]
 
 mod accuracy;
 mod checkpoints;

@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
@@ -44,6 +45,12 @@ impl Language {
 pub struct Recipe {
     pub(crate) config: Config,
     pub(crate) data: Data,
+}
+
+impl fmt::Debug for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recipe").field("config", &self.config).finish_non_exhaustive()
+    }
 }
 
 pub(crate) fn open_to_append(path: &Path) -> Result<File> {

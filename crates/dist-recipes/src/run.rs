@@ -113,7 +113,7 @@ fn sample(
 ) -> Result<String> {
     let Language { text, description, .. } = language;
     let sampling = Sampling {
-        tokens: config.sample_tokens.into(),
+        tokens: config.sample_tokens,
         seed: config.train.seed,
         threads: config.train.threads,
         ..Sampling::default()

@@ -1,6 +1,7 @@
 //! Writing text with a trained GPT.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::Path;
 
 use dist_ckpt::Checkpoint;
@@ -85,6 +86,12 @@ impl Sampling {
 pub struct Generator {
     description: Description,
     weights: Weights,
+}
+
+impl fmt::Debug for Generator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generator").finish_non_exhaustive()
+    }
 }
 
 impl Generator {

@@ -1,4 +1,3 @@
-use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::Path;
 
@@ -15,12 +14,14 @@ const PATHS: [&str; 6] = ["data", "init", "ckpt", "trace", "log", "export"];
 /// The learning rate that suits new weights would undo much of what trained ones know.
 const FINE_TUNING_LR: f64 = 5e-5;
 
+type Table = Map<String, Value>;
+
 /// Builds a [`Config`] from layers of keys and values, such as a file and then a command line.
 /// Each layer is checked as it is added, and overrides those before it.
 ///
 /// Keys may have underscores for hyphens, and keys and keywords any letter case.
 #[derive(Clone, Debug, Default)]
-pub struct Settings(Map<String, Value>);
+pub struct Settings(Table);
 
 impl Settings {
     /// Adds a TOML file of at most 1 MiB. Paths in it are relative to the working directory.
@@ -47,33 +48,13 @@ impl Settings {
 
     /// Adds the fields of a struct or the entries of a map.
     pub fn with(mut self, layer: &impl Serialize) -> Result<Self> {
-        let (defaults, mut seen) = (table(&Config::default())?, BTreeSet::new());
-        for (key, mut value) in table(layer)? {
-            let key = key.to_ascii_lowercase().replace('_', "-");
-            if !defaults.contains_key(&key) {
-                let nearest =
-                    defaults.keys().min_by_key(|known| strsim::damerau_levenshtein(known, &key));
-                let hint =
-                    nearest.map_or(String::new(), |nearest| format!("; did you mean `{nearest}`?"));
-                return Err(Error::invalid(
-                    format_args!("`{key}`"),
-                    format_args!("no such key{hint}"),
-                ));
-            }
-            if !seen.insert(key.clone()) {
-                return Err(Error::invalid(format_args!("`{key}`"), "it is given twice"));
-            }
-            match &mut value {
-                // JSON has no NaN or infinity, and would turn either into "use the default".
-                Value::Null => return Err(Error::invalid(key, "it is not a finite number")),
-                Value::String(word) if !PATHS.contains(&key.as_str()) => {
-                    word.make_ascii_lowercase()
-                }
-                _ => {}
-            }
+        for (key, value) in tidied(table(layer)?, &table(&Config::default())?, "")? {
             // One key at a time, so that an error can name it.
-            let alone = Self(Map::from_iter([(key.clone(), value.clone())])).into_config();
-            alone.map_err(|error| Error::invalid(&key, error))?;
+            let alone = Self(Table::from_iter([(key.clone(), value.clone())])).into_config();
+            alone.map_err(|error| {
+                let reason = error.to_string();
+                Error::invalid(&key, reason.strip_prefix(&format!("{key}: ")).unwrap_or(&reason))
+            })?;
             self.0.insert(key, value);
         }
         Ok(self)
@@ -89,6 +70,52 @@ impl Settings {
     }
 }
 
-fn table(value: &impl Serialize) -> Result<Map<String, Value>> {
+/// `typed` with its keys as `known` spells them and its keywords in lower case, inner tables too.
+fn tidied(typed: Table, known: &Table, prefix: &str) -> Result<Table> {
+    let mut tidy = Table::new();
+    for (key, mut value) in typed {
+        let key = key.to_ascii_lowercase().replace('_', "-");
+        let refuse = |reason: &str| Err(Error::invalid(format_args!("`{prefix}{key}`"), reason));
+        match (&mut value, known.get(&key)) {
+            (_, None) => return refuse(&format!("no such key; {}", hint(&key, prefix))),
+            // JSON has no NaN or infinity, and would turn either into "use the default".
+            (Value::Null, _) => return refuse("it is not a finite number"),
+            (Value::String(word), _) if !PATHS.contains(&key.as_str()) => {
+                word.make_ascii_lowercase()
+            }
+            (Value::Object(inner), Some(Value::Object(known))) => {
+                *inner = tidied(std::mem::take(inner), known, &format!("{key}."))?;
+            }
+            _ => {}
+        }
+        if tidy.insert(key.clone(), value).is_some() {
+            return refuse("it is given twice");
+        }
+    }
+    Ok(tidy)
+}
+
+/// Names the nearest key of any table, since a key is easily typed under the wrong heading.
+fn hint(key: &str, prefix: &str) -> String {
+    let top = table(&Config::default()).unwrap_or_default();
+    let inner =
+        top.iter().filter_map(|(name, value)| Some((format!("{name}."), value.as_object()?)));
+    let tables = inner.chain([(String::new(), &top)]);
+    let keys =
+        tables.flat_map(|(prefix, table)| table.keys().map(move |key| (prefix.clone(), key)));
+    let distance = |(table, known): &(String, &String)| {
+        (!known.starts_with(key), strsim::damerau_levenshtein(known, key), table != prefix)
+    };
+    let (table, nearest) = keys.min_by_key(distance).unzip();
+    let place =
+        if table.as_deref() == Some("") && !prefix.is_empty() { ", above the tables" } else { "" };
+    format!(
+        "did you mean `{}{}`{place}?",
+        table.unwrap_or_default(),
+        nearest.map_or("", String::as_str)
+    )
+}
+
+fn table(value: &impl Serialize) -> Result<Table> {
     serde_json::to_value(value).and_then(serde_json::from_value).map_err(Error::external)
 }

@@ -43,7 +43,7 @@ fn pass(
     let features = points.dot(hidden).mapv(f32::tanh);
     let errors = features.dot(head) - sides;
 
-    let slopes = &errors * (2.0 * micro.seed);
+    let slopes = &errors * (2.0 * micro.loss_factor);
     let inner = slopes.dot(&head.t()) * features.mapv(|value| 1.0 - value * value);
     for (name, gradient) in
         NAMES.into_iter().zip([points.t().dot(&inner), features.t().dot(&slopes)])

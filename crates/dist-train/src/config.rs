@@ -43,7 +43,7 @@ pub struct Config {
     /// The peak learning rate: 10⁻³.
     pub lr: f64,
     /// Updates over which the learning rate rises linearly to its peak: 0.
-    pub warmup: u64,
+    pub warmup_steps: u64,
     /// What the learning rate does after that: it stays constant.
     pub decay: Decay,
     /// The update at which a decay ends, the warm-up counted.
@@ -107,7 +107,7 @@ impl Default for Config {
             micro_batch: 4,
             optimizer: Optimizer::AdamW,
             lr: 1e-3,
-            warmup: 0,
+            warmup_steps: 0,
             decay: Decay::Constant,
             decay_steps: 0,
             min_lr: 0.0,
@@ -202,8 +202,13 @@ impl Config {
         require(self.threads <= 1024, "threads", "at most 1024", self.threads)?;
         require(self.staleness <= 64, "staleness", "at most 64", self.staleness)?;
         if self.decay == Decay::Cosine {
-            let expected = format!("more than the {} of warm-up", self.warmup);
-            require(self.decay_steps > self.warmup, "decay-steps", &expected, self.decay_steps)?;
+            let expected = format!("more than the {} of warm-up", self.warmup_steps);
+            require(
+                self.decay_steps > self.warmup_steps,
+                "decay-steps",
+                &expected,
+                self.decay_steps,
+            )?;
             require(self.min_lr <= self.lr, "min-lr", "at most lr", self.min_lr)?;
         }
         LossScaler::new(self.scaler).map(drop)
@@ -273,14 +278,14 @@ impl Config {
 
     /// The learning rate of the update that follows `updates` applied ones.
     pub fn lr_after(&self, updates: u64) -> f64 {
-        if updates < self.warmup {
-            return self.lr * (updates + 1) as f64 / self.warmup as f64;
+        if updates < self.warmup_steps {
+            return self.lr * (updates + 1) as f64 / self.warmup_steps as f64;
         }
         match self.decay {
             Decay::Constant => self.lr,
             Decay::Cosine => {
-                let length = self.decay_steps.saturating_sub(self.warmup).max(1);
-                let progress = ((updates - self.warmup) as f64 / length as f64).min(1.0);
+                let length = self.decay_steps.saturating_sub(self.warmup_steps).max(1);
+                let progress = ((updates - self.warmup_steps) as f64 / length as f64).min(1.0);
                 let height = f64::midpoint(1.0, (std::f64::consts::PI * progress).cos());
                 self.min_lr + (self.lr - self.min_lr) * height
             }

@@ -18,14 +18,14 @@ pub struct MicroBatch<'a, T = f32> {
     /// Its part of the global batch.
     pub samples: &'a [usize],
     /// What to multiply the *summed* loss by before the backward pass.
-    pub seed: T,
+    pub loss_factor: T,
     /// A key for its random numbers, which does not depend on the rank.
     pub key: RandomKey,
     gradients: Sink<'a, T>,
 }
 
 impl<T> MicroBatch<'_, T> {
-    /// Hands over a parameter's gradient of [`MicroBatch::seed`] × the summed loss, row-major.
+    /// Hands over a parameter's gradient of [`MicroBatch::loss_factor`] × the summed loss, row-major.
     /// Several for one parameter add up, and one for a frozen parameter is dropped.
     pub fn add_gradient(&mut self, name: &str, gradient: &[T]) -> Result<()> {
         (self.gradients)(name, gradient)
@@ -64,7 +64,7 @@ impl<T> fmt::Debug for MicroBatch<'_, T> {
 ///         trainer.step(&[1, 2, 3, 4, 5, 6, 7], |model, micro| {
 ///             let errors = micro.samples.iter().map(|&sample| model.0[0] - sample as f32);
 ///             let sum = errors.clone().map(|error| f64::from(error * error)).sum();
-///             micro.add_gradient("mean", &[micro.seed * 2.0 * errors.sum::<f32>()])?;
+///             micro.add_gradient("mean", &[micro.loss_factor * 2.0 * errors.sum::<f32>()])?;
 ///             Ok(LossSum { sum, weight: micro.samples.len() as f64 })
 ///         })?;
 ///     }
@@ -78,6 +78,12 @@ pub struct DataParallel<M, T: Real = f32> {
     /// Visiting takes `&mut`, and saving has only `&`.
     adopted: Mutex<Adopted<M, T>>,
     nominal_weight: f64,
+}
+
+impl<M, T: Real> fmt::Debug for DataParallel<M, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DataParallel").field("mesh", &self.engine.mesh).finish_non_exhaustive()
+    }
 }
 
 impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
@@ -113,7 +119,7 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
 
     /// Collective: compresses gradients with a codec of your own, in place of the configured one.
     #[cfg(feature = "compress")]
-    pub fn with_codec(mut self, codec: dist_compress::Codec<T>) -> Result<Self> {
+    pub fn with_codec(mut self, codec: dist_compress::PayloadCodec<T>) -> Result<Self> {
         let result = self.engine.compress(codec);
         Mesh::or_abort(&self.engine.mesh.world, result).map(|()| self)
     }
@@ -165,7 +171,7 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
                     add_gradient(name, (sum, &mut reached[number]), gradient)
                 };
                 model.seed(key);
-                let micro = &mut MicroBatch { samples, seed: work.seed, key, gradients };
+                let micro = &mut MicroBatch { samples, loss_factor: work.seed, key, gradients };
                 work.tally.add_loss(pass(model, micro).map_err(Error::external)?)?;
                 for ((slot, reached), count) in
                     slots.iter().zip(reached).zip(&mut work.tally.reached)

@@ -111,13 +111,13 @@ impl<T: Real> Engine<T> {
         };
         #[cfg(feature = "compress")]
         if engine.mesh.config.compress != dist_compress::Compression::NONE {
-            engine.compress(dist_compress::Codec::new(engine.mesh.config.compress))?;
+            engine.compress(dist_compress::PayloadCodec::new(engine.mesh.config.compress))?;
         }
         Ok(engine)
     }
 
     #[cfg(feature = "compress")]
-    pub(crate) fn compress(&mut self, codec: dist_compress::Codec<T>) -> Result<()> {
+    pub(crate) fn compress(&mut self, codec: dist_compress::PayloadCodec<T>) -> Result<()> {
         self.mesh.config.allows_compression()?;
         self.gradients
             .buckets()

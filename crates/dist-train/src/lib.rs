@@ -47,7 +47,9 @@
 //! Every rank makes the same calls with the same global batch. An error on one rank ends the job
 //! on all of them.
 //!
-//! The features `pipeline` and `compress` add their options to [`Config`].
+//! The features `pipeline` and `compress` add their options to [`Config`]. The types of all its
+//! fields are exported here.
+#![forbid(unsafe_code)]
 
 mod adopted;
 mod agreement;
@@ -68,6 +70,11 @@ mod trainer;
 pub use config::{Config, Decay, Optimizer};
 pub use data::{Dataset, Sampler};
 pub use data_parallel::{DataParallel, MicroBatch};
+pub use dist_amp::{Precision, ScalerConfig};
+#[cfg(feature = "compress")]
+pub use dist_compress::{Compression, SumConfig};
+#[cfg(feature = "pipeline")]
+pub use dist_pipeline::ScheduleKind;
 pub use engine::Step;
 pub use mesh::Mesh;
 pub use stats::Stats;

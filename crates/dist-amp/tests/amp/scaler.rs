@@ -91,18 +91,18 @@ fn a_bad_setting_is_refused_by_name() {
         assert!(message.starts_with(&format!("loss scaler's {field}:")), "{message}");
     };
     for bad in [f32::NAN, f32::INFINITY, 0.0, -1.0, 1e-45] {
-        refused("initial_scale", &|config| config.initial_scale = bad);
-        refused("initial_scale", &|config| *config = ScalerConfig::fixed(bad));
-        refused("min_scale", &|config| config.min_scale = bad);
-        refused("max_scale", &|config| config.max_scale = bad);
+        refused("initial-scale", &|config| config.initial_scale = bad);
+        refused("initial-scale", &|config| *config = ScalerConfig::fixed(bad));
+        refused("min-scale", &|config| config.min_scale = bad);
+        refused("max-scale", &|config| config.max_scale = bad);
     }
     for bad in [f64::NAN, f64::INFINITY, 1.0, 0.0, -2.0] {
-        refused("growth_factor", &|config| config.growth_factor = bad);
-        refused("backoff_factor", &|config| config.backoff_factor = bad);
+        refused("growth-factor", &|config| config.growth_factor = bad);
+        refused("backoff-factor", &|config| config.backoff_factor = bad);
     }
-    refused("growth_interval", &|config| config.growth_interval = 0);
-    refused("min_scale", &|config| config.max_scale = 0.5);
-    refused("initial_scale", &|config| config.max_scale = 1024.0);
+    refused("growth-interval", &|config| config.growth_interval = 0);
+    refused("min-scale", &|config| config.max_scale = 0.5);
+    refused("initial-scale", &|config| config.max_scale = 1024.0);
     assert!(serde_json::from_str::<ScalerConfig>(r#"{"growth": 2}"#).is_err());
 }
 

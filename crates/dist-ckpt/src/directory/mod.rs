@@ -97,7 +97,7 @@ impl Directory {
     }
 
     /// How saves are encoded and reported.
-    pub fn options(mut self, options: SaveOptions) -> Self {
+    pub fn with_options(mut self, options: SaveOptions) -> Self {
         self.setup.options = options;
         self
     }

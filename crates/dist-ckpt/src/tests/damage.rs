@@ -22,7 +22,8 @@ fn a_flip_in_any_byte_and_a_cut_at_any_length_are_errors() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("a.dkpt");
     for &codec in Codec::ALL {
-        let mut options = small_chunks(Storage::default()).encoding(move |_| Encoding::new(codec));
+        let mut options =
+            small_chunks(Storage::default()).with_encoding(move |_| Encoding::new(codec));
         options.chunk_bytes = 128;
         options.save(&path, &(vec![7u32; 40], "text")).unwrap();
         let sound = fs::read(&path).unwrap();

@@ -124,8 +124,8 @@ fn a_rank_that_leaves_fails_the_save_and_keeps_the_last_checkpoint() {
         let aborter = group.clone();
         if group.rank() == 1 {
             let options = small_chunks(Storage::default());
-            directory =
-                directory.options(options.progress(move |_| aborter.abort("its host is gone")));
+            directory = directory
+                .with_options(options.with_progress(move |_| aborter.abort("its host is gone")));
         }
         let error = directory.save(2, &Held::typical(2, group.rank(), 2)).unwrap_err();
         assert!(group.rank() == 1 || error.to_string().contains("its host is gone"), "{error}");
@@ -158,8 +158,8 @@ fn a_second_job_cannot_save_while_the_first_does() {
         let error = Directory::new(&run).save(2, &Held::at(2)).unwrap_err();
         assert!(error.to_string().contains("another job is saving"), "{error}");
     };
-    let mut directory =
-        Directory::new(folder.path()).options(small_chunks(Storage::default()).progress(intrude));
+    let mut directory = Directory::new(folder.path())
+        .with_options(small_chunks(Storage::default()).with_progress(intrude));
     directory.save(1, &Held::typical(1, 0, 1)).unwrap();
     assert_eq!(directory.steps().unwrap(), [1]);
 }

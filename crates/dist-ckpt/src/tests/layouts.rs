@@ -215,10 +215,10 @@ proptest! {
         });
         let mut saved = saved;
         saved.parts.extend(overlapping.parts.into_iter().step_by(3));
-        let encoding = Encoding::new(codec).byte_order(order);
-        let mut options = small_chunks(Disk::default().storage()).encoding(move |_| encoding);
+        let encoding = Encoding::new(codec).with_byte_order(order);
+        let mut options = small_chunks(Disk::default().storage()).with_encoding(move |_| encoding);
         options.chunk_bytes = 8 * chunk_words;
-        let mut directory = Directory::new("/run").options(options);
+        let mut directory = Directory::new("/run").with_options(options);
         directory.save(1, &saved).unwrap();
         let mut state = expected.blank();
         directory.resume(&mut state).unwrap();

@@ -17,7 +17,7 @@ use crate::{Directory, SaveOptions};
 
 /// Chunks of four `u32`s.
 fn small_chunks(storage: Storage) -> SaveOptions {
-    let mut options = SaveOptions::new().threads(2);
+    let mut options = SaveOptions::new().with_threads(2);
     (options.chunk_bytes, options.storage) = (16, storage);
     options
 }
@@ -27,7 +27,7 @@ fn on_ranks<R: Send>(ranks: usize, work: impl Fn(&Group) -> R + Sync) -> Vec<R> 
 }
 
 fn open(path: impl AsRef<Path>, group: &Group, storage: Storage) -> Directory {
-    Directory::shared(path.as_ref(), group).unwrap().options(small_chunks(storage))
+    Directory::shared(path.as_ref(), group).unwrap().with_options(small_chunks(storage))
 }
 
 fn piece(offset: &[usize], shape: &[usize], range: Option<std::ops::Range<usize>>) -> Placement {

@@ -55,7 +55,7 @@ impl Case {
     fn survives(self, image: &Image, must_be_new: bool) -> bool {
         image.after_power_loss().into_iter().all(|outcome| {
             let storage = Disk::new(outcome).storage();
-            let mut directory = Directory::new(RUN).options(small_chunks(storage.clone()));
+            let mut directory = Directory::new(RUN).with_options(small_chunks(storage.clone()));
             let is_sound = |&step: &u64| {
                 let manifest = storage.open(&directory.step_path(step).join("manifest.dkpt"));
                 Checkpoint::open_file(&storage, manifest.unwrap())
@@ -176,7 +176,7 @@ fn power_loss_while_replacing_one_file_leaves_the_old_or_the_new() {
 fn a_hugging_face_index_appears_only_with_all_its_shards() {
     let (disk, path) = (Disk::default(), Path::new("/model.safetensors.index.json"));
     let tensors = vec![vec![1u32; 4], vec![2; 4], vec![3; 4]];
-    small_chunks(disk.storage()).max_shard_bytes(16).save(path, &tensors).unwrap();
+    small_chunks(disk.storage()).with_max_shard_bytes(16).save(path, &tensors).unwrap();
     let mut complete = 0;
     for outcome in disk.history().iter().flat_map(Image::after_power_loss) {
         let storage = Disk::new(outcome).storage();

@@ -60,8 +60,8 @@ fn every_element_type_goes_in_and_comes_out_under_every_encoding() {
     let (middle, end) = (scratch.path("a.dkpt"), scratch.path("out.safetensors"));
     for &codec in Codec::ALL {
         for order in [ByteOrder::Little, ByteOrder::Big] {
-            let encoding = Encoding::new(codec).byte_order(order);
-            SaveOptions::new().encoding(move |_| encoding).convert(&source, &middle).unwrap();
+            let encoding = Encoding::new(codec).with_byte_order(order);
+            SaveOptions::new().with_encoding(move |_| encoding).convert(&source, &middle).unwrap();
             SaveOptions::new().convert(&Checkpoint::open(&middle).unwrap(), &end).unwrap();
             let written = std::fs::read(&end).unwrap();
             assert!(contents(&written) == contents(&original), "{encoding:?}");
@@ -118,7 +118,7 @@ fn a_file_with_no_tree_loads_into_a_struct_or_a_map_by_its_names() {
 fn a_sharded_index_lists_every_tensor_in_the_file_that_has_it() {
     let scratch = Scratch::new();
     let (path, options) = (scratch.path("model.safetensors.index.json"), SaveOptions::new());
-    options.clone().max_shard_bytes(64).save_snapshot(&path, &model()).unwrap();
+    options.clone().with_max_shard_bytes(64).save_snapshot(&path, &model()).unwrap();
     let index: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
     assert_eq!(index["metadata"]["total_size"], 11 * 16);
     let mut found = 0;
@@ -137,7 +137,7 @@ fn a_sharded_index_lists_every_tensor_in_the_file_that_has_it() {
 fn what_safetensors_cannot_hold_is_refused() {
     let scratch = Scratch::new();
     let path = scratch.path("a.safetensors");
-    let compressed = SaveOptions::new().encoding(|_| Encoding::new(Codec::Zstd));
+    let compressed = SaveOptions::new().with_encoding(|_| Encoding::new(Codec::Zstd));
     assert_refused(compressed.save_snapshot(&path, &model()), "always uncompressed");
     let reserved = BTreeMap::from([("__metadata__", vec![1u8])]);
     assert_refused(dist_ckpt::save(&path, &reserved), "`__metadata__` is taken");

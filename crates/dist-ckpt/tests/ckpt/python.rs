@@ -20,7 +20,7 @@ fn python(script: &str, arguments: &[&Path]) {
 }
 
 fn convert(from: &Path, to: &Path, encoding: Encoding) {
-    let options = SaveOptions::new().encoding(move |_| encoding).max_shard_bytes(2000);
+    let options = SaveOptions::new().with_encoding(move |_| encoding).with_max_shard_bytes(2000);
     options.convert(&Checkpoint::open(from).unwrap(), to).unwrap();
 }
 
@@ -31,7 +31,8 @@ fn an_independent_reader_gets_the_same_tensors() {
     let mut files = vec![fixture("struct.dkpt"), fixture("run/step-00000003/manifest.dkpt")];
     for &codec in Codec::ALL {
         let (path, encoding) = (scratch.path(&codec.to_string()), Encoding::new(codec));
-        let options = SaveOptions::new().encoding(move |_| encoding.byte_order(ByteOrder::Big));
+        let options =
+            SaveOptions::new().with_encoding(move |_| encoding.with_byte_order(ByteOrder::Big));
         options.save(&path, &everything()).unwrap();
         files.push(path);
     }
@@ -53,7 +54,7 @@ fn safetensors_goes_both_ways_with_python() {
         assert_refused(Checkpoint::open(scratch.path(pickle)), "pickle");
     }
 
-    let encoding = Encoding::new(Codec::Zstd).byte_order(ByteOrder::Big);
+    let encoding = Encoding::new(Codec::Zstd).with_byte_order(ByteOrder::Big);
     let middle = scratch.path("middle.dkpt");
     for suffix in ["safetensors", "safetensors.index.json"] {
         convert(&scratch.path(&format!("theirs.{suffix}")), &middle, encoding);

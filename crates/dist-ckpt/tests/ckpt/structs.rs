@@ -22,7 +22,10 @@ fn names(path: &std::path::Path) -> Vec<String> {
 fn every_kind_of_field_round_trips_in_every_format() {
     let scratch = Scratch::new();
     for name in ["a.dkpt", "a.safetensors", "a.safetensors.index.json"] {
-        SaveOptions::new().max_shard_bytes(500).save(scratch.path(name), &everything()).unwrap();
+        SaveOptions::new()
+            .with_max_shard_bytes(500)
+            .save(scratch.path(name), &everything())
+            .unwrap();
         assert!(load::<Everything>(scratch.path(name)).unwrap() == everything(), "{name}");
     }
 }
@@ -145,20 +148,20 @@ fn levels_shrink_the_file_and_threads_leave_it_the_same() {
     let words: Vec<u32> =
         (0..600_000).map(|at| key.below(at / 3, 50) as u32 * 0x0101_0101).collect();
     let file = |encoding: Encoding, threads| {
-        let options = SaveOptions::new().encoding(move |_| encoding).threads(threads);
+        let options = SaveOptions::new().with_encoding(move |_| encoding).with_threads(threads);
         options.save(scratch.path("a"), &words).unwrap();
         assert!(load::<Vec<u32>>(scratch.path("a")).unwrap() == words);
         std::fs::read(scratch.path("a")).unwrap()
     };
     for (codec, low, high) in [(Codec::Zstd, -7, 5), (Codec::Zlib, 1, 6)] {
-        let [low, high] = [low, high].map(|level| Encoding::new(codec).level(level).unwrap());
+        let [low, high] = [low, high].map(|level| Encoding::new(codec).with_level(level).unwrap());
         assert!(file(high, 1).len() < file(low, 1).len());
         assert!(file(low, 1) == file(low, 5));
     }
-    let big_endian = file(Encoding::default().byte_order(ByteOrder::Big), 2);
+    let big_endian = file(Encoding::default().with_byte_order(ByteOrder::Big), 2);
     assert_eq!(big_endian[48..52], words[0].to_be_bytes());
-    assert_refused(Encoding::new(Codec::Gzip).level(10), "expected 0 to 9");
-    assert_refused(Encoding::default().level(1), "no levels");
+    assert_refused(Encoding::new(Codec::Gzip).with_level(10), "expected 0 to 9");
+    assert_refused(Encoding::default().with_level(1), "no levels");
 }
 
 #[test]
@@ -166,7 +169,7 @@ fn progress_rises_from_nothing_to_the_total() {
     let (scratch, seen) = (Scratch::new(), Arc::new(Mutex::new(Vec::new())));
     let record = seen.clone();
     let options =
-        SaveOptions::new().progress(move |progress| record.lock().unwrap().push(progress));
+        SaveOptions::new().with_progress(move |progress| record.lock().unwrap().push(progress));
     options.save(scratch.path("a"), &(vec![1u8; 9 << 20], array![[1.0f64]])).unwrap();
     let mut verified = Vec::new();
     Checkpoint::open(scratch.path("a"))
@@ -190,7 +193,7 @@ fn a_large_tensor_is_saved_in_the_background_converted_and_sliced() {
     let mut directory = Directory::new(scratch.path("run"));
     directory.save_struct_in_background(1, &(vec![1u8; 3], &matrix)).unwrap();
     directory.wait().unwrap();
-    let options = SaveOptions::new().encoding(|_| Encoding::new(Codec::Zstd));
+    let options = SaveOptions::new().with_encoding(|_| Encoding::new(Codec::Zstd));
     options.convert(&Checkpoint::open(scratch.path("run")).unwrap(), scratch.path("a")).unwrap();
     let checkpoint = Checkpoint::open(scratch.path("a")).unwrap();
     assert!(checkpoint.tensor::<u32>("1").unwrap() == matrix.view().into_dyn());
@@ -236,7 +239,7 @@ where
     }
     let (scratch, flat) = (Scratch::new(), view.iter().copied().collect::<Vec<T>>());
     SaveOptions::new()
-        .encoding(move |_| encoding)
+        .with_encoding(move |_| encoding)
         .save(scratch.path("a"), &(&view, &flat))
         .unwrap();
     let (loaded, vector): (ArrayD<T>, Vec<T>) = load(scratch.path("a")).unwrap();
@@ -289,7 +292,7 @@ proptest! {
         codec in prop::sample::select(Codec::ALL),
         order in prop::sample::select(vec![ByteOrder::Little, ByteOrder::Big, ByteOrder::NATIVE]),
     ) {
-        round_trip(&axes, seed, Encoding::new(codec).byte_order(order));
+        round_trip(&axes, seed, Encoding::new(codec).with_byte_order(order));
     }
 
     #[test]

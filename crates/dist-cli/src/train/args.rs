@@ -64,7 +64,7 @@ pub(crate) struct Args {
     lr: Option<f64>,
     /// Updates over which the learning rate rises [default: 0]
     #[arg(long, value_name = "N", help_heading = "Training")]
-    warmup: Option<u64>,
+    warmup_steps: Option<u64>,
     /// What it does afterwards: constant or cosine [default: constant]
     #[arg(long, value_name = "NAME", help_heading = "Training")]
     decay: Option<String>,
@@ -158,7 +158,7 @@ pub(crate) struct Args {
     eval_every: Option<u64>,
     /// Tokens that a GPT writes at the end [default: 240, or 0 with --json]
     #[arg(long, value_name = "N", help_heading = "Output")]
-    sample_tokens: Option<u16>,
+    sample_tokens: Option<usize>,
     /// Append a line of JSON per step
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     log: Option<PathBuf>,

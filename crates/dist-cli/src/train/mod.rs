@@ -34,10 +34,10 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
         if config.max_restarts > 0 || (ranks > 1 && !on_threads) {
             drop(recipe);
             let job = Job::this_program(ranks)?
-                .output(Output::Inherited)
-                .heartbeat_limit(config.options()?.heartbeat);
+                .with_output(Output::Inherited)
+                .with_heartbeat(config.options()?.heartbeat);
             return Ok(crate::run::run_to_exit_code(
-                &job.max_restarts(config.max_restarts).grace(GRACE),
+                &job.with_max_restarts(config.max_restarts).with_grace(GRACE),
             ));
         }
     }

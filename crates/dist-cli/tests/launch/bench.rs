@@ -78,8 +78,7 @@ fn a_stopped_rank_is_cleared_away_and_the_job_restarts() {
         test $RANK = 1 && echo pid $$
         DISTKIT_HEARTBEAT=3 exec {DISTKIT} {LONG_BENCH}"
     );
-    let job =
-        Running::start(&mut run_script("-n 2 --max-restarts 1 --heartbeat-limit 1000", &script));
+    let job = Running::start(&mut run_script("-n 2 --max-restarts 1 --heartbeat 1000", &script));
     job.wait_for(1, "median_us");
     let stopped = job.pids(1)[0];
     send(stopped, Signal::STOP);

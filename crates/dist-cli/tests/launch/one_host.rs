@@ -94,8 +94,7 @@ fn each_attempt_has_its_own_generation_port_and_secret() {
 #[test]
 fn a_lone_rank_that_stays_stopped_is_killed_and_restarted() {
     let script = "test $DISTKIT_GENERATION = 1 && exit; sleep 100 & echo pid $!; wait";
-    let job =
-        Running::start(&mut run_script("-n 1 --max-restarts 1 --heartbeat-limit 0.5", script));
+    let job = Running::start(&mut run_script("-n 1 --max-restarts 1 --heartbeat 0.5", script));
     let under_the_shell = job.pids(1)[0];
     send(under_the_shell, Signal::STOP);
     assert!(job.finish().succeeded().stderr.contains("rank 0 was stopped"));

@@ -90,7 +90,7 @@ fn the_job_goes_on_without_a_host_whose_launcher_is_killed_or_signalled() {
 #[test]
 fn a_silent_host_is_named() {
     let master = Master::new();
-    let options = "-n 1 --nodes 2 --heartbeat-limit 3";
+    let options = "-n 1 --nodes 2 --heartbeat 3";
     let [first, silent] = [0, 1].map(|node| master.start(node, options, WAIT_THEN_REPORT));
     silent.pids(1);
     send(silent.pid(), Signal::STOP);

@@ -58,7 +58,7 @@ fn a_cut_link_gives_named_errors_on_both_hosts() {
     let network = Network::new();
     write_text(network.folder.path());
     // The ranks give up well before the launchers do, so that both get their say.
-    let hosts = start(&network, "--nodes 2 --heartbeat-limit 8", "--steps 100000 --heartbeat 3");
+    let hosts = start(&network, "--nodes 2 --heartbeat 8", "--steps 100000 --heartbeat 3");
     wait_for_steps(&network, 5);
     network.cut();
     let [first, second] = hosts.map(Running::finish);
@@ -74,7 +74,7 @@ fn a_cut_link_gives_named_errors_on_both_hosts() {
 fn survives(lose_second_host: impl FnOnce(&Network, &Running)) {
     let network = Network::new();
     let expected = undisturbed_hash(network.folder.path(), 250);
-    let launch = "--nodes 1:2 --max-restarts 1 --heartbeat-limit 4";
+    let launch = "--nodes 1:2 --max-restarts 1 --heartbeat 4";
     let [first, second] = start(&network, launch, "--steps 250 --ckpt saved --ckpt-every 10");
     wait_for_steps(&network, 25);
     lose_second_host(&network, &second);

@@ -3,6 +3,7 @@
 mod layouts;
 mod mistakes;
 mod recovery;
+mod released;
 mod sampling;
 
 use std::fs::File;

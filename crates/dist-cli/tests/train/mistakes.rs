@@ -25,7 +25,7 @@ fn each_mistake_gets_one_line_and_its_exit_code() {
         ("", 2, "data: name a text file"),
         ("--data text.txt --ranks 0", 2, "ranks: expected 1 to"),
         ("--data text.txt --batch 0", 2, "batch: expected 1 to"),
-        ("--data text.txt --lr nan", 2, "lr: it is not a finite number"),
+        ("--data text.txt --lr nan", 2, "`lr`: it is not a finite number"),
         ("--data text.txt --lr -1", 2, "lr: expected a finite number of at least 0"),
         ("--data text.txt --timeout 0", 2, "timeout: expected"),
         ("--data text.txt --heads 3", 2, "width: expected a multiple of the 3 heads, got 128"),

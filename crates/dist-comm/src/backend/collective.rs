@@ -2,17 +2,17 @@ use std::ops::Range;
 
 use dist_core::DType;
 
+use super::Topology;
 use super::signature::{Kind, Signature};
-use crate::{ReduceOp, SumPlan};
+use crate::{Error, ReduceOp, Result, SumPlan};
 
 /// One rank's part in a collective, as bytes. The lengths and the root have been checked, and
 /// each buffer is aligned for its elements.
+// The fields are private because the back ends' unsafe code relies on those checks.
 #[derive(Debug)]
 pub struct Collective<'a> {
-    /// The type of the elements.
-    pub dtype: DType,
-    /// What to do with them.
-    pub operation: Operation<'a>,
+    pub(crate) dtype: DType,
+    pub(crate) operation: Operation<'a>,
     pub(crate) signature: Signature,
 }
 
@@ -81,6 +81,59 @@ impl<'a> Collective<'a> {
         Self { dtype, signature: Signature::of(dtype, &operation), operation }
     }
 
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// What to do with them.
+    pub fn operation(&self) -> &Operation<'a> {
+        &self.operation
+    }
+
+    /// The operation with its buffers, for a back end that runs it itself.
+    pub fn into_operation(self) -> Operation<'a> {
+        self.operation
+    }
+
+    /// Fails unless the call suits this rank of this group. A wrapper may pass on one that was
+    /// checked for another.
+    #[inline]
+    pub(crate) fn check(&self, topology: &Topology) -> Result<()> {
+        let (rank, size) = (topology.rank(), topology.size());
+        let is_whole =
+            |shares: &Shares, all: &[u8]| shares.ranks() == size && shares.total() == all.len();
+        let is_mine = |shares: &Shares, mine: &[u8]| {
+            shares.ranks() == size && shares.bytes(rank).len() == mine.len()
+        };
+        let is_rooted = |shares, all, mine, root: usize| {
+            root < size && is_mine(shares, mine) && (root != rank || is_whole(shares, all))
+        };
+        let fits = match &self.operation {
+            Operation::Barrier | Operation::AllReduce { .. } => true,
+            Operation::Reduce { root, .. } | Operation::Broadcast { root, .. } => *root < size,
+            Operation::AllGather { data, shares } => is_whole(shares, data),
+            Operation::ReduceScatter { all, mine, shares, .. } => {
+                is_whole(shares, all) && is_mine(shares, mine)
+            }
+            Operation::Gather { mine, all, shares, root } => is_rooted(shares, all, mine, *root),
+            Operation::Scatter { all, mine, shares, root } => is_rooted(shares, all, mine, *root),
+            Operation::AllToAll { input, sent, output, received } => {
+                is_whole(sent, input) && is_whole(received, output)
+            }
+            Operation::OrderedSum { plan, data, rest, shares } => {
+                plan.ranks() == size
+                    && plan.subtrees(rank).len().saturating_sub(1) == rest.len()
+                    && shares.is_none_or(|shares| is_whole(shares, data))
+            }
+        };
+        if fits {
+            return Ok(());
+        }
+        let reason = format_args!("it was made for another group than rank {rank} of {size}");
+        Err(Error::invalid(self.signature, reason))
+    }
+
     /// Marks this as a part of a larger call, so that it matches only the same part.
     pub(crate) fn part_of(mut self, kind: Kind) -> Self {
         self.signature = self.signature.renamed(kind);
@@ -112,6 +165,10 @@ impl Shares {
     /// If there is no such rank.
     pub fn bytes(&self, rank: usize) -> Range<usize> {
         self.edges[rank]..self.edges[rank + 1]
+    }
+
+    fn ranks(&self) -> usize {
+        self.edges.len() - 1
     }
 
     pub(crate) fn total(&self) -> usize {

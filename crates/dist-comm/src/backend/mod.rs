@@ -65,7 +65,7 @@ pub trait ProcessGroup: Any + Send + Sync {
 
     /// Zeroed memory, aligned to 64 bytes, that this back end reduces faster than any other, if it
     /// has such. Every rank calls this together, with the same length.
-    fn allocate(&self, _bytes: usize) -> Result<Option<Memory>> {
+    fn alloc(&self, _bytes: usize) -> Result<Option<Memory>> {
         Ok(None)
     }
 
@@ -80,7 +80,7 @@ pub trait ProcessGroup: Any + Send + Sync {
     }
 }
 
-/// What [`ProcessGroup::allocate`] returns.
+/// What [`ProcessGroup::alloc`] returns.
 pub type Memory = Box<dyn DerefMut<Target = [u8]> + Send + Sync>;
 
 /// The address and the element type of a message.

@@ -30,7 +30,7 @@ impl Group {
         let mut call = Collective::new(dtype, Operation::Barrier).part_of(Kind::Alloc);
         call.signature = call.signature.with_bytes(bytes);
         self.run(call)?;
-        if let Some(memory) = self.in_turn(|backend| backend.allocate(bytes))? {
+        if let Some(memory) = self.in_turn(|backend| backend.alloc(bytes))? {
             return Ok((memory, true));
         }
         match Buffer::<u8>::zeros(bytes) {

@@ -1,7 +1,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use dist_core::{DType, Number};
 
-use super::{Group, Pending};
+use super::Group;
 use crate::backend::{Operation, Shares};
 use crate::{Result, SumPlan};
 
@@ -52,24 +52,6 @@ impl Group {
         let shares =
             self.shares("ordered_reduce_scatter", T::DTYPE, lengths, None, Some(data.len()))?;
         self.sum_terms(T::DTYPE, plan, cast_slice_mut(data), &as_bytes(rest), Some(&shares))
-    }
-
-    /// Starts [`Group::ordered_sum`]. Waiting gives back `(data, rest)`.
-    pub fn start_ordered_sum<T: Number, B, R>(
-        &self,
-        plan: &SumPlan,
-        data: B,
-        rest: Vec<R>,
-    ) -> Pending<(B, Vec<R>)>
-    where
-        B: AsMut<[T]> + Send + 'static,
-        R: AsRef<[T]> + Send + 'static,
-    {
-        let plan = plan.clone();
-        self.start((data, rest), move |group, (data, rest)| {
-            let rest: Vec<_> = rest.iter().map(AsRef::as_ref).collect();
-            group.ordered_sum(&plan, data.as_mut(), &rest)
-        })
     }
 
     fn sum_terms(

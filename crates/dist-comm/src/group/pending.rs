@@ -3,11 +3,10 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use crossbeam_channel::{Receiver, bounded};
-use dist_core::Number;
 
 use super::Group;
 use crate::backend::{Payload, Request};
-use crate::{Error, ReduceOp, Result};
+use crate::{Error, Result};
 
 /// A call that is under way, and owns its buffers `B` until it is done. Dropping this does not
 /// stop the call, and its failure would still end the job.
@@ -107,13 +106,5 @@ impl Group {
             }
         }
         Pending(State::Queued(outcome))
-    }
-
-    /// Starts [`Group::all_reduce`].
-    pub fn start_all_reduce<T: Number, B>(&self, data: B, op: ReduceOp) -> Pending<B>
-    where
-        B: AsMut<[T]> + Send + 'static,
-    {
-        self.start(data, move |group, data| group.all_reduce(data.as_mut(), op))
     }
 }

@@ -104,33 +104,33 @@ impl Job {
     }
 
     /// Where the ranks' output goes; by default it is [`Output::Prefixed`].
-    pub fn output(mut self, output: Output) -> Self {
+    pub fn with_output(mut self, output: Output) -> Self {
         self.output = output;
         self
     }
 
     /// How long the ranks have to save and exit after a signal, before SIGKILL; 10 s by default.
-    pub fn grace(mut self, grace: Duration) -> Self {
+    pub fn with_grace(mut self, grace: Duration) -> Self {
         self.grace = grace;
         self
     }
 
     /// How often to start all ranks again after one dies or hangs; never by default.
-    pub fn max_restarts(mut self, restarts: usize) -> Self {
+    pub fn with_max_restarts(mut self, restarts: usize) -> Self {
         self.max_restarts = restarts;
         self
     }
 
     /// How long a rank or a host may stay silent or stopped. The ranks' groups get it too, as
     /// `DISTKIT_HEARTBEAT`. By default it is that variable, or else 30 s.
-    pub fn heartbeat_limit(mut self, limit: Duration) -> Self {
+    pub fn with_heartbeat(mut self, limit: Duration) -> Self {
         self.heartbeat_limit = limit;
         self.env("DISTKIT_HEARTBEAT", limit.as_secs_f64().to_string())
     }
 
     /// Makes this launcher one of several, each with its own number of ranks. Node 0's
-    /// [`max_restarts`](Self::max_restarts) counts for all.
-    pub fn hosts(mut self, hosts: Hosts) -> Self {
+    /// [most restarts](Self::with_max_restarts) counts for all.
+    pub fn with_hosts(mut self, hosts: Hosts) -> Self {
         self.hosts = Some(hosts);
         self
     }
@@ -140,7 +140,7 @@ impl Job {
     ///
     /// | signal to the launcher | what happens |
     /// |---|---|
-    /// | SIGTERM, SIGINT, SIGHUP, SIGQUIT | every process gets it once, then has the [grace period](Self::grace); no restart. It is `Ok` if all ranks exit with 0 |
+    /// | SIGTERM, SIGINT, SIGHUP, SIGQUIT | every process gets it once, then has the [grace period](Self::with_grace); no restart. It is `Ok` if all ranks exit with 0 |
     /// | a second Ctrl-C | SIGKILL at once |
     /// | SIGUSR1, SIGUSR2 | passed on |
     /// | Ctrl-Z | the ranks stop and continue with the launcher |

@@ -186,6 +186,7 @@ impl ProcessGroup for MpiGroup {
     }
 
     fn collective(&self, call: Collective<'_>) -> Result<()> {
+        call.check(self.topology())?;
         self.enter(call.signature, || self.run(call))
     }
 

@@ -9,16 +9,16 @@ use std::fmt;
 use crossbeam_channel::Sender;
 use dist_core::{DType, Number};
 
-use super::Collective;
+use super::Operation;
 use crate::{Error, Group, Result};
 
-/// A queued collective, with its element type erased.
+/// A queued operation, with its element type erased.
 pub(super) struct Part {
-    collective: Collective,
+    operation: Operation,
     dtype: DType,
     len: usize,
     slot: Box<dyn Any + Send>,
-    run: fn(&Group, Collective, Vec<&mut Part>) -> Result<()>,
+    run: fn(&Group, Operation, Vec<&mut Part>) -> Result<()>,
 }
 
 struct Slot<T> {
@@ -28,38 +28,34 @@ struct Slot<T> {
 
 impl Part {
     pub(super) fn new<T: Number>(
-        collective: Collective,
+        operation: Operation,
         data: Vec<T>,
         result: Sender<Vec<T>>,
     ) -> Self {
         let (len, slot) = (data.len(), Box::new(Slot { data, result }));
-        Self { collective, dtype: T::DTYPE, len, slot, run: run_typed::<T> }
+        Self { operation, dtype: T::DTYPE, len, slot, run: run_typed::<T> }
     }
 
     pub(super) fn is_like(&self, other: &Self) -> bool {
-        (self.collective, self.dtype) == (other.collective, other.dtype)
+        (self.operation, self.dtype) == (other.operation, other.dtype)
     }
 }
 
 impl fmt::Display for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} on {} x {}", self.collective, self.dtype, self.len)
+        write!(f, "{:?} on {} x {}", self.operation, self.dtype, self.len)
     }
 }
 
 /// `parts` are all alike.
 pub(super) fn run(group: &Group, parts: Vec<&mut Part>) -> Result<()> {
     let Some(first) = parts.first() else { return Ok(()) };
-    (first.run)(group, first.collective, parts)
+    (first.run)(group, first.operation, parts)
 }
 
-fn run_typed<T: Number>(
-    group: &Group,
-    collective: Collective,
-    parts: Vec<&mut Part>,
-) -> Result<()> {
-    use Collective::{AllToAll, ReduceScatter, Scatter};
-    let takes_shares = matches!(collective, ReduceScatter { .. } | Scatter { .. } | AllToAll);
+fn run_typed<T: Number>(group: &Group, operation: Operation, parts: Vec<&mut Part>) -> Result<()> {
+    use Operation::{AllToAll, ReduceScatter, Scatter};
+    let takes_shares = matches!(operation, ReduceScatter { .. } | Scatter { .. } | AllToAll);
     let blocks = if takes_shares { group.size() } else { 1 };
     if let Some(part) = parts.iter().find(|part| !part.len.is_multiple_of(blocks)) {
         return Err(Error::invalid(part, format_args!("that is not {blocks} equal shares")));
@@ -68,7 +64,7 @@ fn run_typed<T: Number>(
     let slots = parts.into_iter().filter_map(|part| part.slot.downcast_mut::<Slot<T>>());
     let mut slots: Vec<_> = slots.collect();
     if let [slot] = &mut slots[..] {
-        _ = slot.result.send(call(group, collective, std::mem::take(&mut slot.data))?);
+        _ = slot.result.send(call(group, operation, std::mem::take(&mut slot.data))?);
         return Ok(());
     }
 
@@ -79,7 +75,7 @@ fn run_typed<T: Number>(
             input.extend_from_slice(&slot.data[block * width..][..width]);
         }
     }
-    let output = call(group, collective, input)?;
+    let output = call(group, operation, input)?;
     let mut offset = 0;
     for (slot, width) in slots.into_iter().zip(widths) {
         let mut result = std::mem::take(&mut slot.data);
@@ -93,27 +89,25 @@ fn run_typed<T: Number>(
     Ok(())
 }
 
-fn call<T: Number>(group: &Group, collective: Collective, mut data: Vec<T>) -> Result<Vec<T>> {
+fn call<T: Number>(group: &Group, operation: Operation, mut data: Vec<T>) -> Result<Vec<T>> {
     let (len, size) = (data.len(), group.size());
     let filled = |len, fill: &dyn Fn(&mut [T]) -> Result<()>| {
         let mut output = vec![T::default(); len];
         fill(&mut output).map(|()| output)
     };
-    match collective {
-        Collective::AllReduce { op } => group.all_reduce(&mut data, op).map(|()| data),
-        Collective::Reduce { op, root } => group.reduce(&mut data, op, root).map(|()| data),
-        Collective::Broadcast { root } => group.broadcast(&mut data, root).map(|()| data),
-        Collective::AllGather => filled(len * size, &|all| group.all_gather(&data, all)),
-        Collective::ReduceScatter { op } => {
+    match operation {
+        Operation::AllReduce { op } => group.all_reduce(&mut data, op).map(|()| data),
+        Operation::Reduce { op, root } => group.reduce(&mut data, op, root).map(|()| data),
+        Operation::Broadcast { root } => group.broadcast(&mut data, root).map(|()| data),
+        Operation::AllGather => filled(len * size, &|all| group.all_gather(&data, all)),
+        Operation::ReduceScatter { op } => {
             filled(len / size, &|mine| group.reduce_scatter(&data, mine, op))
         }
-        Collective::Gather { root } => {
+        Operation::Gather { root } => {
             let len = if group.rank() == root { len * size } else { 0 };
             filled(len, &|all| group.gather(&data, all, root))
         }
-        Collective::Scatter { root } => {
-            filled(len / size, &|mine| group.scatter(&data, mine, root))
-        }
-        Collective::AllToAll => filled(len, &|output| group.all_to_all(&data, output)),
+        Operation::Scatter { root } => filled(len / size, &|mine| group.scatter(&data, mine, root)),
+        Operation::AllToAll => filled(len, &|output| group.all_to_all(&data, output)),
     }
 }

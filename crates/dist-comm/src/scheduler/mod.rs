@@ -1,15 +1,15 @@
 //! Queues operations by priority, and fuses the small ones.
 //!
 //! ```
-//! use dist_comm::scheduler::{Collective, Limits, Scheduler};
+//! use dist_comm::scheduler::{Operation, Limits, Scheduler};
 //! use dist_comm::{Options, ReduceOp, Result, run_ranks};
 //!
 //! run_ranks(2, &Options::default(), |group| -> Result<()> {
 //!     let mut scheduler = Scheduler::new(&group, Limits::default());
-//!     let sum = Collective::AllReduce { op: ReduceOp::Sum };
+//!     let sum = Operation::AllReduce { op: ReduceOp::Sum };
 //!     let bias = scheduler.queue(0, sum, vec![1.0f32, 2.0]);
 //!     let gain = scheduler.queue(0, sum, vec![group.rank() as f32]);
-//!     let ranks = scheduler.queue(9, Collective::AllGather, vec![group.rank() as u32]);
+//!     let ranks = scheduler.queue(9, Operation::AllGather, vec![group.rank() as u32]);
 //!     scheduler.flush(); // The all-gather, and then one all-reduce of three values.
 //!     assert_eq!(scheduler.wait(bias)?, [2.0, 4.0]);
 //!     assert_eq!(scheduler.wait(gain)?, [1.0]);
@@ -27,7 +27,7 @@
 //! Every rank must queue the same operations and flush at the same points. Each batch is compared
 //! across the ranks before it runs, which costs one small all-gather.
 //!
-//! Neighbours in that order are *fused* into one call if they are the same [`Collective`] on the
+//! Neighbours in that order are *fused* into one call if they are the same [`Operation`] on the
 //! same type. That may change the order in which floats are added, though not from run to run.
 
 mod batch;
@@ -49,7 +49,7 @@ use crate::{Error, Group, ReduceOp, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the fields are the arguments of those methods")]
-pub enum Collective {
+pub enum Operation {
     /// Gives the reduction.
     AllReduce { op: ReduceOp },
     /// Gives the root the reduction, and the others their own data.
@@ -119,12 +119,12 @@ impl Scheduler {
     pub fn queue<T: Number>(
         &mut self,
         priority: i32,
-        collective: Collective,
+        operation: Operation,
         data: Vec<T>,
     ) -> Ticket<Vec<T>> {
         let (sender, result) = bounded(1);
         let bytes = size_of_val(&data[..]);
-        let work = Work::Fusible(fusion::Part::new(collective, data, sender));
+        let work = Work::Fusible(fusion::Part::new(operation, data, sender));
         self.push(Entry { priority, bytes, work }, result)
     }
 

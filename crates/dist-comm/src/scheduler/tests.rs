@@ -3,11 +3,11 @@ use std::time::Duration;
 use dist_core::RandomKey;
 use parking_lot::Mutex;
 
-use super::Collective::*;
+use super::Operation::*;
 use super::*;
 use crate::{Options, run_ranks};
 
-const SUM: Collective = AllReduce { op: ReduceOp::Sum };
+const SUM: Operation = AllReduce { op: ReduceOp::Sum };
 
 fn on_ranks<R: Send>(size: usize, work: impl Fn(Group) -> Result<R> + Sync) -> Result<Vec<R>> {
     run_ranks(size, &Options::default(), work)
@@ -18,11 +18,11 @@ fn input(part: usize, rank: usize, len: usize) -> Vec<u32> {
 }
 
 /// What `rank` should get, worked out from every rank's input.
-fn reference(collective: Collective, inputs: &[Vec<u32>], rank: usize) -> Vec<u32> {
+fn reference(operation: Operation, inputs: &[Vec<u32>], rank: usize) -> Vec<u32> {
     let sum: Vec<u32> = (0..inputs[0].len()).map(|i| inputs.iter().map(|of| of[i]).sum()).collect();
     let width = sum.len() / inputs.len();
     let share = |all: &Vec<u32>| all[rank * width..][..width].to_vec();
-    match collective {
+    match operation {
         Reduce { root, .. } if root != rank => inputs[rank].clone(),
         Gather { root } if root != rank => Vec::new(),
         AllReduce { .. } | Reduce { .. } => sum,
@@ -44,19 +44,19 @@ fn every_collective_gives_the_same_results_fused_and_not() {
         let rooted = [Reduce { op, root }, Broadcast { root }, Gather { root }, Scatter { root }];
         let check = |group: Group| {
             let mut scheduler = Scheduler::new(&group, Limits { fuse_bytes, ..Limits::default() });
-            for collective in
+            for operation in
                 [SUM, AllGather, ReduceScatter { op }, AllToAll].into_iter().chain(rooted)
             {
                 let lengths = [3, 0, 1, 2].map(|width| width * size);
                 let calls_before = group.stats().calls;
                 let queue =
-                    |(part, len)| scheduler.queue(0, collective, input(part, group.rank(), len));
+                    |(part, len)| scheduler.queue(0, operation, input(part, group.rank(), len));
                 let tickets: Vec<_> = lengths.into_iter().enumerate().map(queue).collect();
                 for (part, ticket) in tickets.into_iter().enumerate() {
                     let inputs: Vec<_> =
                         (0..size).map(|of| input(part, of, lengths[part])).collect();
-                    let expected = reference(collective, &inputs, group.rank());
-                    assert_eq!(scheduler.wait(ticket)?, expected, "{collective:?}, part {part}");
+                    let expected = reference(operation, &inputs, group.rank());
+                    assert_eq!(scheduler.wait(ticket)?, expected, "{operation:?}, part {part}");
                 }
                 let calls = if fuse_bytes == 0 { lengths.len() } else { 1 };
                 assert_eq!(group.stats().calls - calls_before, 1 + calls as u64);

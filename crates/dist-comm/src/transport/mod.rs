@@ -148,6 +148,7 @@ impl ProcessGroup for TransportGroup {
     }
 
     fn collective(&self, mut call: Collective<'_>) -> Result<()> {
+        call.check(self.topology())?;
         self.with_runner(call.signature, |runner, scratch, shared| {
             if shared.reduce(&self.site, runner, &mut call)? {
                 return Ok(());
@@ -156,7 +157,7 @@ impl ProcessGroup for TransportGroup {
         })
     }
 
-    fn allocate(&self, bytes: usize) -> Result<Option<Memory>> {
+    fn alloc(&self, bytes: usize) -> Result<Option<Memory>> {
         if bytes == 0 || self.site.topology.size() == 1 || !self.site.all_near() {
             return Ok(None);
         }

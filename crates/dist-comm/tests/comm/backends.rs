@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use dist_comm::{Algorithm, Backend, Error, Group, Options, ReduceOp, Result, run_ranks};
+use dist_comm::backend::{Collective, Envelope, Payload, Request, Topology};
+use dist_comm::{
+    Algorithm, Backend, Error, Group, Options, ProcessGroup, ReduceOp, Result, run_ranks,
+};
 
 use crate::{conformance, options, post_office};
 
@@ -88,6 +91,46 @@ fn a_back_end_that_only_moves_messages_matches_calls() {
         let odd = ranks.iter().position(|&rank| rank == 3).unwrap();
         assert_eq!(calls[odd], "all_reduce(f32 x 1, max)");
         assert_eq!(calls[1 - odd], "all_reduce(f32 x 1, sum)");
+    }
+}
+
+/// Passes its calls to a group that has fewer ranks than it claims.
+struct Boaster(Topology, Group);
+
+impl ProcessGroup for Boaster {
+    fn topology(&self) -> &Topology {
+        &self.0
+    }
+    fn start_send(&self, to: Envelope, data: Box<dyn Payload>) -> Result<Box<dyn Request>> {
+        self.1.process_group().start_send(to, data)
+    }
+    fn start_recv(&self, from: Envelope, data: Box<dyn Payload>) -> Result<Box<dyn Request>> {
+        self.1.process_group().start_recv(from, data)
+    }
+    fn split(&self, members: &[usize]) -> Result<Box<dyn ProcessGroup>> {
+        self.1.process_group().split(members)
+    }
+    fn fail(&self, error: Error) {
+        self.1.process_group().fail(error);
+    }
+    fn collective(&self, call: Collective<'_>) -> Result<()> {
+        self.1.process_group().collective(call)
+    }
+}
+
+#[test]
+fn a_call_that_was_checked_for_another_group_is_refused() {
+    let calls: [fn(&Group) -> Result<()>; 3] = [
+        |group| group.broadcast(&mut [1u8], 2),
+        |group| group.all_gather(&[1u8], &mut [0; 3]),
+        |group| group.all_to_all(&[1u8; 3], &mut [0; 3]),
+    ];
+    for call in calls {
+        let result = run_ranks(2, &options(Backend::Shm), |group| {
+            call(&Group::new(Boaster(Topology::new(group.rank(), [(); 3], None)?, group)))
+        });
+        let error = result.unwrap_err().to_string();
+        assert!(error.contains("it was made for another group"), "{error}");
     }
 }
 

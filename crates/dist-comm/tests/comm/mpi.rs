@@ -224,7 +224,7 @@ fn an_applications_communicator_can_be_wrapped() {
         let color = mpi::topology::Color::with_value(rank % 2);
         let half = universe.world().split_by_color(color).unwrap();
         let group = dist_comm::mpi::wrap(&half, &options)?;
-        let pending = group.start_all_reduce([rank + 10], ReduceOp::Sum);
+        let pending = group.start([rank + 10], |group, data| group.all_reduce(data, ReduceOp::Sum));
         half.barrier();
         assert_eq!(pending.wait()?, [if rank == 1 { 11 } else { 22 }]);
         Ok(())

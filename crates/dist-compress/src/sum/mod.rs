@@ -15,13 +15,13 @@ use dist_core::{Buffer, Error, Float, RandomKey, Real, Result, State, kernels};
 use serde::{Deserialize, Serialize};
 
 use crate::residuals::{Residuals, Slot, all_finite, check_scale};
-use crate::{Codec, Exchange};
+use crate::{Exchange, PayloadCodec};
 use factors::Factors;
 use payloads::Payloads;
 
 /// When a [`CompressedSum`] compresses, and what.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct SumConfig {
     /// The steps before this one are summed whole: 10.
@@ -52,7 +52,11 @@ struct Packing {
 }
 
 impl Packing {
-    fn pack<G: Float>(&self, bucket: &[G], codec: &Codec<G::Wide>) -> Result<Buffer<G::Wide>> {
+    fn pack<G: Float>(
+        &self,
+        bucket: &[G],
+        codec: &PayloadCodec<G::Wide>,
+    ) -> Result<Buffer<G::Wide>> {
         let mut packed = codec.buffers.take(Slot::total(&self.slots))?;
         for (Slot { range, .. }, &start) in self.slots.iter().zip(&self.starts) {
             G::widen(&bucket[start..][..range.len()], &mut packed[range.clone()]);
@@ -71,11 +75,11 @@ impl Packing {
 ///
 /// ```
 /// use dist_comm::{Options, run_ranks};
-/// use dist_compress::{Codec, CompressedSum, Compression, SumConfig};
+/// use dist_compress::{PayloadCodec, CompressedSum, Compression, SumConfig};
 /// use dist_core::{RandomKey, Result};
 ///
 /// let sums = run_ranks(2, &Options::default(), |group| -> Result<_> {
-///     let codec = Codec::new("quant:8".parse::<Compression>()?);
+///     let codec = PayloadCodec::new("quant:8".parse::<Compression>()?);
 ///     let tensors = [("weight", [64, 32])];
 ///     let (key, config) = (RandomKey::new(0), SumConfig::default());
 ///     let mut bucket = CompressedSum::new(&group, codec, &tensors, key, config)?;
@@ -90,7 +94,7 @@ impl Packing {
 /// ```
 #[derive(Debug)]
 pub struct CompressedSum<T: Real = f32> {
-    codec: Codec<T>,
+    codec: PayloadCodec<T>,
     key: RandomKey,
     config: SumConfig,
     /// This rank, and the number of ranks.
@@ -111,7 +115,7 @@ impl<T: Real> CompressedSum<T> {
     /// did. This call sends nothing.
     pub fn new(
         group: &Group,
-        codec: Codec<T>,
+        codec: PayloadCodec<T>,
         tensors: &[(impl AsRef<str>, impl AsRef<[usize]>)],
         key: RandomKey,
         config: SumConfig,
@@ -281,7 +285,7 @@ impl<T: Real> CompressedSum<T> {
 /// What an exchange needs at one step.
 struct Round<'a, T: Real> {
     group: &'a Group,
-    codec: &'a Codec<T>,
+    codec: &'a PayloadCodec<T>,
     /// The same on every rank.
     key: RandomKey,
 }

@@ -8,7 +8,7 @@ mod ranks;
 #[cfg(feature = "comm")]
 mod resume;
 
-use dist_compress::{Codec, Compression};
+use dist_compress::{Compression, PayloadCodec};
 use dist_core::{Float, RandomKey, Real};
 use proptest::test_runner::{Config, RngSeed};
 
@@ -32,8 +32,8 @@ fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() }
 }
 
-fn codec<T: Float>(setting: &str) -> Codec<T> {
-    Codec::new(setting.parse::<Compression>().unwrap())
+fn codec<T: Float>(setting: &str) -> PayloadCodec<T> {
+    PayloadCodec::new(setting.parse::<Compression>().unwrap())
 }
 
 fn from_f64<T: Float>(value: f64) -> T {

@@ -1,7 +1,7 @@
 use std::fmt;
 
 use dist_comm::{Backend, Group, Options, run_ranks};
-use dist_compress::{Call, Codec, CompressedSum, Compressor, Exchange, SumConfig};
+use dist_compress::{Call, CompressedSum, Compressor, Exchange, PayloadCodec, SumConfig};
 use dist_core::state::{Restore, Snapshot};
 use dist_core::{BufferPool, Float, RandomKey, Real, Result, State};
 
@@ -26,7 +26,7 @@ pub(crate) fn eager(min_elements: usize) -> SumConfig {
 
 pub(crate) fn bucket<T: Real>(
     group: &Group,
-    codec: Codec<T>,
+    codec: PayloadCodec<T>,
     tensors: &[(&str, &[usize])],
 ) -> Result<CompressedSum<T>> {
     CompressedSum::new(group, codec, tensors, RandomKey::new(1), eager(10))
@@ -55,7 +55,7 @@ pub(crate) fn added(terms: impl IntoIterator<Item = Vec<f64>>) -> Vec<f64> {
 }
 
 /// Runs three steps, and checks that the ranks agree and that no part of any gradient was lost.
-fn check_conservation<T: Real>(ranks: usize, codec: Codec<T>) {
+fn check_conservation<T: Real>(ranks: usize, codec: PayloadCodec<T>) {
     let results = on_ranks(ranks, |group| {
         let mut bucket = bucket(&group, codec.clone(), &TENSORS)?;
         let mut sums = Vec::new();
@@ -272,7 +272,7 @@ impl Compressor for Evens {
 #[test]
 fn a_compressor_of_ones_own_works_with_each_collective() {
     for exchange in [Exchange::Gather, Exchange::Scatter, Exchange::Add] {
-        check_conservation(3, Codec::new(Evens(exchange)));
+        check_conservation(3, PayloadCodec::new(Evens(exchange)));
     }
 }
 
@@ -316,7 +316,7 @@ fn steady_bytes(ranks: usize, setting: &str) -> f64 {
     options.backend = Backend::Tcp;
     let sent = run_ranks(ranks, &options, |group| -> Result<_> {
         let (pool, key) = (BufferPool::default(), RandomKey::new(group.rank() as u64));
-        let codec = codec(setting).with_pool(pool.clone());
+        let codec = codec(setting).with_buffers(pool.clone());
         let mut bucket =
             CompressedSum::new(&group, codec, &tensors, RandomKey::new(0), SumConfig::default())?;
         let mut values: Vec<f32> = (0..834_304).map(|at| key.uniform(at) as f32 - 0.5).collect();

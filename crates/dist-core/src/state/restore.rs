@@ -1,3 +1,5 @@
+use std::fmt;
+
 use serde::de::DeserializeOwned;
 
 use super::{Placement, qualified};
@@ -39,6 +41,12 @@ pub trait Source {
 pub struct Restore<'a> {
     source: &'a dyn Source,
     prefix: String,
+}
+
+impl fmt::Debug for Restore<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Restore").field("prefix", &self.prefix).finish_non_exhaustive()
+    }
 }
 
 impl<'a> Restore<'a> {

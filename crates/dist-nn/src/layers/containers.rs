@@ -1,3 +1,4 @@
+use std::fmt;
 use std::ops::Range;
 
 use dist_core::{Context, Error, Layer, ParameterSpec, Real, Result, Stash, Tensor, kernels};
@@ -9,6 +10,12 @@ use crate::arguments::only;
 pub struct Sequential<T = f32> {
     /// Each layer, and where its parameters lie among all of them.
     layers: Vec<(Box<dyn Layer<T>>, Range<usize>)>,
+}
+
+impl<T> fmt::Debug for Sequential<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sequential").field("layers", &self.layers.len()).finish_non_exhaustive()
+    }
 }
 
 impl<T: Real> Sequential<T> {

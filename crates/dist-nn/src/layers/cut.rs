@@ -43,13 +43,13 @@ impl Cut {
         input_axis: Option<usize>,
         output_axis: usize,
     ) -> ParameterSpec {
-        let (group, axis, groups) = match (self, input_axis) {
+        let (group, axis, runs) = match (self, input_axis) {
             (Self::Columns { group, runs }, _) => (group, output_axis, *runs),
             (Self::Rows { group }, Some(axis)) => (group, axis, 1),
             _ => return spec,
         };
         spec.shape[axis] *= group.size();
-        spec.with_split(Split { axis, groups, rank: group.rank(), ranks: group.size() })
+        spec.with_split(Split::new(axis, group.rank(), group.size()).with_runs(runs))
     }
 
     /// Of the ranks whose outputs are added up, only one may start from the bias.

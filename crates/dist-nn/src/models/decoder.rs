@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::fmt;
 
 use dist_core::{
     BufferPool, Context, Error, Init, Layer, Mode, Real, Result, Stash, Tensor, ThreadPool,
@@ -17,6 +18,15 @@ pub struct Decoder<'a, T: Real = f32> {
     layers: Vec<WithWeights<'a, T>>,
     position: usize,
     buffers: BufferPool,
+}
+
+impl<T: Real> fmt::Debug for Decoder<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Decoder")
+            .field("gpt", &self.gpt)
+            .field("position", &self.position)
+            .finish_non_exhaustive()
+    }
 }
 
 impl<'a, T: Real> Decoder<'a, T> {

@@ -2,6 +2,7 @@ use std::fmt;
 
 /// What a stage does with a micro-batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Pass {
     /// `F`: inputs to outputs.
     Forward,
@@ -14,12 +15,11 @@ pub enum Pass {
 }
 
 impl Pass {
-    /// Every pass.
-    pub const ALL: [Self; 4] =
+    pub(crate) const ALL: [Self; 4] =
         [Self::Forward, Self::Backward, Self::BackwardInput, Self::BackwardWeights];
 
     /// Its letter in the text form.
-    pub fn letter(self) -> char {
+    pub(crate) fn letter(self) -> char {
         match self {
             Self::Forward => 'F',
             Self::Backward => 'B',

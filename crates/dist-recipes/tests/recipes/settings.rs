@@ -12,7 +12,7 @@ fn read(bytes: impl AsRef<[u8]>) -> Result<Config> {
 #[test]
 fn a_file_gives_the_same_run_however_it_was_typed() {
     let tidy = read(
-        "data = 'Plays'\nmodel = 'cnn'\nmicro-batch = 2\nlr = 1.0\n[scaler]\ngrowth_interval = 5\n",
+        "data = 'Plays'\nmodel = 'cnn'\nmicro-batch = 2\nlr = 1.0\n[scaler]\ngrowth-interval = 5\n",
     )
     .unwrap();
     assert_eq!(
@@ -20,7 +20,7 @@ fn a_file_gives_the_same_run_however_it_was_typed() {
         (Model::Cnn, 2, 5)
     );
     assert_eq!(tidy.data.to_str(), Some("Plays"));
-    let typed = "\u{feff}Data = \"Plays\"\r\nMODEL = 'CNN'\r\nmicro_batch = 2 # two\r\nlr = 1\r\n[scaler]\r\ngrowth_interval = 5";
+    let typed = "\u{feff}Data = \"Plays\"\r\nMODEL = 'CNN'\r\nmicro_batch = 2 # two\r\nlr = 1\r\n[Scaler]\r\nGrowth_Interval = 5";
     assert_eq!(read(typed).unwrap(), tidy);
     assert_eq!(
         read(Vec::from_iter(typed.encode_utf16().flat_map(u16::to_le_bytes))).unwrap(),
@@ -34,10 +34,15 @@ fn mistakes_name_their_key_or_line() {
         ("stpes = 5", "`stpes`: no such key; did you mean `steps`?"),
         ("micro-batch = -1", "micro-batch: invalid value: integer `-1`"),
         ("precision = 'f8'", "expected f32, bf16 or f16"),
-        ("dropout = nan", "dropout: it is not a finite number"),
+        ("dropout = nan", "`dropout`: it is not a finite number"),
         ("steps = 1\nSteps = 2", "`steps`: it is given twice"),
         ("steps = 1\nmodel = cnn", "line 2"),
-        ("[scaler]\ngrowth = 1", "scaler: unknown field `growth`"),
+        (
+            "[scaler]\nmin-scael = 1",
+            "`scaler.min-scael`: no such key; did you mean `scaler.min-scale`?",
+        ),
+        ("[scaler]\nsteps = 1", "did you mean `steps`, above the tables?"),
+        ("warmup = 1", "did you mean `warmup-steps`?"),
     ] {
         assert_fails(read(text), expected);
     }

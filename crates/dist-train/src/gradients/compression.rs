@@ -78,9 +78,9 @@ impl<T: Real> Buckets<T> {
     pub(crate) fn compress(
         &mut self,
         config: &crate::Config,
-        codec: dist_compress::Codec<T>,
+        codec: dist_compress::PayloadCodec<T>,
     ) -> Result<()> {
-        let (layout, codec) = (&self.layout, codec.with_pool(self.pool.clone()));
+        let (layout, codec) = (&self.layout, codec.with_buffers(self.pool.clone()));
         let key = dist_core::RandomKey::new(config.seed).named("compression");
         for bucket in self.buckets.iter_mut().flatten() {
             let mut tensors = Vec::new();

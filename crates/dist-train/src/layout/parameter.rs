@@ -27,7 +27,7 @@ pub(crate) struct Run {
 impl Parameter {
     pub(crate) fn new(spec: ParameterSpec, mesh_split: (usize, usize)) -> Result<Self> {
         let mut len = element_count(&spec.shape)?;
-        if let Some(Split { axis, groups, rank, ranks }) = spec.split {
+        if let Some(Split { axis, runs: groups, rank, ranks, .. }) = spec.split {
             let what = format_args!("split of parameter `{}`", spec.name);
             Error::expect_equal(
                 format_args!("{what}, as (rank, ranks)"),
@@ -61,11 +61,11 @@ impl Parameter {
 
     /// The runs that make up `range` of this rank's part.
     pub(crate) fn runs(&self, range: Range<usize>) -> impl Iterator<Item = Run> {
-        let (stripe, Split { groups, rank, ranks, .. }) = match self.spec.split {
-            None => (self.len, Split { axis: 0, groups: 1, rank: 0, ranks: 1 }),
+        let (stripe, Split { runs: groups, rank, ranks, .. }) = match self.spec.split {
+            None => (self.len, Split::new(0, 0, 1)),
             Some(split) => {
                 let from_axis: usize = self.spec.shape[split.axis..].iter().product();
-                (from_axis / (split.groups * split.ranks), split)
+                (from_axis / (split.runs * split.ranks), split)
             }
         };
         let stripes =
@@ -100,7 +100,7 @@ impl Parameter {
         if self.spec.split.is_none() && range.len() == self.len {
             return vec![(Placement::Replicated, std::iter::once(0..self.len).collect())];
         }
-        let groups = self.spec.split.map_or(1, |split| split.groups);
+        let groups = self.spec.split.map_or(1, |split| split.runs);
         let placement = |group| {
             let runs: Vec<_> = self.runs(range.clone()).filter(|run| run.group == group).collect();
             let flat = runs.first()?.start_in_group

@@ -7,6 +7,8 @@ mod stale;
 mod task;
 mod weights;
 
+use std::fmt;
+
 use dist_comm::Group;
 use dist_core::state::{Restore, Snapshot, State};
 use dist_core::{Layer, Loss, LossSum, Profiler, Real, Result};
@@ -30,6 +32,12 @@ pub struct Trainer<T: Real = f32> {
     ahead: Option<Ahead<T>>,
 }
 
+impl<T: Real> fmt::Debug for Trainer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Trainer").field("steps", &self.steps()).finish_non_exhaustive()
+    }
+}
+
 impl<T: Real> Trainer<T> {
     /// Collective: checks that every rank has the same model, and draws its first weights. Every
     /// rank passes all the layers, which hold no storage.
@@ -48,7 +56,7 @@ impl<T: Real> Trainer<T> {
 
     /// Collective: compresses gradients with a codec of your own, in place of the configured one.
     #[cfg(feature = "compress")]
-    pub fn with_codec(mut self, codec: dist_compress::Codec<T>) -> Result<Self> {
+    pub fn with_codec(mut self, codec: dist_compress::PayloadCodec<T>) -> Result<Self> {
         let result = self.replica.engine.compress(codec);
         Mesh::or_abort(&self.world, result).map(|()| self)
     }

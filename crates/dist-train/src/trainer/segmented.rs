@@ -1,4 +1,5 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 
 use dist_core::state::{Restore, Snapshot, State};
@@ -22,6 +23,12 @@ pub struct Segmented<M> {
     /// Visiting takes `&mut`, and saving has only `&`.
     adopted: Mutex<Adopted<M, f32>>,
     calls: Calls,
+}
+
+impl<M> fmt::Debug for Segmented<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Segmented").field("steps", &self.trainer.steps()).finish_non_exhaustive()
+    }
 }
 
 impl<M: Parameters> Segmented<M> {

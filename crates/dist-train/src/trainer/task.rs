@@ -22,8 +22,8 @@ pub(super) struct Ends<'a> {
 
 impl<'a> Task<'a> {
     /// `inputs` reads samples by number. `judge` takes a micro-batch's outputs, its samples and a
-    /// seed, and returns their loss. When training it also returns, for each floating-point output,
-    /// the gradient of the seed × the summed loss, or `None` if the loss does not depend on it.
+    /// factor, and returns their loss. When training it also returns, for each floating-point output,
+    /// the gradient of that factor × the summed loss, or `None` if the loss does not depend on it.
     pub fn new(
         inputs: impl Fn(&[usize], &BufferPool) -> Result<Vec<Tensor>> + Send + Sync + 'a,
         judge: impl Fn(&Context<'_>, &[Tensor], &[usize], f32) -> Result<(LossSum, Vec<Option<Tensor>>)>
@@ -62,10 +62,10 @@ impl Loss for Ends<'_> {
         context: &Context<'_>,
         outputs: Vec<Tensor>,
         targets: &[Tensor],
-        seed: f32,
+        loss_factor: f32,
     ) -> Result<(LossSum, Vec<Tensor>)> {
         let samples = Vec::from_iter(targets[0].as_slice::<u64>()?.iter().map(|&it| it as usize));
-        let (loss, gradients) = (self.judge)(context, &outputs, &samples, seed)?;
+        let (loss, gradients) = (self.judge)(context, &outputs, &samples, loss_factor)?;
         let (shapes, pool) = (float_shapes(&outputs), context.buffers);
         let gradients = match context.mode {
             Mode::Evaluate => Ok(Vec::new()),

@@ -204,7 +204,7 @@ pub(crate) fn close_to_the_frameworks_own_loop<N: Net>() {
 }
 
 pub(crate) fn compressed_gradients_keep_the_replicas_equal<N: Net>() {
-    let [exact, lossy] = ["", r#"compress=quant:8 compression={"warmup_steps":0}"#]
+    let [exact, lossy] = ["", r#"compress=quant:8 compression={"warmup-steps":0}"#]
         .map(|words| whole::<N>(2, words, STEPS, None));
     assert!(lossy.weights != exact.weights, "nothing was compressed");
     lossy.assert_within(&exact, 0.1);

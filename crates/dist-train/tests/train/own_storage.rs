@@ -41,7 +41,10 @@ impl Model {
             for &sample in micro.samples.iter().filter(|&&sample| reaches(name, sample)) {
                 let key = RandomKey::new(sample as u64).named(name);
                 let pulls = values.iter().zip(0..).map(|(value, at)| value - key.normal(at) as f32);
-                micro.add_gradient(name, &Vec::from_iter(pulls.map(|pull| micro.seed * pull)))?;
+                micro.add_gradient(
+                    name,
+                    &Vec::from_iter(pulls.map(|pull| micro.loss_factor * pull)),
+                )?;
             }
         }
         Ok(LossSum { sum: 0.0, weight: micro.samples.len() as f64 })

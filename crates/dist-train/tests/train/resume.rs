@@ -48,7 +48,7 @@ fn a_run_that_changes_its_layout_at_every_step_ends_with_the_same_bits() {
             (2, "zero=1"),
         ]);
     }
-    for numerics in ["warmup=3 decay=cosine decay-steps=8", "precision=f16 optimizer=sgd"] {
+    for numerics in ["warmup-steps=3 decay=cosine decay-steps=8", "precision=f16 optimizer=sgd"] {
         let (straight, winding) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let legs = layouts.iter().zip(0..).map(|((ranks, words), step)| {
             leg(winding.path(), *ranks, &format!("{numerics} {words}"), step..step + 1).unwrap().1
@@ -86,7 +86,7 @@ fn dropout_random_compression_and_an_overflow_survive_a_restart() {
     for method in ["randk:0.1", "topk:0.1", "powersgd:2", "quant:4"] {
         // The scale doubles at every clean step, until it overflows.
         let words = format!(
-            r#"precision=f16 compress={method} compression={{"warmup_steps":2,"min_elements":64}} scaler={{"growth_interval":1,"initial_scale":1024}}"#
+            r#"precision=f16 compress={method} compression={{"warmup-steps":2,"min-elements":64}} scaler={{"growth-interval":1,"initial-scale":1024}}"#
         );
         let (straight, winding) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let (steps, expected) = leg(straight.path(), 2, &words, 0..20).unwrap();

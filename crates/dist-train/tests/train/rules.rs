@@ -270,7 +270,7 @@ fn one_infinity_in_one_shard_makes_every_rank_skip() {
                 gradient.fill(flowing[0]);
                 gradient[2047] /= f32::from(flowing[0] > 0.0);
             });
-            let config = config("stages=2 zero=1 micro-batch=1 precision=f16 warmup=5");
+            let config = config("stages=2 zero=1 micro-batch=1 precision=f16 warmup-steps=5");
             let mut trainer = Trainer::new(
                 Mesh::new(&group, &config)?,
                 vec![constant("a", 2048, [1.0, 2.0]), fragile],

@@ -12,7 +12,7 @@ fn impossible_settings_are_refused_with_the_reason() {
         (1, "zero=4", "zero: expected 0 to 3, got 4"),
         (
             1,
-            "decay=cosine warmup=5 decay-steps=5",
+            "decay=cosine warmup-steps=5 decay-steps=5",
             "decay-steps: expected more than the 5 of warm-up",
         ),
         (3, "tensor=2", "ranks: expected a multiple of stages × tensor = 2, got 3"),
@@ -36,7 +36,7 @@ fn impossible_settings_are_refused_with_the_reason() {
 
 #[test]
 fn the_learning_rate_warms_up_and_follows_a_cosine() {
-    let config = config("lr=1 warmup=4 decay=cosine decay-steps=10 min-lr=0.2");
+    let config = config("lr=1 warmup-steps=4 decay=cosine decay-steps=10 min-lr=0.2");
     let rates = [0, 3, 4, 6, 7, 10, 99].map(|updates| config.lr_after(updates));
     assert_close("rates", &rates, &[0.25, 1.0, 1.0, 0.8, 0.6, 0.2, 0.2], 1e-15);
 }

@@ -56,10 +56,8 @@ impl Run<'_> {
         let commands = match fault {
             Fault::Cut => Vec::from_iter((0..2).map(|host| {
                 let place = format!("--nodes 2 --node-rank {host} --master {}:29500", ADDRESSES[0]);
-                let words = format!(
-                    "run -n {} {place} --heartbeat-limit 2 -- {DISTKIT} {train}",
-                    ranks / 2
-                );
+                let words =
+                    format!("run -n {} {place} --heartbeat 2 -- {DISTKIT} {train}", ranks / 2);
                 self.network.on(host, &distkit(&words))
             })),
             _ => vec![distkit(&format!("{train} --ranks {ranks}"))],

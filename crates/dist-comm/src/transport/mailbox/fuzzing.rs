@@ -71,3 +71,15 @@ pub(crate) fn every_frame() -> (Vec<u8>, Vec<u8>) {
     let replies = [(Kind::Stuck, 3), (Kind::Ask, 3), (Kind::Credit, 2)];
     (sent.map(frame).concat(), replies.map(frame).concat())
 }
+
+#[test]
+fn a_frame_past_the_limit_is_refused_by_its_header() {
+    for (kind, len) in [(Kind::Eager, super::EAGER_BYTES + 1), (Kind::Data, usize::MAX)] {
+        let (link, job, _peer) =
+            link(&Header { kind, dtype: DType::U8, tag: 0, len, id: 1 }.encode());
+        let mut inbox = Inbox::new(WINDOW);
+        (inbox.channel, inbox.listening) = (Some(Channel::new(link)), true);
+        inbox.progress(&mut Transfers::default(), &job);
+        assert_eq!(inbox.channel.unwrap().broken.unwrap(), "it sent a malformed frame");
+    }
+}

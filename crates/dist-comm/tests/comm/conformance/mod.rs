@@ -55,9 +55,11 @@ pub(crate) fn assert_same<T: PartialEq + std::fmt::Debug>(
 
 fn non_blocking_calls_keep_their_order(group: &Group) -> Result<()> {
     let (rank, size) = (group.rank(), group.size());
-    let long = group.start_all_reduce(values(rank, 50_000), ReduceOp::Sum);
+    let long =
+        group.start(values(rank, 50_000), |group, data| group.all_reduce(data, ReduceOp::Sum));
     let copy = group.start(values(rank, 9), move |group, data| group.broadcast(data, size - 1));
-    let mut short = group.start_all_reduce(values(rank, 3), ReduceOp::Sum);
+    let mut short =
+        group.start(values(rank, 3), |group, data| group.all_reduce(data, ReduceOp::Sum));
     group.barrier()?;
     assert!(short.is_done(), "a blocking call overtook one that was started before it");
     assert_same("started last", &short.wait()?, &sums(0..size, 3));

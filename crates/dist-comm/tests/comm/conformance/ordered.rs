@@ -36,7 +36,10 @@ fn check<T: Real>(group: &Group, leaves: &[Range<usize>], len: usize) -> Result<
     let mut terms: Vec<Vec<T>> = subtrees.map(|subtree| tree_sum(subtree.leaves(), len)).collect();
     let first = if terms.is_empty() { vec![T::nan(); len] } else { terms.remove(0) };
 
-    let (data, terms) = group.start_ordered_sum(&plan, first.clone(), terms).wait()?;
+    let started = group.start((plan, first.clone(), terms), |group, (plan, data, terms)| {
+        group.ordered_sum(plan, data, &Vec::from_iter(terms.iter().map(Vec::as_slice)))
+    });
+    let (plan, data, terms) = started.wait()?;
     assert_same("ordered_sum", &data, &expected);
 
     let most_terms = (0..size).map(|rank| plan.subtrees(rank).len()).max().unwrap_or(1);

@@ -141,7 +141,8 @@ fn group_buffers(group: &Group) -> Result<()> {
 
     let mut halves = group.alloc::<f16>(len)?;
     halves.fill(f16::from_f32(40_000.0));
-    let halves = group.start_all_reduce(halves, ReduceOp::Mean).wait()?;
+    let halves =
+        group.start(halves, |group, data| group.all_reduce(data, ReduceOp::Mean)).wait()?;
     assert_same("a group buffer of f16", &halves, &vec![f16::from_f32(40_000.0); len]);
     Ok(())
 }

@@ -84,7 +84,7 @@ impl Model {
             let values = Vec::from_iter(values.iter().copied().map(convert));
             snapshot.tensor(name, shape, Placement::Replicated, values).unwrap();
         }
-        let options = SaveOptions::new().max_shard_bytes(1000);
+        let options = SaveOptions::new().with_max_shard_bytes(1000);
         options.save_snapshot(folder.path("model").join(file), &snapshot).unwrap();
         folder
     }
