@@ -99,12 +99,18 @@ def main() -> None:
     parser.add_argument("steps", type=int)
     for size, default in (("layers", 4), ("heads", 4), ("width", 128), ("context", 64)):
         parser.add_argument(f"--{size}", type=int, default=default)
+    parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
 
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     text = torch.frombuffer(bytearray(args.text.read_bytes()), dtype=torch.uint8).long()
-    local, passes = (data_parallel if args.mode == "ddp" else two_stages)(build(args))
+    model = build(args)
+    if args.compile:
+        for layer in model:
+            if isinstance(layer, Block):
+                layer.compile()
+    local, passes = (data_parallel if args.mode == "ddp" else two_stages)(model)
     optimizer = torch.optim.AdamW(
         local.parameters(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0.0, fused=True
     )

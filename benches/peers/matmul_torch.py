@@ -30,7 +30,12 @@ for case in sys.argv[1:]:
     a = torch.randn(k, m).t() if layout == "at" else torch.randn(m, k)
     b = torch.randn(n, k).t() if layout == "bt" else torch.randn(k, n)
     figures[case] = gflops(2 * m * k * n, partial(torch.mm, a, b, out=torch.empty(m, n)))
-image, kernel = torch.randn(32, 64, 28, 28), torch.randn(64, 64, 3, 3)
-convolve = partial(torch.nn.functional.conv2d, image, kernel, padding=1)
-figures["conv2d"] = gflops(2 * 32 * 64 * 64 * 9 * 28 * 28, convolve)
+for name, layout in (
+    ("same layout", torch.contiguous_format),
+    ("channels last", torch.channels_last),
+):
+    image = torch.randn(32, 64, 28, 28).to(memory_format=layout)
+    kernel = torch.randn(64, 64, 3, 3).to(memory_format=layout)
+    convolve = partial(torch.nn.functional.conv2d, image, kernel, padding=1)
+    figures[f"conv2d, {name}"] = gflops(2 * 32 * 64 * 64 * 9 * 28 * 28, convolve)
 print(json.dumps(figures))

@@ -14,15 +14,18 @@ usage: cargo xtask test                   the tests that need only Rust and a C 
        cargo xtask test --packages        the last commit's crates, used from outside the checkout
        cargo xtask soak [FAULTS [SEED]]   random faults on random layouts (500), and a long run
        cargo xtask fuzz [NAME [SECONDS]]  each parser, or one, under a memory cap (600 s)
-       cargo xtask lint                   rustfmt, clippy, rustdoc and dependencies; ruff and mypy
+       cargo xtask lint                   rustfmt, clippy, rustdoc and cargo-deny; ruff and mypy
        cargo xtask bench [FILTER]         the criterion benchmarks
-       cargo xtask bench --peers [NAME]   benches/src/bin/NAME.rs, or all, beside the peers";
+       cargo xtask bench --peers [NAME]   benches/src/bin/NAME, or all, into docs/benchmarks.md";
 
 /// Every feature that needs no system library. The other crates' features come with dist-cli.
 const FEATURES: &str = "--features=dist-amp/comm";
 
 /// The packages that users get.
 const PRODUCT: &str = "--workspace --exclude dist-benches --exclude dist-fuzz --exclude xtask";
+
+/// The benchmarks whose figures are losses on one text.
+const NEED_TEXT: [&str; 2] = ["compression_link", "compression_training"];
 
 type Outcome = Result<(), String>;
 
@@ -97,6 +100,15 @@ fn system_tests() -> Outcome {
     soak("12", "0", "500")
 }
 
+fn deny() -> Outcome {
+    run(&mut cargo("deny check bans licenses sources"))?;
+    if run(&mut cargo("deny fetch db")).is_err() {
+        eprintln!("Advisories were NOT checked: the RustSec database cannot be reached from here");
+        return Ok(());
+    }
+    run(&mut cargo("deny check advisories"))
+}
+
 fn lint() -> Outcome {
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("clippy --workspace --all-targets --all-features -- -D warnings"))?;
@@ -104,6 +116,7 @@ fn lint() -> Outcome {
     let bare = "-p dist-amp -p dist-ckpt -p dist-comm -p dist-compress -p dist-nn -p dist-train";
     run(&mut cargo(&format!("clippy {bare} -- -D warnings")))?;
     packages::check_dependencies()?;
+    deny()?;
     // With the examples come the dependencies' features that clippy had, and so its work is reused.
     run(cargo("doc --workspace --lib --examples --all-features --no-deps --keep-going")
         .env("RUSTDOCFLAGS", "-D warnings"))?;
@@ -123,13 +136,24 @@ fn bench_beside_peers(only: Option<&str>) -> Outcome {
         }
         names = vec![only.to_owned()];
     }
+    if std::env::var_os("DISTKIT_TEXT").is_none()
+        && names.iter().any(|it| NEED_TEXT.contains(&&**it))
+    {
+        return Err(format!(
+            "{} need DISTKIT_TEXT to name tinyshakespeare.txt",
+            NEED_TEXT.join(" and ")
+        ));
+    }
     set_up_peers()?;
     let bins: String = names.iter().map(|name| format!(" --bin {name}")).collect();
-    let features =
-        if bins.contains("adapters") { "--features=dist-benches/frameworks" } else { "" };
+    let needs_frameworks = names.iter().any(|name| ["adapters", "candle"].contains(&&**name));
+    let features = if needs_frameworks { "--features=dist-benches/frameworks" } else { "" };
     let build = "build --release -p dist-cli -p dist-benches --bin distkit";
     run(&mut cargo(&format!("{build}{bins} {features}")))?;
-    names.iter().try_for_each(|name| run(&mut command(target().join("release").join(name), "")))
+    // One that fails must not cost the others their turn.
+    let measure = |name| run(&mut command(target().join("release").join(name), "")).err();
+    let failures = Vec::from_iter(names.iter().filter_map(measure));
+    if failures.is_empty() { Ok(()) } else { Err(failures.join("\n")) }
 }
 
 fn main() -> ExitCode {

@@ -6,7 +6,9 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use dist_benches::{Rounds, median, output, peers_folder, rounds, torchrun};
+use dist_benches::{
+    BEST_ALLOCATOR, Rounds, Section, median, output, peers_folder, rounds, torchrun,
+};
 use dist_comm::{Backend, Group, Options, ReduceOp};
 
 /// A size's name and bytes, the calls in one sample, and the samples.
@@ -26,14 +28,32 @@ const MOST_GLOO_CALLS: usize = 10;
 const CONTESTS: [(&str, &str); 4] =
     [("shm", "MPI shm"), ("buffers", "MPI shm"), ("tcp", "MPI TCP"), ("tcp", "Gloo")];
 
+/// Open MPI's settings. Each size is held against the one that is fastest there.
+const MPI_SETTINGS: [(&str, &str); 6] = [
+    ("MPI shm, default", "btl=self,vader"),
+    ("MPI shm, staged", "btl=self,vader btl_vader_single_copy_mechanism=none"),
+    ("MPI shm, ring", "btl=self,vader coll_tuned_allreduce_algorithm=4"),
+    (
+        "MPI shm, segmented ring",
+        "btl=self,vader coll_tuned_allreduce_algorithm=5 coll_tuned_allreduce_algorithm_segmentsize=262144",
+    ),
+    ("MPI TCP, default", "btl=self,tcp"),
+    (
+        "MPI TCP, segmented ring",
+        "btl=self,tcp coll_tuned_allreduce_algorithm=5 coll_tuned_allreduce_algorithm_segmentsize=1048576",
+    ),
+];
+
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     if let [side, cases @ ..] = &arguments[..] {
         return be_a_rank(side, cases);
     }
-    let mut figures = Rounds::default();
-    for _ in 0..rounds() {
-        for side in ["shm", "MPI shm", "buffers", "MPI TCP", "tcp", "Gloo"] {
+    let mpi = MPI_SETTINGS.map(|(name, _)| name);
+    let sides = [&mpi[..2], &["shm", "buffers"], &mpi[2..5], &["tcp", mpi[5], "Gloo"]].concat();
+    let (mut figures, rounds) = (Rounds::default(), rounds(5));
+    for _ in 0..rounds {
+        for side in &sides {
             for line in run(side)?.lines() {
                 let (name, figure) =
                     line.split_once(' ').with_context(|| format!("{side}: {line}"))?;
@@ -41,33 +61,41 @@ fn main() -> Result<()> {
             }
         }
     }
-    report(&figures);
-    Ok(())
+    report(&figures, &sides, Section::new(rounds))
 }
 
-fn report(figures: &Rounds) {
-    let row = |title: &str, cell: &dyn Fn(usize) -> String| {
-        println!("| {title} | {} |", CASES.map(|(_, bytes, ..)| cell(bytes)).join(" | "));
+fn report(figures: &Rounds, sides: &[&str], mut section: Section) -> Result<()> {
+    let best = |side: &str, bytes: usize| {
+        let settings = sides.iter().filter(|setting| setting.starts_with(side));
+        let names = settings.map(|setting| format!("{setting} {bytes}"));
+        names.min_by(|a, b| figures.median(a).total_cmp(&figures.median(b))).unwrap_or_default()
     };
-    let heading = |title| {
-        println!("| {title} | {} |", CASES.map(|(name, ..)| name).join(" | "));
-        row("---", &|_| "---".into());
-    };
-    heading("µs");
-    for side in ["shm", "buffers", "MPI shm", "tcp", "MPI TCP", "Gloo"] {
-        row(side, &|bytes| match figures.median(&format!("{side} {bytes}")) {
+    let sizes = CASES.map(|(name, ..)| name).join(" | ");
+    section.table(format!("times as fast | {sizes}"));
+    for (ours, peer) in CONTESTS {
+        let ratios = CASES.map(|(size, bytes, ..)| {
+            let ratio = figures.ratio(&best(peer, bytes), &best(ours, bytes));
+            if peer != "Gloo" {
+                section.bar(format!("{ours}, {size}"), ratio);
+            }
+            ratio.to_string()
+        });
+        section.row(format!("{ours} against {peer} | {}", ratios.join(" | ")));
+    }
+    section.table(format!("µs | {sizes}"));
+    for side in sides {
+        let cells = CASES.map(|(_, bytes, ..)| match figures.median(&format!("{side} {bytes}")) {
             micros if micros < 100.0 => format!("{micros:.2}"),
             micros => format!("{micros:.0}"),
         });
-    }
-    println!();
-    heading("times as fast");
-    for (ours, peer) in CONTESTS {
-        let ratio = |bytes| figures.ratio(&format!("{peer} {bytes}"), &format!("{ours} {bytes}"));
-        row(&format!("{ours} against {peer}"), &ratio);
+        section.row(format!("{side} | {}", cells.join(" | ")));
     }
     let [shm, tcp] = ["shm", "tcp"].map(|side| figures.median(&format!("{side} memory")));
-    println!("\nPeak memory beyond the buffer, whole process: shm {shm:.1} MiB, tcp {tcp:.1} MiB");
+    section.paragraph(format!(
+        "Peak memory beyond the buffer, whole process: shm {shm:.1} MiB, tcp {tcp:.1} MiB."
+    ));
+    section.plot_bars("times as fast as Open MPI")?;
+    section.publish()
 }
 
 /// The lines that rank 0 of `side` prints.
@@ -75,28 +103,24 @@ fn run(side: &str) -> Result<String> {
     let most_calls = if side == "Gloo" { MOST_GLOO_CALLS } else { usize::MAX };
     let cases = CASES
         .map(|(_, bytes, calls, samples)| format!("{bytes}:{}:{samples}", calls.min(most_calls)));
-    match side {
-        "Gloo" => output(torchrun(2, "allreduce_gloo.py")?.args(cases)),
-        "MPI shm" => output(mpirun("self,vader")?.args(cases)),
-        "MPI TCP" => output(mpirun("self,tcp")?.args(cases)),
-        _ => run_ours(side, &cases),
+    match MPI_SETTINGS.iter().find(|(name, _)| *name == side) {
+        Some((_, settings)) => output(mpirun(settings)?.args(cases)),
+        None if side == "Gloo" => {
+            output(torchrun(2, "allreduce_gloo.py")?.envs(BEST_ALLOCATOR).args(cases))
+        }
+        None => run_ours(side, &cases),
     }
 }
 
-fn mpirun(transports: &str) -> Result<Command> {
+fn mpirun(settings: &str) -> Result<Command> {
     let mut command = Command::new("mpirun");
-    command.args([
-        "--allow-run-as-root",
-        "-np",
-        "2",
-        "--mca",
-        "pml",
-        "ob1",
-        "--mca",
-        "btl",
-        transports,
-    ]);
-    command.args(["--mca", "btl_tcp_if_include", "lo"]).arg(peers_folder()?.join("allreduce_mpi"));
+    command.envs(BEST_ALLOCATOR).args(["--allow-run-as-root", "-np", "2"]);
+    let settings =
+        format!("pml=ob1 btl_tcp_if_include=lo coll_tuned_use_dynamic_rules=1 {settings}");
+    for setting in settings.split(' ') {
+        command.arg("--mca").args(setting.split('='));
+    }
+    command.arg(peers_folder()?.join("allreduce_mpi"));
     Ok(command)
 }
 

@@ -10,7 +10,9 @@ use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use dist_benches::{Rounds, median, output, peer_file, peers_folder, python, rounds};
+use dist_benches::{
+    HUGE_PAGES, Rounds, Section, median, output, peer_file, peers_folder, python, rounds,
+};
 use dist_ckpt::ndarray::ArrayD;
 use dist_ckpt::{Checkpoint, Codec, Directory, Encoding, SaveOptions};
 use dist_core::State;
@@ -90,7 +92,7 @@ fn ask(peer: &mut Child, format: &str) -> Result<(f64, f64)> {
 }
 
 fn zstd() -> SaveOptions {
-    SaveOptions::new().encoding(|_| Encoding::new(Codec::Zstd))
+    SaveOptions::new().with_encoding(|_| Encoding::new(Codec::Zstd))
 }
 
 fn time_files(
@@ -157,43 +159,64 @@ fn main() -> Result<()> {
     let mut command = python()?;
     command
         .env_remove("OMP_NUM_THREADS")
+        .envs([HUGE_PAGES])
         .arg(peer_file("checkpoint_torch.py"))
         .args([&gpt2, folder]);
     let mut peer = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     // This also waits until the peer has started.
     ask(&mut peer, "safetensors")?;
-    for _ in 0..rounds() {
+    let mut section = Section::new(rounds(5));
+    for _ in 0..section.rounds() {
         time_files(&mut model, &mut peer, folder, &mut times)?;
         time_pauses(&model, folder, &mut times)?;
     }
     ensure!(peer.wait()?.success(), "the peer failed");
 
     let ms = |name: &str| format!("{:.0}", times.median(name) * 1e3);
-    println!(
-        "| distilgpt2 | durable save, ms | ÷ plain write | ÷ safetensors | warm load, ms | ÷ safetensors |"
-    );
-    println!("|---|---|---|---|---|---|");
-    println!("| plain write and fsync | {} | | | | |", ms("plain save"));
+    section.table("distilgpt2 | durable save, ms | ÷ plain write | ÷ safetensors | warm load, ms | ÷ safetensors");
+    section.row(format!("plain write and fsync | {} | | | |", ms("plain save")));
     for name in ["struct", "struct, zstd", "directory", "safetensors", "torch.save", "torch DCP"] {
         let (save, load) = (format!("{name} save"), format!("{name} load"));
-        let against =
-            |ours, theirs| if ours == theirs { "1".into() } else { times.ratio(ours, theirs) };
+        let against = |ours, theirs| match ours == theirs {
+            true => String::new(),
+            false => times.ratio(ours, theirs).to_string(),
+        };
         let (plain, saves) = (against(&save, "plain save"), against(&save, "safetensors save"));
         let loads = against(&load, "safetensors load");
-        println!("| {name} | {} | {plain} | {saves} | {} | {loads} |", ms(&save), ms(&load));
+        section.row(format!(
+            "{name} | {} | {plain} | {saves} | {} | {loads}",
+            ms(&save),
+            ms(&load)
+        ));
     }
-    println!("\n| background save | pause, ms | one copy, ms | ratio |\n|---|---|---|---|");
+    for action in ["save", "load"] {
+        for name in ["struct", "struct, zstd", "directory"] {
+            let ratio = times.ratio(&format!("safetensors {action}"), &format!("{name} {action}"));
+            section.bar(format!("{action}: {name}"), ratio);
+        }
+    }
+    section.plot_bars("times as fast as safetensors")?;
+    section.table("background save | pause, ms | one copy, ms | ratio");
     for (name, copy) in
         [("first", "fresh copy"), ("later", "warm copy"), ("later, struct", "warm copy")]
     {
-        println!("| {name} | {} | {} ({copy}) | {} |", ms(name), ms(copy), times.ratio(name, copy));
+        section.row(format!(
+            "{name} | {} | {} ({copy}) | {}",
+            ms(name),
+            ms(copy),
+            times.ratio(name, copy)
+        ));
     }
-    println!("\n| with zstd | raw, MB | file ÷ raw |\n|---|---|---|");
+    section.table("with zstd | raw, MB | file ÷ raw");
     for (name, path) in [("distilgpt2, f32", gpt2), ("SmolLM2-135M-Instruct, bf16", smol)] {
         let (source, file) = (Checkpoint::open(path)?, folder.join("small.dkpt"));
         zstd().convert(&source, &file)?;
         let raw = source.tensors().map(|tensor| tensor.bytes).sum::<u64>() as f64;
-        println!("| {name} | {:.0} | {:.4} |", raw / 1e6, file.metadata()?.len() as f64 / raw);
+        section.row(format!(
+            "{name} | {:.0} | {:.3}",
+            raw / 1e6,
+            file.metadata()?.len() as f64 / raw
+        ));
     }
-    Ok(())
+    section.publish()
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
-use dist_benches::output;
+use dist_benches::{Section, output};
 use dist_ckpt::{Checkpoint, Codec, Directory, Encoding, SaveOptions};
 use dist_core::state::{Placement, Restore, Snapshot};
 use dist_core::{RandomKey, State};
@@ -70,7 +70,7 @@ fn measure(operation: &str, (_, tensors, len): (&str, usize, usize), folder: &Pa
     let model = Model::new(if operation.starts_with("save") { tensors } else { 0 }, len);
     let [plain, safetensors, small] =
         ["a.dkpt", "a.safetensors", "zstd.dkpt"].map(|it| folder.join(it));
-    let zstd = SaveOptions::new().encoding(|_| Encoding::new(Codec::Zstd));
+    let zstd = SaveOptions::new().with_encoding(|_| Encoding::new(Codec::Zstd));
     // Starts the peak again from what is resident now.
     fs::write("/proc/self/clear_refs", "5")?;
     let (before, start) = (status_mib("VmRSS:")?, Instant::now());
@@ -100,15 +100,17 @@ fn main() -> Result<()> {
         let size = SIZES.into_iter().find(|known| known.0 == size).context("unknown size")?;
         return measure(operation, size, Path::new(folder));
     }
-    let mut rows = OPERATIONS.map(|operation| format!("| {operation} |"));
+    let mut rows = OPERATIONS.map(String::from);
     for (size, ..) in SIZES {
         let folder = tempfile::tempdir()?;
         for (row, operation) in rows.iter_mut().zip(OPERATIONS) {
             let mut child = Command::new(env::current_exe()?);
-            *row += &format!(" {} |", output(child.args([operation, size]).arg(folder.path()))?);
+            *row += &format!(" | {}", output(child.args([operation, size]).arg(folder.path()))?);
         }
     }
-    println!("| time, and peak memory added | {} |", SIZES.map(|size| size.0).join(" | "));
-    println!("|---|---|---|---|---|\n{}", rows.join("\n"));
-    Ok(())
+    let mut section = Section::new(1);
+    section
+        .table(format!("time, and peak memory added | {}", SIZES.map(|size| size.0).join(" | ")));
+    rows.into_iter().for_each(|row| section.row(row));
+    section.publish()
 }

@@ -4,8 +4,10 @@ use std::hint::black_box;
 
 use anyhow::{Context, Result, ensure};
 use dist_amp::{LossScaler, ScalerConfig};
-use dist_benches::{Rounds, json_output, median_seconds, peer_file, python, rounds};
-use dist_compress::{Call, Codec, Compression, Compressor};
+use dist_benches::{
+    BEST_ALLOCATOR, Rounds, Section, json_output, median_seconds, peer_file, python, rounds,
+};
+use dist_compress::{Call, Compression, Compressor, PayloadCodec};
 use dist_core::{Buffer, BufferPool, Float, Init, RandomKey, bf16, f16};
 
 const VALUES: usize = 6_553_600;
@@ -23,7 +25,7 @@ fn encode_seconds(setting: &str, values: &[f32]) -> Result<f64> {
 
 /// The encoder, and the header and checksum that make a payload.
 fn compress_seconds(setting: &str, values: &[f32]) -> Result<f64> {
-    let (codec, mut payload) = (Codec::new(setting.parse::<Compression>()?), Vec::new());
+    let (codec, mut payload) = (PayloadCodec::new(setting.parse::<Compression>()?), Vec::new());
     median_seconds(REPEATS, || Ok(codec.compress(&[VALUES], black_box(values), 0, &mut payload)?))
 }
 
@@ -64,9 +66,12 @@ fn main() -> Result<()> {
     let mut values = Buffer::zeros(VALUES)?;
     Init::Normal { std: 1.0 }.fill(RandomKey::new(0), 0, &mut values);
     let (mut times, mut kernels) = (Rounds::default(), Vec::new());
-    for _ in 0..rounds() {
+    let mut section = Section::new(rounds(5));
+    for _ in 0..section.rounds() {
         let arguments = [VALUES.to_string(), REPEATS.to_string()];
-        let peer = json_output(python()?.arg(peer_file("kernels_torch.py")).args(arguments))?;
+        let peer = json_output(
+            python()?.envs(BEST_ALLOCATOR).arg(peer_file("kernels_torch.py")).args(arguments),
+        )?;
         kernels.clear();
         for (kernel, seconds) in measure(&values)? {
             let name = kernel.split(',').next().unwrap_or(kernel);
@@ -76,11 +81,14 @@ fn main() -> Result<()> {
             kernels.push(kernel);
         }
     }
-    println!("| kernel | distkit, ms | PyTorch, ms | times as fast |\n|---|---|---|---|");
+    section.table("kernel | distkit, ms | PyTorch, ms | times as fast");
     for kernel in kernels {
         let (ours, theirs) = (format!("our {kernel}"), format!("their {kernel}"));
         let [our_ms, their_ms] = [&ours, &theirs].map(|name| 1e3 * times.median(name));
-        println!("| {kernel} | {our_ms:.2} | {their_ms:.2} | {} |", times.ratio(&theirs, &ours));
+        let ratio = times.ratio(&theirs, &ours);
+        section.row(format!("{kernel} | {our_ms:.2} | {their_ms:.2} | {ratio}"));
+        section.bar(kernel, ratio);
     }
-    Ok(())
+    section.plot_bars("times as fast as PyTorch")?;
+    section.publish()
 }

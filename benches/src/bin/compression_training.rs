@@ -1,11 +1,11 @@
 //! What each precision and compressor does to gpt-tiny's validation loss and to its bytes over TCP.
 //!
-//! `DISTKIT_TEXT` names the text. Arguments pick rows by name; with none, all are measured.
+//! `DISTKIT_TEXT` names the text.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use dist_benches::{distkit, json_output};
+use dist_benches::{Section, any_text, distkit, figure, json_output};
 use serde_json::Value;
 
 /// Each row's name, and its lines of `distkit train`'s configuration file.
@@ -16,7 +16,10 @@ const ROWS: [(&str, &str); 7] = [
     ("quant:8", "compress = 'quant:8'"),
     ("powersgd:4", "compress = 'powersgd:4'"),
     ("topk:0.01", "compress = 'topk:0.01'"),
-    ("momentum", "compress = 'topk:0.01'\nmomentum = 0.0\ncompression.momentum = 0.9"),
+    (
+        "topk:0.01, momentum correction",
+        "compress = 'topk:0.01'\nmomentum = 0.0\ncompression.momentum = 0.9",
+    ),
 ];
 
 /// Trains, and returns the report and the bytes that rank 0 sent in the last step.
@@ -32,33 +35,28 @@ fn train(text: &Path, settings: &str, ranks: usize, steps: u64) -> Result<(Value
     let report = json_output(command.arg("--config").arg(config).arg("--log").arg(&log))?;
     let log = std::fs::read_to_string(log)?;
     let sent = |from_end: usize| -> Result<f64> {
-        let line: Value = log.lines().nth_back(from_end).context("the log is short")?.parse()?;
-        line["bytes_sent"].as_f64().context("the log lacks bytes_sent")
+        figure(&log.lines().nth_back(from_end).context("the log is short")?.parse()?, "bytes_sent")
     };
     Ok((report, sent(0)? - sent(1)?))
 }
 
 fn main() -> Result<()> {
-    let text = dist_benches::text()?;
-    let (text, picked) = (Path::new(&text), std::env::args().skip(1).collect::<Vec<_>>());
+    let (text, short, mut section) = (dist_benches::text()?, any_text()?, Section::new(1));
     // Just past the warm-up.
-    let steady = |settings, ranks| train(text, settings, ranks, 12).map(|(_, bytes)| bytes);
+    let steady = |settings, ranks| train(short.path(), settings, ranks, 12).map(|(_, bytes)| bytes);
     let (whole_on_two, whole_on_four) = (steady("", 2)?, steady("", 4)?);
-    println!(
-        "| setting | validation loss | skipped steps | bytes a step | times fewer | on 4 ranks |"
+    section.table(
+        "setting | validation loss | skipped steps | bytes a step | times fewer | on 4 ranks",
     );
-    println!("|---|---|---|---|---|---|");
     for (name, settings) in ROWS {
-        if !picked.is_empty() && !picked.iter().any(|picked| picked == name) {
-            continue;
-        }
-        let (report, bytes) = train(text, settings, 2, 500)?;
-        let loss = report["val_loss"].as_f64().context("the report lacks val_loss")?;
+        let (report, bytes) = train(&text, settings, 2, 500)?;
+        let (loss, skipped) = (figure(&report, "val_loss")?, &report["skipped_steps"]);
         let on_four =
             if settings.contains("compress") { steady(settings, 4)? } else { whole_on_four };
         let (fall, fall_on_four) = (whole_on_two / bytes, whole_on_four / on_four);
-        let skipped = &report["skipped_steps"];
-        println!("| {name} | {loss:.4} | {skipped} | {bytes} | {fall:.2} | {fall_on_four:.2} |");
+        section.row(format!(
+            "{name} | {loss:.3} | {skipped} | {bytes} | {fall:.2} | {fall_on_four:.2}"
+        ));
     }
-    Ok(())
+    section.publish()
 }

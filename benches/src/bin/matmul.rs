@@ -1,7 +1,9 @@
 //! dist-nn's matmul and conv2d on one thread, beside PyTorch and the `gemm` crate.
 
-use anyhow::{Context as _, Result};
-use dist_benches::{Rounds, json_output, median_seconds, peer_file, python, rounds};
+use anyhow::Result;
+use dist_benches::{
+    BEST_ALLOCATOR, Rounds, Section, figure, json_output, median_seconds, peer_file, python, rounds,
+};
 use dist_core::ndarray::{ArrayView2, ArrayViewMut2, ShapeBuilder};
 use dist_core::{
     Buffer, BufferPool, Context, Init, Layer, Mode, RandomKey, Stash, Tensor, ThreadPool,
@@ -18,6 +20,9 @@ const CASES: [([usize; 3], &str); 8] = [
     ([64, 32, 64], ":bt"),
     ([1024, 1024, 1024], ""),
 ];
+
+/// We have one layout, channels first, and PyTorch has two.
+const CONVOLUTIONS: [&str; 2] = ["conv2d, same layout", "conv2d, channels last"];
 
 fn random(len: usize) -> Result<Buffer<f32>> {
     let mut values = Buffer::zeros(len)?;
@@ -72,26 +77,34 @@ fn main() -> Result<()> {
     let threads = ThreadPool::new(1)?;
     let mut names = CASES.map(|([m, k, n], layout)| format!("{m}x{k}x{n}{layout}")).to_vec();
     let mut peer = python()?;
-    peer.arg(peer_file("matmul_torch.py")).args(&names);
-    names.push("conv2d".into());
-    let mut figures = Rounds::default();
-    for _ in 0..rounds() {
+    peer.envs(BEST_ALLOCATOR).arg(peer_file("matmul_torch.py")).args(&names);
+    names.extend(CONVOLUTIONS.map(String::from));
+    let (mut figures, mut section) = (Rounds::default(), Section::new(rounds(9)));
+    for _ in 0..section.rounds() {
         for (name, (sizes, layout)) in names.iter().zip(CASES) {
             let [ours, gemm] = products(&threads, sizes, layout)?;
             figures.record(name, ours);
             figures.record(format!("gemm {name}"), gemm);
         }
-        figures.record("conv2d", convolution(&threads)?);
+        let ours = convolution(&threads)?;
+        CONVOLUTIONS.into_iter().for_each(|name| figures.record(name, ours));
         let torch = json_output(&mut peer)?;
         for name in &names {
-            figures.record(format!("torch {name}"), torch[name].as_f64().context("no figure")?);
+            figures.record(format!("torch {name}"), figure(&torch, name)?);
         }
     }
-    println!("| case | GFLOP/s | against PyTorch | against `gemm` |\n|---|---|---|---|");
+    section.table("case | GFLOP/s | against PyTorch | against `gemm`");
     for name in &names {
         let against = |peer: &str| figures.ratio(name, &format!("{peer} {name}"));
-        let gemm = if name == "conv2d" { String::new() } else { against("gemm") };
-        println!("| {name} | {:.0} | {} | {gemm} |", figures.median(name), against("torch"));
+        let gemm =
+            if name.starts_with("conv2d") { String::new() } else { against("gemm").to_string() };
+        section.row(format!(
+            "{name} | {:.0} | {} | {gemm}",
+            figures.median(name),
+            against("torch")
+        ));
+        section.bar(name, against("torch"));
     }
-    Ok(())
+    section.plot_bars("times as fast as PyTorch")?;
+    section.publish()
 }

@@ -4,8 +4,10 @@
 use std::collections::HashMap;
 use std::process::Command;
 
-use anyhow::{Context, Result};
-use dist_benches::{Rounds, distkit, json_output, rounds, torchrun};
+use anyhow::Result;
+use dist_benches::{
+    BEST_ALLOCATOR, Rounds, Section, any_text, distkit, figure, json_output, rounds, torchrun,
+};
 use dist_comm::{Backend, Options, run_ranks};
 use dist_core::{BufferPool, RandomKey, Tensor};
 use dist_nn::{CrossEntropy, Gpt};
@@ -19,21 +21,21 @@ const STEPS: usize = 24;
 const WARM_UP_STEPS: usize = 3;
 
 fn main() -> Result<()> {
-    training()?;
-    println!();
-    passes()
+    let mut section = Section::new(rounds(7));
+    training(&mut section)?;
+    passes(&mut section)?;
+    section.publish()
 }
 
-fn training() -> Result<()> {
-    let text = dist_benches::text()?;
-    let mut figures = Rounds::default();
-    for _ in 0..rounds() {
+fn training(section: &mut Section) -> Result<()> {
+    let (text, mut figures) = (any_text()?, Rounds::default());
+    for _ in 0..section.rounds() {
         let mut peer = torchrun(RANKS, "gpt_torch.py")?;
-        peer.arg(&text).args(["1f1b", &STEPS.to_string()]);
+        peer.envs(BEST_ALLOCATOR).arg(text.path()).args(["1f1b", &STEPS.to_string()]);
         figures.record("PyTorch", tokens_per_second(&mut peer)?);
         for schedule in ["1f1b", "zero-bubble"] {
             let mut train = distkit()?;
-            train.args(["train", "--json", "--threads=1", "--data"]).arg(&text).args([
+            train.args(["train", "--json", "--threads=1", "--data"]).arg(text.path()).args([
                 format!("--ranks={RANKS}"),
                 format!("--stages={RANKS}"),
                 format!("--schedule={schedule}"),
@@ -44,22 +46,21 @@ fn training() -> Result<()> {
             figures.record(schedule, tokens_per_second(&mut train)?);
         }
     }
-    println!("| training | tokens/s | ÷ PyTorch | ÷ `1f1b` |\n|---|---|---|---|");
-    println!("| PyTorch's 1F1B | {:.0} | | |", figures.median("PyTorch"));
-    for (name, gain) in
-        [("1f1b", String::new()), ("zero-bubble", figures.ratio("zero-bubble", "1f1b"))]
-    {
+    section.table("training | tokens/s | ÷ PyTorch | ÷ `1f1b`");
+    section.row(format!("PyTorch's 1F1B | {:.0} | |", figures.median("PyTorch")));
+    let gain = figures.ratio("zero-bubble", "1f1b").to_string();
+    for (name, gain) in [("1f1b", String::new()), ("zero-bubble", gain)] {
         let (speed, ratio) = (figures.median(name), figures.ratio(name, "PyTorch"));
-        println!("| `{name}` | {speed:.0} | {ratio} | {gain} |");
+        section.row(format!("`{name}` | {speed:.0} | {ratio} | {gain}"));
     }
     Ok(())
 }
 
 fn tokens_per_second(command: &mut Command) -> Result<f64> {
-    json_output(command)?["tokens_per_s"].as_f64().context("no tokens_per_s in the output")
+    figure(&json_output(command)?, "tokens_per_s")
 }
 
-fn passes() -> Result<()> {
+fn passes(section: &mut Section) -> Result<()> {
     let generate = |&kind| Schedule::generate(kind, RANKS, CHUNKS, MICRO_BATCHES);
     let schedules = ScheduleKind::ALL.iter().map(generate).collect::<Result<Vec<_>, _>>()?;
     let timings = timings(&schedules)?;
@@ -76,17 +77,15 @@ fn passes() -> Result<()> {
             simulated.record(kind.to_string(), simulated_bubble(schedule, &ranks)?);
         }
     }
-    println!(
-        "| passes | ms | speed ÷ `1f1b` | bubble, measured | simulated |\n|---|---|---|---|---|"
-    );
+    section.table("passes | ms | speed ÷ `1f1b` | bubble, measured | simulated");
     for name in ScheduleKind::ALL.iter().map(ScheduleKind::to_string) {
-        println!(
-            "| `{name}` | {:.0} | {} | {:.1}% | {:.1}% |",
+        section.row(format!(
+            "`{name}` | {:.0} | {} | {:.1}% | {:.1}%",
             1e3 * seconds.median(&name),
-            if name == "1f1b" { String::new() } else { seconds.ratio("1f1b", &name) },
+            if name == "1f1b" { String::new() } else { seconds.ratio("1f1b", &name).to_string() },
             100.0 * measured.median(&name),
             100.0 * simulated.median(&name),
-        );
+        ));
     }
     Ok(())
 }

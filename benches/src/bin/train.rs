@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
-use dist_benches::{Rounds, distkit, json_output, rounds, text, torchrun};
+use anyhow::{Result, anyhow};
+use dist_benches::{
+    BEST_ALLOCATOR, Rounds, Section, any_text, distkit, figure, json_output, rounds, torchrun,
+};
 use serde_json::Value;
 
 const STEPS: &str = "20";
@@ -13,8 +15,7 @@ type Side<'a> = &'a dyn Fn() -> Result<[f64; 2]>;
 
 /// Tokens per second, and MiB in the largest rank.
 fn figures_of(report: &Value) -> Result<[f64; 2]> {
-    let figure = |name: &str| report[name].as_f64().with_context(|| format!("no {name}"));
-    Ok([figure("tokens_per_s")?, figure("peak_rss_mb")?])
+    Ok([figure(report, "tokens_per_s")?, figure(report, "peak_rss_mb")?])
 }
 
 fn ours(text: &Path, options: &str) -> Result<[f64; 2]> {
@@ -32,27 +33,40 @@ fn unconnected(text: &Path) -> Result<[f64; 2]> {
     })
 }
 
+fn pytorch(text: &Path, options: &[&str]) -> Result<[f64; 2]> {
+    let mut command = torchrun(2, "gpt_torch.py")?;
+    command.envs(BEST_ALLOCATOR).arg(text).args(["ddp", STEPS]).args(options);
+    figures_of(&json_output(&mut command)?)
+}
+
 fn main() -> Result<()> {
-    let (text, mut figures) = (text()?, Rounds::default());
-    let pytorch =
-        || figures_of(&json_output(torchrun(2, "gpt_torch.py")?.arg(&text).args(["ddp", STEPS]))?);
+    let (file, mut figures, mut section) =
+        (any_text()?, Rounds::default(), Section::new(rounds(9)));
+    let text = file.path();
     let sides: [(&str, Side); 4] = [
-        ("distkit, 1 rank", &|| ours(&text, "")),
-        (TWO_RANKS, &|| ours(&text, "--ranks 2")),
-        ("distkit, 2 unconnected processes", &|| unconnected(&text)),
-        ("PyTorch DDP, 2 ranks", &pytorch),
+        ("PyTorch DDP, 2 ranks", &|| pytorch(text, &[])),
+        (TWO_RANKS, &|| ours(text, "--ranks 2")),
+        ("distkit, 1 rank", &|| ours(text, "")),
+        ("distkit, 2 unconnected processes", &|| unconnected(text)),
     ];
-    for _ in 0..rounds() {
+    for _ in 0..section.rounds() {
         for (name, measure) in sides {
             let [rate, memory] = measure()?;
             figures.record(name, rate);
             figures.record(format!("{name} memory"), memory);
         }
     }
-    println!("| | tokens/s | MiB per rank | {TWO_RANKS}, against it |\n|---|---|---|---|");
+    section.table(format!("`gpt-tiny` | tokens/s | MiB per rank | {TWO_RANKS}, against it"));
     for (name, _) in sides {
         let (rate, memory) = (figures.median(name), figures.median(&format!("{name} memory")));
-        println!("| {name} | {rate:.0} | {memory:.0} | {} |", figures.ratio(TWO_RANKS, name));
+        let mut against = String::new();
+        if name != TWO_RANKS {
+            let ratio = figures.ratio(TWO_RANKS, name);
+            section.bar(name, ratio);
+            against = ratio.to_string();
+        }
+        section.row(format!("{name} | {rate:.0} | {memory:.0} | {against}"));
     }
-    Ok(())
+    section.plot_bars("how many times as fast two ranks of distkit are")?;
+    section.publish()
 }

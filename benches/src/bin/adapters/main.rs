@@ -9,14 +9,14 @@ mod on_candle;
 use std::time::Instant;
 
 use anyhow::Result;
-use dist_benches::{Rounds, distkit, output, rounds};
+use dist_benches::{Rounds, Section, distkit, output, rounds};
 use dist_comm::{Group, Options};
 use dist_core::RandomKey;
 use dist_train::{Config, Mesh};
 
 /// `gpt-tiny`'s layers, width and context.
 const GPT: [usize; 3] = [4, 128, 64];
-const STEPS_PER_ROUND: usize = 4;
+const TURNS: usize = 20;
 
 /// Trains one step on these samples.
 type Stepper = Box<dyn FnMut(&[usize]) -> Result<()>>;
@@ -47,7 +47,7 @@ fn measure(group: &Group, name: &str, build: Builder, batch: usize) -> Result<()
         ("unconnected", 2, batch / 2, adapter(&alone, batch / 2)?),
     ];
     let mut seconds = Rounds::default();
-    for turn in 0..=rounds() * STEPS_PER_ROUND {
+    for turn in 0..=rounds(TURNS) {
         for (side, processes, count, step) in &mut sides {
             let start = Instant::now();
             if group.rank() < *processes {
@@ -62,8 +62,9 @@ fn measure(group: &Group, name: &str, build: Builder, batch: usize) -> Result<()
     if group.rank() == 0 {
         let [own, two] = ["own", "two"].map(|side| batch as f64 / seconds.median(side));
         let ratios = [("adapter", "own"), ("one", "two"), ("one", "unconnected")];
-        let ratios = ratios.map(|(above, below)| seconds.ratio(above, below)).join(" | ");
-        println!("| {name} | {own:.0} | {two:.0} | {ratios} |");
+        let ratios =
+            ratios.map(|(above, below)| seconds.ratio(above, below).to_string()).join(" | ");
+        println!("{name} | {own:.0} | {two:.0} | {ratios}");
     }
     Ok(())
 }
@@ -73,16 +74,12 @@ fn main() -> Result<()> {
     if group.size() == 1 {
         let mut job = distkit()?;
         job.env("RAYON_NUM_THREADS", "1")
-            .args(["run", "-n", "2", "--"])
+            .args(["run", "-n", "2", "--no-prefix", "--"])
             .arg(std::env::current_exe()?);
-        println!(
-            "| | own loop, samples/s | two ranks, samples/s | time of the adapter ÷ own loop | two ranks ÷ one | unconnected ÷ one |"
-        );
-        println!("|---|---|---|---|---|---|");
-        for line in output(&mut job)?.lines() {
-            println!("{}", &line[line.find('|').unwrap_or(0)..]);
-        }
-        return Ok(());
+        let mut section = Section::new(rounds(TURNS));
+        section.table("model | own loop, samples/s | two ranks, samples/s | time of the adapter ÷ own loop | two ranks ÷ one | unconnected ÷ one");
+        output(&mut job)?.lines().for_each(|row| section.row(row));
+        return section.publish();
     }
     measure(&group, "candle, CNN", on_candle::cnn, 64)?;
     measure(&group, "candle, GPT", on_candle::gpt, 32)?;

@@ -1,7 +1,7 @@
 //! Validation loss against time for gpt-tiny on two hosts joined by a link of 100 Mbit/s.
 //!
-//! It needs root and iproute2, and `DISTKIT_TEXT` to name the text. Arguments pick the methods to
-//! run; with none, all are. The table and `loss.svg` show the last run of each.
+//! It needs root and iproute2, and `DISTKIT_TEXT` to name the text. The losses repeat exactly, so
+//! only the first round validates, and the others are timed up to the same step.
 
 mod link;
 mod plot;
@@ -10,47 +10,48 @@ use std::path::Path;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
-use dist_benches::distkit;
+use dist_benches::{Rounds, Section, distkit, figure, rounds};
 use serde_json::Value;
 
 use link::Link;
 
-const METHODS: [&str; 3] = ["none", "quant:8", "quant:4"];
+const METHODS: [&str; 2] = ["none", "quant:4"];
 /// Enough to reach the target on tinyshakespeare.
 const STEPS: u32 = 400;
 const TARGET_LOSS: f64 = 2.2;
+
+/// The steps between validations.
+const INTERVAL: usize = 25;
 
 /// One run's validations.
 struct Curve {
     method: &'static str,
     /// Seconds of training, and the validation loss.
     points: Vec<(f64, f64)>,
-    seconds_per_step: f64,
 }
 
 impl Curve {
-    fn read(method: &'static str, log: &Path) -> Result<Self> {
-        let (mut points, mut seconds_per_step) = (Vec::new(), f64::NAN);
-        for line in std::fs::read_to_string(log)?.lines() {
-            let line: Value = line.parse()?;
-            let number = |key: &str| line[key].as_f64().with_context(|| format!("{key} in {line}"));
-            seconds_per_step = number("seconds")? / number("step")?;
-            if let Some(loss) = line["val_loss"].as_f64() {
-                points.push((number("seconds")?, loss));
-            }
-        }
-        Ok(Self { method, points, seconds_per_step })
+    fn new(method: &'static str, log: &[Value]) -> Result<Self> {
+        let validated = log.iter().skip(INTERVAL - 1).step_by(INTERVAL);
+        let points =
+            validated.map(|line| Ok((figure(line, "seconds")?, figure(line, "val_loss")?)));
+        Ok(Self { method, points: points.collect::<Result<_>>()? })
     }
 
-    /// When the line through its points first crosses the target.
-    fn seconds_to_target(&self) -> Option<f64> {
-        let crossing = self.points.array_windows().find(|[_, after]| after.1 <= TARGET_LOSS);
-        let [(start, above), (end, below)] = crossing?;
-        Some(start + (end - start) * ((above - TARGET_LOSS) / (above - below)).max(0.0))
+    /// The step at which the line through its points first crosses the target.
+    fn steps_to_target(&self) -> Result<usize> {
+        let mut pairs = self.points.array_windows().zip(1..);
+        let ([(_, above), (_, below)], before) = (pairs
+            .find(|([_, after], _)| after.1 <= TARGET_LOSS))
+        .with_context(|| format!("{} does not reach a loss of {TARGET_LOSS}", self.method))?;
+        let share = ((above - TARGET_LOSS) / (above - below)).max(0.0);
+        Ok(before * INTERVAL + (share * INTERVAL as f64).ceil() as usize)
     }
 }
 
-fn train(text: &Path, method: &str, log: &Path) -> Result<()> {
+/// The log of one run, a line per step.
+fn train(text: &Path, method: &str, length: &str) -> Result<Vec<Value>> {
+    let log = tempfile::NamedTempFile::new()?;
     let (link, program) = (Link::new("100mbit")?, distkit()?.get_program().to_owned());
     let start = |node: usize| {
         let mut command = link.on_host(node, &program);
@@ -61,45 +62,47 @@ fn train(text: &Path, method: &str, log: &Path) -> Result<()> {
             format!("--master={}:29500", link::ADDRESSES[0]),
         ]);
         command.arg("--").arg(&program).args(["train", "--backend=tcp", "--threads=1"]);
-        command.args([format!("--compress={method}"), format!("--steps={STEPS}")]);
-        command.args(["--eval-every=25", "--data"]).arg(text).arg("--log").arg(log);
+        command.args(["--sample-tokens=0", "--compress", method]).args(length.split(' '));
+        command.arg("--data").arg(text).arg("--log").arg(log.path());
         command.stdin(Stdio::null()).stdout(Stdio::null()).spawn()
     };
     for status in [start(0), start(1)].map(|host| host?.wait()) {
         ensure!(status?.success(), "training with {method} failed");
     }
-    Ok(())
+    std::fs::read_to_string(log)?.lines().map(|line| Ok(line.parse()?)).collect()
 }
 
 fn main() -> Result<()> {
-    let text = dist_benches::text()?;
-    let picked: Vec<String> = std::env::args().skip(1).collect();
-    let folder = std::env::current_exe()?.with_file_name("compression_link.out");
-    std::fs::create_dir_all(&folder)?;
-    let mut curves = Vec::new();
-    for method in METHODS {
-        let log = folder.join(format!("{method}.jsonl"));
-        if picked.is_empty() || picked.iter().any(|picked| picked == method) {
-            std::fs::write(&log, "")?;
-            train(&text, method, &log)?;
-        }
-        if log.exists() {
-            curves.push(Curve::read(method, &log)?);
+    let (text, mut section) = (dist_benches::text()?, Section::new(rounds(2)));
+    let (mut curves, mut seconds) = (Vec::new(), Rounds::default());
+    for round in 0..section.rounds() {
+        for (index, method) in METHODS.into_iter().enumerate() {
+            let length = match curves.get(index).map(Curve::steps_to_target) {
+                Some(steps) => format!("--steps={}", steps?),
+                None => format!("--steps={STEPS} --eval-every={INTERVAL}"),
+            };
+            let log = train(&text, method, &length)?;
+            if round == 0 {
+                curves.push(Curve::new(method, &log)?);
+            }
+            seconds.record(method, figure(&log[curves[index].steps_to_target()? - 1], "seconds")?);
         }
     }
-
-    let whole = curves.iter().find(|curve| curve.method == "none");
-    let whole = whole.and_then(Curve::seconds_to_target).unwrap_or(f64::NAN);
-    println!("| method | ms a step | seconds to a loss of {TARGET_LOSS} | against none |");
-    println!("|---|---|---|---|");
-    for curve in &curves {
-        let reached =
-            curve.seconds_to_target().map(|time| format!("{time:.1} | {:.2}", time / whole));
-        let (method, ms) = (curve.method, 1e3 * curve.seconds_per_step);
-        println!("| {method} | {ms:.0} | {} |", reached.as_deref().unwrap_or("not reached |"));
+    section.table(format!(
+        "method | steps to a loss of {TARGET_LOSS} | ms a step | seconds | against none"
+    ));
+    for curve @ &Curve { method, .. } in &curves {
+        let (steps, time) = (curve.steps_to_target()?, seconds.median(method));
+        let ratio = if method == "none" {
+            String::new()
+        } else {
+            seconds.ratio(method, "none").to_string()
+        };
+        section.row(format!(
+            "{method} | {steps} | {:.0} | {time:.0} | {ratio}",
+            1e3 * time / steps as f64
+        ));
     }
-    let plot = folder.join("loss.svg");
-    std::fs::write(&plot, plot::svg(&curves)?)?;
-    println!("\nThe plot is {}", plot.display());
-    Ok(())
+    section.plot("validation loss against time", &plot::svg(&curves)?)?;
+    section.publish()
 }

@@ -4,7 +4,7 @@ use std::fmt::{Error, Write};
 
 use crate::{Curve, METHODS, TARGET_LOSS};
 
-const COLOURS: [&str; METHODS.len()] = ["#000000", "#0072b2", "#009e73"];
+const COLOURS: [&str; METHODS.len()] = ["#000000", "#0072b2"];
 /// The plot's frame, in pixels.
 const LEFT: f64 = 60.0;
 const RIGHT: f64 = 620.0;
