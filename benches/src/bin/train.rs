@@ -33,9 +33,9 @@ fn unconnected(text: &Path) -> Result<[f64; 2]> {
     })
 }
 
-fn pytorch(text: &Path, options: &[&str]) -> Result<[f64; 2]> {
+fn pytorch(text: &Path) -> Result<[f64; 2]> {
     let mut command = torchrun(2, "gpt_torch.py")?;
-    command.envs(BEST_ALLOCATOR).arg(text).args(["ddp", STEPS]).args(options);
+    command.envs(BEST_ALLOCATOR).arg(text).args(["ddp", STEPS]);
     figures_of(&json_output(&mut command)?)
 }
 
@@ -44,7 +44,7 @@ fn main() -> Result<()> {
         (any_text()?, Rounds::default(), Section::new(rounds(9)));
     let text = file.path();
     let sides: [(&str, Side); 4] = [
-        ("PyTorch DDP, 2 ranks", &|| pytorch(text, &[])),
+        ("PyTorch DDP, 2 ranks", &|| pytorch(text)),
         (TWO_RANKS, &|| ours(text, "--ranks 2")),
         ("distkit, 1 rank", &|| ours(text, "")),
         ("distkit, 2 unconnected processes", &|| unconnected(text)),

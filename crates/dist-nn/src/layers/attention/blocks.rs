@@ -124,9 +124,9 @@ fn softmax<T: Real>(scores: &mut [[T; QUERIES]], first_query: usize, scale: T) {
     for total in &mut totals {
         *total = total.recip();
     }
-    let totals = black_box(totals);
     for row in scores {
-        let (values, row) = (*row, whole(row));
+        let (row, totals) = (whole(row), *whole(&mut totals));
+        let values = *row;
         for lane in 0..QUERIES {
             row[lane] = values[lane] * totals[lane];
         }
