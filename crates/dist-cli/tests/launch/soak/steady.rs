@@ -31,6 +31,8 @@ fn memory_and_descriptors_stay_flat() {
     let mut command = distkit(&format!("{MODEL} {layout} --steps 1000000000"));
     // Each save has a new thread, and glibc would spread those over arenas, at a MiB apiece.
     command.env("MALLOC_ARENA_MAX", "1");
+    // With a threshold that moves, glibc keeps a save's freed MiB at one look and not at another.
+    command.env("MALLOC_MMAP_THRESHOLD_", "131072");
     let running = Running::start(command.current_dir(folder.path()).env(MARK, folder.path()));
     let (census, saved) = (Census::of(folder.path()), Directory::new(folder.path().join("run")));
     let after = |steps: u64| {
@@ -44,6 +46,7 @@ fn memory_and_descriptors_stay_flat() {
         "[KiB, descriptors, threads] per process: {early:?}, and {steps} steps later {late:?}"
     );
     assert!(early.len() > 4 && early.len() == late.len());
+    // About half of the margin goes to the shared rings, whose pages are touched one by one.
     for (early, late) in early.into_iter().zip(late) {
         assert!(late[0] <= early[0] + 1024 && late[1..] == early[1..]);
     }
