@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
-use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
 use rustix::fs::{FallocateFlags, MemfdFlags};
 use rustix::net::{
@@ -65,6 +65,11 @@ impl Region {
     pub(crate) fn address(&self, bytes: Range<usize>) -> *mut u8 {
         assert!(bytes.start <= bytes.end && bytes.end <= self.len());
         self.map.as_mut_ptr().wrapping_add(bytes.start)
+    }
+
+    /// Maps every page now. Before Linux 5.14 this does nothing, and they come with their first use.
+    pub(crate) fn populate(&self) {
+        _ = self.map.advise(Advice::PopulateWrite);
     }
 
     /// Gives whole pages back to the system.

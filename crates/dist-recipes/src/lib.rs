@@ -24,6 +24,7 @@ mod checkpoints;
 mod config;
 mod data;
 mod gpt2;
+mod median;
 mod memory;
 mod recipe;
 mod report;

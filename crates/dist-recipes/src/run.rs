@@ -14,6 +14,7 @@ use dist_train::{Mesh, Sampler, Trainer};
 
 use crate::accuracy::Accuracy;
 use crate::checkpoints::{Checkpoints, RunState, export};
+use crate::median::Median;
 use crate::recipe::{Data, Language, open_to_append};
 use crate::sample::{Weights, continue_tokens};
 use crate::{Config, Event, Progress, Recipe, Report, Sampling, at_path, memory};
@@ -28,7 +29,7 @@ struct Run<'a> {
     recipe: &'a Recipe,
     group: &'a Group,
     state: RunState<'a>,
-    rates: Vec<f64>,
+    rates: Median,
 }
 
 pub(crate) fn run(
@@ -52,7 +53,7 @@ pub(crate) fn run(
     if let Some(weights) = recipe.data.language().and_then(|it| it.pretrained.as_ref()) {
         state.trainer.load_weights(&Restore::new(weights))?;
     }
-    let mut run = Run { recipe, group, state, rates: Vec::new() };
+    let mut run = Run { recipe, group, state, rates: Median::new() };
     let mut checkpoints = Checkpoints::open(config, group)?;
     for warning in checkpoints.resume(&mut run.state)? {
         observe(&Event::Warning(warning))?;
@@ -137,7 +138,7 @@ impl Run<'_> {
         let step = self.state.trainer.step(data, &batch, &CrossEntropy)?;
         let tokens_per_s =
             batch.len() as f64 * data.nominal_weight() / start.elapsed().as_secs_f64();
-        self.rates.push(tokens_per_s);
+        self.rates.add(tokens_per_s);
         self.state.loss = step.loss.mean();
         let (number, stats) = (self.state.trainer.steps(), self.state.trainer.stats());
         Ok(Progress {
@@ -214,7 +215,6 @@ impl Run<'_> {
         self.group.all_reduce(&mut bytes_sent, ReduceOp::Sum)?;
         let mut peaks = [memory::peak_resident().unwrap_or(0), stats.peak_activation_bytes as u64];
         self.group.all_reduce(&mut peaks, ReduceOp::Max)?;
-        self.rates.sort_by(f64::total_cmp);
         let trainer = &self.state.trainer;
         Ok(Report {
             steps: trainer.steps(),
@@ -224,7 +224,7 @@ impl Run<'_> {
             loss: self.state.loss,
             val_loss,
             val_accuracy,
-            tokens_per_s: self.rates.get(self.rates.len() / 2).copied(),
+            tokens_per_s: self.rates.value(),
             bytes_sent: bytes_sent[0],
             peak_rss_mb: peaks[0] as f64 / MIB,
             peak_activation_mb: peaks[1] as f64 / MIB,

@@ -120,6 +120,8 @@ pub(super) struct Rings {
 impl Rings {
     /// One of the two ends of a fresh region of [`region_len`] bytes.
     pub(super) fn new(region: &Arc<Region>, capacities: Capacities, dialled: bool) -> Self {
+        // Short messages would otherwise fault in a page now and then, for thousands of steps.
+        region.populate();
         let forward = Mapped::new(region, 0, capacities[0]);
         let backward = Mapped::new(region, BULK_START + capacities[0], capacities[1]);
         let (outgoing, incoming) = if dialled { (forward, backward) } else { (backward, forward) };

@@ -9,14 +9,17 @@ use super::{MODEL, setting};
 use crate::harness::{Running, distkit, wait_until};
 use crate::training::write_text;
 
-/// Resident KiB, descriptors and threads: the least of many looks, since a save adds some for a while.
+/// Resident KiB of data, descriptors and threads: the least of many looks, since a save adds some
+/// for a while. Pages of code are left out: when the kernel drops some, that could hide a leak.
 fn holdings(pid: i32) -> [u64; 3] {
     let look = |_| {
         std::thread::sleep(Duration::from_millis(10));
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let resident = status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap();
+        let kib = |key| -> u64 {
+            status.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+        };
         let count = |what| std::fs::read_dir(format!("/proc/{pid}/{what}")).unwrap().count() as u64;
-        [resident.parse().unwrap(), count("fd"), count("task")]
+        [kib("RssAnon:") + kib("RssShmem:"), count("fd"), count("task")]
     };
     (0..25).map(look).reduce(|least, new| std::array::from_fn(|at| least[at].min(new[at]))).unwrap()
 }
@@ -46,8 +49,7 @@ fn memory_and_descriptors_stay_flat() {
         "[KiB, descriptors, threads] per process: {early:?}, and {steps} steps later {late:?}"
     );
     assert!(early.len() > 4 && early.len() == late.len());
-    // About half of the margin goes to the shared rings, whose pages are touched one by one.
     for (early, late) in early.into_iter().zip(late) {
-        assert!(late[0] <= early[0] + 1024 && late[1..] == early[1..]);
+        assert!(late[0] <= early[0] + 512 && late[1..] == early[1..]);
     }
 }
