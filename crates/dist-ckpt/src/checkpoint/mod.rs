@@ -16,10 +16,9 @@ use serde::de::DeserializeOwned;
 use crate::format::header::Header;
 use crate::format::index::{Index, Label, Part};
 use crate::geometry::Region;
-use crate::memory::{self, Output};
 use crate::sink::{self, Sink};
 use crate::storage::{OpenFile, Storage};
-use crate::{ByteOrder, Codec, ElementType, Error, Progress, Result, structs};
+use crate::{ByteOrder, Codec, ElementType, Error, Progress, Result, memory, structs};
 
 /// An open checkpoint or safetensors model, from which anything can be read alone.
 ///
@@ -205,9 +204,7 @@ impl Checkpoint {
         self.values().try_for_each(|(name, json)| sink.value(name, json))?;
         let mut buffer = Vec::new();
         self.index.copies().try_for_each(|parts| {
-            let fill = |wanted: &Region, bytes: &mut [u8]| {
-                self.read_region(parts, wanted, Output::Used(bytes))
-            };
+            let fill = |wanted: &Region, bytes: &mut [u8]| self.read_region(parts, wanted, bytes);
             sink::emit_windows(sink, &parts[0].tensor, &mut buffer, fill)
         })
     }
@@ -233,7 +230,7 @@ impl Source for Checkpoint {
         let (parts, wanted) = self.locate(name, placement)?;
         let len = wanted.len() * parts[0].tensor.dtype.size();
         dist_core::Error::expect_equal(format_args!("bytes of tensor `{name}`"), len, bytes.len())?;
-        Ok(self.read_region(parts, &wanted, Output::Used(bytes))?)
+        Ok(self.read_region(parts, &wanted, bytes)?)
     }
 }
 

@@ -11,13 +11,14 @@ use crate::format::header::Header;
 use crate::format::index::{Chunk, Part};
 use crate::format::{CHUNK_BYTES, MAX_CHUNK_BYTES};
 use crate::geometry::{self, Region};
-use crate::memory::Output;
 use crate::options::default_threads;
 use crate::storage::OpenFile;
 use crate::{Error, Progress, Result};
 
 /// Keeps a checkpoint of thousands of shards within the limit on descriptors.
 const MAX_OPEN_SHARDS: usize = 128;
+/// A chunk is read this much at a time, so that its checksum finds the bytes in the cache.
+const PIECE_BYTES: usize = 256 << 10;
 /// The chunks that are checked between reports of progress.
 const VERIFY_BATCH: usize = 64;
 
@@ -86,8 +87,14 @@ impl Checkpoint {
         let Chunk(offset, len, checksum) = part.chunks[number];
         let damaged = |why: &str| Error::damaged(file.path(), format_args!("chunk {number} {why}"));
         let fetch = |stored: &mut [u8]| {
-            file.read_at(offset, stored)?;
-            let is_sound = !self.has_checksums() || crc32fast::hash(stored) == checksum;
+            let mut hasher = crc32fast::Hasher::new();
+            for (piece, at) in stored.chunks_mut(PIECE_BYTES).zip((offset..).step_by(PIECE_BYTES)) {
+                file.read_at(at, piece)?;
+                if self.has_checksums() {
+                    hasher.update(piece);
+                }
+            }
+            let is_sound = !self.has_checksums() || hasher.finalize() == checksum;
             if is_sound { Ok(()) } else { Err(damaged("fails its checksum")) }
         };
         let word = part.tensor.dtype.word();
@@ -108,23 +115,21 @@ impl Checkpoint {
         &self,
         parts: &[Part],
         wanted: &Region,
-        output: Output<'_>,
+        output: &mut [u8],
     ) -> Result<()> {
         let held: Vec<Region> = parts.iter().map(|part| part.tensor.region()).collect();
         let size = parts[0].tensor.dtype.size();
         // A chunk that two windows share is read twice, so they are larger where edges may differ.
         let is_aligned = matches!(&held[..], [only] if only == wanted);
         let step = if is_aligned { CHUNK_BYTES } else { MAX_CHUNK_BYTES };
-        let read = |(number, window): (usize, Output<'_>)| {
-            let window = window.into_bytes();
+        let read = |(number, window): (usize, &mut [u8])| {
             let wanted = wanted.window(number * step / size, window.len() / size);
             self.with_scratch(|scratch| self.read_window(parts, &held, &wanted, scratch, window))
         };
-        let windows = output.split(step);
-        let result = if windows.len() < 2 {
-            windows.into_iter().enumerate().try_for_each(read)
+        let result = if output.len() <= step {
+            output.chunks_mut(step).enumerate().try_for_each(read)
         } else {
-            self.pool()?.run(|| windows.into_par_iter().enumerate().try_for_each(read))
+            self.pool()?.run(|| output.par_chunks_mut(step).enumerate().try_for_each(read))
         };
         result.map_err(|error| error.in_tensor(&parts[0].tensor.name))
     }
