@@ -19,13 +19,15 @@ struct Target {
 }
 
 #[cfg(fuzzing)]
-use dist_comm::fuzzing as comm;
+use {dist_comm::fuzzing as comm, dist_pipeline::fuzzing as stages};
 
 const TARGETS: &[Target] = &[
     #[cfg(fuzzing)]
     Target { name: "wire", parse: comm::wire, seeds: comm::wire_seeds },
     #[cfg(fuzzing)]
     Target { name: "variables", parse: comm::variables, seeds: comm::variables_seeds },
+    #[cfg(fuzzing)]
+    Target { name: "stages", parse: stages::header, seeds: stages::header_seeds },
     Target { name: "checkpoint", parse: checkpoint::parse, seeds: checkpoint::seeds },
     Target { name: "payload", parse: payload::parse, seeds: payload::seeds },
     Target { name: "schedule", parse: schedule::parse, seeds: schedule::seeds },

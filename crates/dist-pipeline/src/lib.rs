@@ -50,6 +50,8 @@ mod tensors;
 pub use balance::balance;
 pub use dist_amp::Precision;
 pub use executor::{Stages, Timings, execute};
+#[cfg(fuzzing)]
+pub use links::fuzzing;
 pub use pipeline::{Pipeline, PipelineOptions};
 pub use schedule::{Action, Pass, Schedule, ScheduleError, ScheduleKind};
 pub use simulator::{Simulation, Span};

@@ -5,6 +5,10 @@
 //! by order alone will do.
 
 mod frame;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzzing;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
