@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, Param, ParamId};
@@ -64,7 +64,8 @@ impl<M: Module> Model<M> {
         module: S,
         forward: fn(&S, I) -> O,
     ) -> Result<Box<dyn Segment>> {
-        let (mut census, mut order, all) = (Census::new(), Vec::new(), census::ids(&**self));
+        let (mut census, mut order) = (Census::new(), Vec::new());
+        let all: HashSet<_> = census::ids(&**self).into_iter().collect();
         for id in census::ids(&module) {
             if !all.contains(&id) {
                 let reason =

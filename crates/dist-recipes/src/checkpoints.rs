@@ -25,35 +25,18 @@ pub(crate) struct RunState<'a> {
 }
 
 impl<'a> RunState<'a> {
-    /// Collective: fails unless all ranks have read the same data for the same model.
+    /// Collective: fails unless all ranks have read the same data for the same model and plan.
     pub(crate) fn new(group: &Group, trainer: Trainer, recipe: &'a Recipe) -> Result<Self> {
-        let description = recipe.data.language().map(|language| &language.description);
-        let state = Self { trainer, loss: None, identity: recipe.identity()?, description };
-        let all = group
-            .all_gather_vecs(&serde_json::to_vec(&state.identity).map_err(Error::external)?)?;
+        let identity = recipe.identity()?;
+        let mut mine = identity.clone();
+        mine.extend(plan(&recipe.config).map(|(key, value)| (key.into(), value)));
+        let all = group.all_gather_vecs(&serde_json::to_vec(&mine).map_err(Error::external)?)?;
         for (rank, json) in all.iter().enumerate() {
             let theirs = serde_json::from_slice(json).map_err(Error::external)?;
-            state.require_same(&theirs, &format!("rank {rank}"))?;
+            require_same(&mine, &theirs, &format!("rank {rank}"))?;
         }
-        Ok(state)
-    }
-
-    fn require_same(&self, other: &Identity, whose: &str) -> Result<()> {
-        // Another model differs in much else, so it is named first.
-        let keys = std::iter::once("model").chain(self.identity.keys().map(String::as_str));
-        let facts = keys.map(|key| {
-            (
-                key,
-                [other, &self.identity].map(|side| side.get(key).map_or("absent", String::as_str)),
-            )
-        });
-        match facts.into_iter().find(|(_, [there, here])| there != here) {
-            None => Ok(()),
-            Some((key, [there, here])) => Err(Error::invalid(
-                format_args!("{whose} is of another run"),
-                format_args!("`{key}` is {there} there and {here} here"),
-            )),
-        }
+        let description = recipe.data.language().map(|language| &language.description);
+        Ok(Self { trainer, loss: None, identity, description })
     }
 
     /// Catches up with the servers, if this rank runs ahead of them.
@@ -65,6 +48,34 @@ impl<'a> RunState<'a> {
     }
 }
 
+/// What the ranks of a run must share, though a resumed run may change it.
+fn plan(config: &Config) -> [(&'static str, String); 6] {
+    fn shown(value: Option<impl ToString>) -> String {
+        value.map_or("absent".into(), |value| value.to_string())
+    }
+    [
+        ("steps", config.steps.to_string()),
+        ("dropout", shown(config.dropout)),
+        ("eval-every", shown(config.eval_every)),
+        ("ckpt-every", shown(config.ckpt_every)),
+        // Hosts may mount one folder in different places.
+        ("ckpt", shown(config.ckpt.as_ref().map(|_| "given"))),
+        ("export", shown(config.export.as_ref().map(|_| "given"))),
+    ]
+}
+
+fn require_same(own: &Identity, other: &Identity, whose: &str) -> Result<()> {
+    // Another model differs in much else, so it is named first.
+    for key in std::iter::once("model").chain(own.keys().map(String::as_str)) {
+        let [there, here] = [other, own].map(|side| side.get(key).map_or("absent", String::as_str));
+        if there != here {
+            let reason = format_args!("`{key}` is {there} there and {here} here");
+            return Err(Error::invalid(format_args!("{whose} is of another run"), reason));
+        }
+    }
+    Ok(())
+}
+
 impl State for RunState<'_> {
     fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
         to.value("run", &self.identity)?;
@@ -74,7 +85,7 @@ impl State for RunState<'_> {
     }
 
     fn load(&mut self, from: &Restore<'_>) -> Result<()> {
-        self.require_same(&from.value("run")?, "the checkpoint")?;
+        require_same(&self.identity, &from.value("run")?, "the checkpoint")?;
         self.loss = from.value("loss")?;
         self.trainer.load(from)
     }

@@ -10,6 +10,7 @@ pub trait Dataset: Sync {
 
     /// Roughly the weight that a sample has in the loss, such as its number of tokens. It only
     /// keeps gradients in a good range for 16 bits: the true weight is what they are divided by.
+    /// It must be the same on every rank.
     fn nominal_weight(&self) -> f64 {
         1.0
     }

@@ -143,7 +143,7 @@ impl<T: Real> Engine<T> {
         self.gradients.begin(attempt)?;
         self.progress.steps += 1;
         let seed = T::of(attempt.loss_scale / (nominal_weight * batch.len() as f64));
-        Ok(Work { attempt, tally: Tally::new(attempt.step, batch), seed })
+        Ok(Work { attempt, tally: Tally::new(attempt.step, batch, nominal_weight), seed })
     }
 
     /// Collective: finishes the sums, and settles whether and how they are applied.

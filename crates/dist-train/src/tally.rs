@@ -8,15 +8,16 @@ pub(crate) struct Tally {
     loss: ExactSum,
     weight: ExactSum,
     pub(crate) squares: ExactSum,
-    /// A digest of the global batch and the step, which must be the same everywhere.
+    /// A digest of the step and the global batch, which must be the same everywhere.
     digest: i64,
     /// Per parameter, how many micro-batches gave it a gradient. Empty if all always do.
     pub(crate) reached: Vec<i64>,
 }
 
 impl Tally {
-    pub(crate) fn new(step: u64, batch: &[usize]) -> Self {
-        let key = batch.iter().fold(RandomKey::new(step), |key, &sample| key.at(sample as u64));
+    pub(crate) fn new(step: u64, batch: &[usize], nominal_weight: f64) -> Self {
+        let key = RandomKey::new(step).at(nominal_weight.to_bits());
+        let key = batch.iter().fold(key, |key, &sample| key.at(sample as u64));
         let (zero, digest) = (ExactSum::ZERO, (key.bits(0) >> 24) as i64);
         Self { loss: zero, weight: zero, squares: zero, digest, reached: Vec::new() }
     }
@@ -45,7 +46,8 @@ impl Tally {
                 .concat();
         world.all_reduce(&mut words, ReduceOp::Sum)?;
         if words.pop() != Some(self.digest * world.size() as i64) {
-            let reason = "the ranks are at different steps, or were given different global batches";
+            let reason = "the ranks are at different steps, or were given different global batches \
+                          or nominal weights";
             return Err(Error::invalid("training", reason));
         }
         let (sums, reached) = words.split_at(3 * ExactSum::WORDS);

@@ -51,6 +51,11 @@ impl<T: Real> Model<T> {
         let mut declared = vec![Vec::new(); layers.len()];
         for (layer, rank) in ranks.enumerate() {
             for (place, spec) in layers[layer].parameters().into_iter().enumerate() {
+                if spec.role == Role::Statistic {
+                    let reason =
+                        "a layer cannot change what it borrows, so it can have no statistic";
+                    return Err(Error::invalid(format_args!("parameter `{}`", spec.name), reason));
+                }
                 let index = *by_name.entry(spec.name.clone()).or_insert_with(|| {
                     let spec = spec.clone();
                     parameters.push(Slot { spec, uses: Vec::new(), values: None, gradient: None });

@@ -212,6 +212,11 @@ fn a_model_that_does_not_fit_its_stages_is_refused() {
         wider.spec.shape = vec![2];
         build(group, vec![shift("tied", 1.0), wider], &options)
     });
+    every_rank_is_told(2, "parameter `mean`: a layer cannot change what it borrows", |group| {
+        let mut statistic = shift("mean", 1.0);
+        statistic.spec.role = Role::Statistic;
+        build(group, vec![shift("first", 1.0), statistic], &options)
+    });
 }
 
 #[test]

@@ -69,3 +69,15 @@ fn the_shortest_text_that_is_allowed_trains() {
     fs::write(&file, "x".repeat(90)).unwrap();
     assert!(run(small_gpt(file.path()), 3).unwrap().val_loss.is_some());
 }
+
+#[test]
+fn ranks_with_different_dropout_are_refused() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "abcdefghi".repeat(20)).unwrap();
+    let result = dist_comm::run_ranks(2, &Default::default(), |group| {
+        let mut config = small_gpt(file.path());
+        config.dropout = Some([0.1, 0.2][group.rank()]);
+        dist_recipes::Recipe::load(config)?.run(&group, &false.into(), &mut |_| Ok(()))
+    });
+    assert_fails(result, "is of another run: `dropout` is 0.");
+}

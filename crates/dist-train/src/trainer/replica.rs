@@ -50,7 +50,8 @@ impl<T: Real> Replica<T> {
     }
 
     pub(super) fn evaluate(&mut self, batch: Batch<'_, T>) -> Result<LossSum> {
-        let mut tally = Tally::new(self.engine.progress.steps, batch.samples);
+        let mut tally =
+            Tally::new(self.engine.progress.steps, batch.samples, batch.data.nominal_weight());
         // Evaluation is no part of what the steps cost.
         let meter = std::mem::take(&mut self.engine.meter);
         let result = meter.wait("evaluate", || self.run_passes(batch, &mut tally, None));

@@ -96,6 +96,16 @@ fn any_order_of_parameters_gives_the_same_bits_and_resumes_on_other_ranks() {
 }
 
 #[test]
+fn ranks_that_would_scale_their_gradients_differently_are_refused() {
+    let result = on_ranks(2, |group| {
+        parallel(&group, "", Model::new([("a".into(), 1, Role::Trained)], 0.0))?
+            .with_nominal_weight(60.0 + group.rank() as f64)
+            .step(&[0, 1, 2, 3, 4], |model, micro| model.pass(micro, |_, _| true))
+    });
+    assert_fails(result, "nominal weights");
+}
+
+#[test]
 fn models_that_differ_between_ranks_are_named_at_the_start() {
     let start = |odd: (&str, usize)| {
         on_ranks(3, |group| {
