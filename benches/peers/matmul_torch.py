@@ -1,9 +1,8 @@
-"""One-thread GFLOP/s of PyTorch's matmul and conv2d, as one JSON object.
+"""One-thread GFLOP/s of PyTorch's matmul and conv2d: a line of answer for each line of input.
 
-usage: matmul_torch.py MxKxN[:LAYOUT]...   where LAYOUT is at or bt, for a transposed operand
+A line is a key of CONVOLUTIONS, or MxKxN[:LAYOUT] where LAYOUT is at or bt, a transposed operand.
 """
 
-import json
 import statistics
 import sys
 import time
@@ -11,6 +10,11 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+
+CONVOLUTIONS = {
+    "conv2d, same layout": torch.contiguous_format,
+    "conv2d, channels last": torch.channels_last,
+}
 
 
 def gflops(operations: int, work: Callable[[], object]) -> float:
@@ -22,20 +26,22 @@ def gflops(operations: int, work: Callable[[], object]) -> float:
     return operations / statistics.median(times[1:]) / 1e9
 
 
-torch.set_num_threads(1)
-figures = {}
-for case in sys.argv[1:]:
+def product(case: str) -> float:
     sizes, _, layout = case.partition(":")
     m, k, n = map(int, sizes.split("x"))
     a = torch.randn(k, m).t() if layout == "at" else torch.randn(m, k)
     b = torch.randn(n, k).t() if layout == "bt" else torch.randn(k, n)
-    figures[case] = gflops(2 * m * k * n, partial(torch.mm, a, b, out=torch.empty(m, n)))
-for name, layout in (
-    ("same layout", torch.contiguous_format),
-    ("channels last", torch.channels_last),
-):
-    image = torch.randn(32, 64, 28, 28).to(memory_format=layout)
-    kernel = torch.randn(64, 64, 3, 3).to(memory_format=layout)
+    return gflops(2 * m * k * n, partial(torch.mm, a, b, out=torch.empty(m, n)))
+
+
+def convolution(case: str) -> float:
+    image = torch.randn(32, 64, 28, 28).to(memory_format=CONVOLUTIONS[case])
+    kernel = torch.randn(64, 64, 3, 3).to(memory_format=CONVOLUTIONS[case])
     convolve = partial(torch.nn.functional.conv2d, image, kernel, padding=1)
-    figures[f"conv2d, {name}"] = gflops(2 * 32 * 64 * 64 * 9 * 28 * 28, convolve)
-print(json.dumps(figures))
+    return gflops(2 * 32 * 64 * 64 * 9 * 28 * 28, convolve)
+
+
+torch.set_num_threads(1)
+for line in sys.stdin:
+    case = line.strip()
+    print(convolution(case) if case in CONVOLUTIONS else product(case), flush=True)

@@ -4,11 +4,13 @@
 //! in `src/bin` measures one subject; `cargo xtask bench --peers` installs the peers and runs them.
 
 mod bars;
+mod conversation;
 mod programs;
 mod section;
 mod timing;
 mod tiny;
 
+pub use conversation::Conversation;
 pub use programs::*;
 pub use section::Section;
 pub use timing::*;

@@ -56,6 +56,13 @@ pub fn torchrun(ranks: usize, script: &str) -> Result<Command> {
     Ok(command)
 }
 
+/// Holds this thread, and the programs that it starts, to one core, whose speed they then share.
+pub fn stay_on_one_core() -> Result<()> {
+    let mut core = rustix::thread::CpuSet::new();
+    core.set(rustix::thread::sched_getcpu());
+    Ok(rustix::thread::sched_setaffinity(None, &core)?)
+}
+
 /// The `distkit` binary that was built beside the running benchmark.
 pub fn distkit() -> Result<Command> {
     Ok(Command::new(std::env::current_exe()?.with_file_name("distkit")))

@@ -30,7 +30,8 @@ fn machine() -> Result<String> {
     let processors = fs::read_to_string("/proc/cpuinfo")?;
     let model = processors.lines().find_map(|line| line.strip_prefix("model name"));
     let model = model.unwrap_or(std::env::consts::ARCH).trim_start_matches(['\t', ':', ' ']);
-    Ok(format!("{} cores of {model}", std::thread::available_parallelism()?))
+    let cores = std::thread::available_parallelism()?.get();
+    Ok(format!("{cores} core{} of {model}", if cores == 1 { "" } else { "s" }))
 }
 
 impl Section {

@@ -1,4 +1,4 @@
-//! `gpt-tiny` in one process, beside the same model in candle's own loop, a step each in turn.
+//! `gpt-tiny` in one process, beside the same model in candle's own loop.
 
 #[path = "../../../crates/dist-candle/examples/shared/gpt.rs"]
 mod gpt;
@@ -8,12 +8,14 @@ use std::process::Command;
 use anyhow::Result;
 use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap, loss::cross_entropy};
-use dist_benches::{BEST_ALLOCATOR, Rounds, Section, TinyGpt, output, rounds};
+use dist_benches::{BEST_ALLOCATOR, Rounds, Section, TinyGpt, median_seconds, output, rounds};
 use dist_comm::{Group, Options};
 use dist_nn::Gpt;
 use dist_train::Config;
 
 const TURNS: usize = 7;
+/// Our steps in a turn, which so lasts about as long as one of candle's.
+const OUR_STEPS: usize = 7;
 /// The sequences per pass that candle is tried with. It is held to its faster one.
 const PASSES: [usize; 2] = [TinyGpt::BATCH, 4];
 
@@ -51,7 +53,7 @@ fn measure(threads: usize) -> Result<()> {
     let [mut warm_up, mut seconds] = <[Rounds; 2]>::default();
     for turn in 0..=rounds(TURNS) {
         let seconds = if turn == 0 { &mut warm_up } else { &mut seconds };
-        seconds.time("ours", || ours.step())?;
+        seconds.record("ours", median_seconds(OUR_STEPS, || ours.step())?);
         for each in PASSES {
             seconds.time(&each.to_string(), || candle_step(&net, &vars, &mut optimizer, each))?;
         }

@@ -4,14 +4,15 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::hint::black_box;
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use dist_benches::{
-    HUGE_PAGES, Rounds, Section, median, output, peer_file, peers_folder, python, rounds,
+    Conversation, HUGE_PAGES, Rounds, Section, median, output, peer_file, peers_folder, python,
+    rounds,
 };
 use dist_ckpt::ndarray::ArrayD;
 use dist_ckpt::{Checkpoint, Codec, Directory, Encoding, SaveOptions};
@@ -82,22 +83,13 @@ fn clear(folder: &Path) -> Result<()> {
     Ok(File::open(folder)?.sync_all()?)
 }
 
-/// The seconds of the peer's save and of its load.
-fn ask(peer: &mut Child, format: &str) -> Result<(f64, f64)> {
-    writeln!(peer.stdin.as_mut().context("no pipe")?, "{format}")?;
-    let mut line = String::new();
-    BufReader::new(peer.stdout.as_mut().context("no pipe")?).read_line(&mut line)?;
-    let (save, load) = line.trim().split_once(' ').context("the peer failed")?;
-    Ok((save.parse()?, load.parse()?))
-}
-
 fn zstd() -> SaveOptions {
     SaveOptions::new().with_encoding(|_| Encoding::new(Codec::Zstd))
 }
 
 fn time_files(
     model: &mut Model,
-    peer: &mut Child,
+    peer: &mut Conversation,
     folder: &Path,
     times: &mut Rounds,
 ) -> Result<()> {
@@ -121,7 +113,7 @@ fn time_files(
     times.record("directory load", load_seconds(|| directory.resume(model))?);
     for format in ["safetensors", "torch.save", "torch DCP"] {
         clear(folder)?;
-        let (save, load) = ask(peer, format)?;
+        let [save, load] = peer.ask(format)?;
         times.record(format!("{format} save"), save);
         times.record(format!("{format} load"), load);
     }
@@ -162,15 +154,15 @@ fn main() -> Result<()> {
         .envs([HUGE_PAGES])
         .arg(peer_file("checkpoint_torch.py"))
         .args([&gpt2, folder]);
-    let mut peer = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let mut peer = Conversation::start(&mut command)?;
     // This also waits until the peer has started.
-    ask(&mut peer, "safetensors")?;
+    peer.ask::<2>("safetensors")?;
     let mut section = Section::new(rounds(5));
     for _ in 0..section.rounds() {
         time_files(&mut model, &mut peer, folder, &mut times)?;
         time_pauses(&model, folder, &mut times)?;
     }
-    ensure!(peer.wait()?.success(), "the peer failed");
+    peer.finish()?;
 
     let ms = |name: &str| format!("{:.0}", times.median(name) * 1e3);
     section.table("distilgpt2 | durable save, ms | ÷ plain write | ÷ safetensors | warm load, ms | ÷ safetensors");

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use dist_benches::{
-    BEST_ALLOCATOR, Rounds, Section, figure, json_output, median_seconds, peer_file, python, rounds,
+    BEST_ALLOCATOR, Conversation, Rounds, Section, median_seconds, peer_file, python, rounds,
+    stay_on_one_core,
 };
 use dist_core::ndarray::{ArrayView2, ArrayViewMut2, ShapeBuilder};
 use dist_core::{
@@ -74,25 +75,29 @@ fn convolution(threads: &ThreadPool) -> Result<f64> {
 }
 
 fn main() -> Result<()> {
+    let (mut figures, mut section) = (Rounds::default(), Section::new(rounds(25)));
+    stay_on_one_core()?;
     let threads = ThreadPool::new(1)?;
     let mut names = CASES.map(|([m, k, n], layout)| format!("{m}x{k}x{n}{layout}")).to_vec();
-    let mut peer = python()?;
-    peer.envs(BEST_ALLOCATOR).arg(peer_file("matmul_torch.py")).args(&names);
     names.extend(CONVOLUTIONS.map(String::from));
-    let (mut figures, mut section) = (Rounds::default(), Section::new(rounds(9)));
+    let mut peer =
+        Conversation::start(python()?.envs(BEST_ALLOCATOR).arg(peer_file("matmul_torch.py")))?;
+    // This waits until the peer has started.
+    peer.ask::<1>(&names[0])?;
     for _ in 0..section.rounds() {
-        for (name, (sizes, layout)) in names.iter().zip(CASES) {
+        for (index, name) in names.iter().enumerate() {
+            let [torch] = peer.ask(name)?;
+            figures.record(format!("torch {name}"), torch);
+            let Some(&(sizes, layout)) = CASES.get(index) else {
+                figures.record(name, convolution(&threads)?);
+                continue;
+            };
             let [ours, gemm] = products(&threads, sizes, layout)?;
             figures.record(name, ours);
             figures.record(format!("gemm {name}"), gemm);
         }
-        let ours = convolution(&threads)?;
-        CONVOLUTIONS.into_iter().for_each(|name| figures.record(name, ours));
-        let torch = json_output(&mut peer)?;
-        for name in &names {
-            figures.record(format!("torch {name}"), figure(&torch, name)?);
-        }
     }
+    peer.finish()?;
     section.table("case | GFLOP/s | against PyTorch | against `gemm`");
     for name in &names {
         let against = |peer: &str| figures.ratio(name, &format!("{peer} {name}"));

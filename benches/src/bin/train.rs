@@ -41,7 +41,7 @@ fn pytorch(text: &Path) -> Result<[f64; 2]> {
 
 fn main() -> Result<()> {
     let (file, mut figures, mut section) =
-        (any_text()?, Rounds::default(), Section::new(rounds(9)));
+        (any_text()?, Rounds::default(), Section::new(rounds(21)));
     let text = file.path();
     let sides: [(&str, Side); 4] = [
         ("PyTorch DDP, 2 ranks", &|| pytorch(text)),
