@@ -15,7 +15,9 @@ use pulp::{Arch, Simd, WithSimd};
 use super::Start;
 use super::ahead::{Ahead, Region};
 use super::pack::pack;
-use super::tile::{Cache, Operands, Strided, Vectors, prefetch, tile_of, tile_of_columns};
+use super::tile::{
+    Cache, Operands, Strided, Vectors, has_wide_tiles, prefetch, tile_of, tile_of_columns,
+};
 
 /// Four vectors of 512 bits.
 const MAX_TILE_BYTES: usize = 256;
@@ -30,7 +32,9 @@ const BAND: usize = 48;
 /// A product whose `b` fits this many such rows is *small*: it is all in the first-level cache.
 const SMALL_ROWS: usize = 64;
 /// Rows of `b` that are further apart than this crowd too few sets of the caches to be read in place.
+/// A narrow tile reads one line of each, and crowds them sooner.
 const NEAR_ROW_BYTES: usize = 2048;
+const NARROW_NEAR_ROW_BYTES: usize = 1536;
 /// The depth of a block, or twice this if that leaves only one.
 const DEPTH: usize = 256;
 
@@ -150,7 +154,7 @@ impl<T: Vectors> WithSimd for Block<'_, T> {
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
         // The tile's sums, one row of the panel and one value of `a` fill the registers.
-        if S::REGISTER_COUNT >= 32 {
+        if has_wide_tiles::<S>() {
             self.panels::<S, 6, 4>(simd);
             self.panels::<S, 8, 2>(simd);
         } else {
@@ -181,8 +185,8 @@ impl<T: Vectors> Block<'_, T> {
         let mut between_panels = width;
         // Beside a column-major `a` it is a gradient, which has just been through the cache.
         let row_bytes = b.row.unsigned_abs() * size_of::<T>();
-        let is_near =
-            product.a.column != 1 && row_bytes <= NEAR_ROW_BYTES && row_bytes.is_multiple_of(64);
+        let near = if has_wide_tiles::<S>() { NEAR_ROW_BYTES } else { NARROW_NEAR_ROW_BYTES };
+        let is_near = product.a.column != 1 && row_bytes <= near && row_bytes.is_multiple_of(64);
         let stays = self.strip.is_none() || is_near && !self.fetches_ahead;
         if !stays || b.column != 1 || columns < panels * width {
             // SAFETY: `depth` × `columns` lies inside `b`, and its panels inside `packed`.
@@ -220,7 +224,8 @@ impl<T: Vectors> Block<'_, T> {
                 // SAFETY: `a` has that many rows left, and `strip` room for them at this depth.
                 a = unsafe { pack_strip(a, depth, strip, !self.fetches_ahead) };
             }
-            for panel in 0..panels {
+            let mut panel = 0;
+            while panel < panels {
                 let (column, filled) =
                     (first_column + panel * width, width.min(columns - panel * width));
                 let b = Strided { first: b.first.wrapping_add(panel * between_panels), ..b };
@@ -237,10 +242,14 @@ impl<T: Vectors> Block<'_, T> {
                 }
                 // Only the widest tile, which has six rows, meets enough memory to gain by it.
                 let fetch = (ROWS == 6).then_some(ahead.runs());
-                let mut operands = Operands { depth, b, start, c };
-                // SAFETY: the tile reads `rows` × `depth` of `a` and `depth` × `width` of `b`, which
-                // is padded if it was narrower. It touches `rows` × `width` of `start` and `c`; where
-                // they have fewer columns, `edge` stands in for both and only `filled` are copied.
+                let is_alone = self.fetches_ahead || filled < width;
+                let together = if is_alone { 1 } else { columns / width - panel };
+                panel += together;
+                let mut operands =
+                    Operands { depth, b, start, c, panels: together, between_panels };
+                // SAFETY: each tile reads `rows` × `depth` of `a` and `depth` × `width` of `b`, which
+                // is padded if it was narrower. It touches `rows` × `width` of `start` and `c`. Only a
+                // lone tile has fewer columns: `edge` stands in for both, and `filled` are copied.
                 unsafe {
                     if filled < width {
                         if let Some(start) = start {
@@ -320,6 +329,11 @@ mod tests {
             let mut c = Array2::from_elem((77, 109), f32::NAN);
             Product::<f32>::new(a.view(), b.t(), c.view_mut(), Start::Bias(bias)).run(set);
             assert_eq!(c, expected, "{set:?}");
+            // Only some processors choose the large blocks, and every one can test them.
+            c.fill(f32::NAN);
+            Product::<f32>::new(a.view(), b.t(), c.view_mut(), Start::Bias(bias))
+                .with_room::<LARGE_BLOCK_ROWS>(set, DEPTH);
+            assert_eq!(c, expected, "{set:?}, fetching ahead");
         }
     }
 }

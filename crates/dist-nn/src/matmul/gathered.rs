@@ -119,6 +119,8 @@ impl<T: Vectors> Product<'_, T> {
                     b: self.b.from(first_step, *column),
                     start: start.map(|start| start.from(row, *column)),
                     c: self.c.from(row, *column),
+                    panels: 1,
+                    between_panels: 0,
                 };
                 let (strips, rest) = self.rows.as_chunks::<ROWS>();
                 for (row, strip) in (0..).step_by(ROWS).zip(strips) {

@@ -55,6 +55,12 @@ pub(super) fn prefetch<T>(address: *const T, cache: Cache) {
     }
 }
 
+/// Whether there are registers for four vectors of columns, as with AVX-512, or only for two.
+#[inline(always)]
+pub(super) fn has_wide_tiles<S: Simd>() -> bool {
+    S::REGISTER_COUNT >= 32
+}
+
 /// One name for pulp's `f32` and `f64` operations.
 pub(super) trait Vectors: Real {
     type Vector<S: Simd>: Copy;
@@ -105,6 +111,10 @@ pub(super) struct Operands<T> {
     pub(super) b: Strided<T>,
     pub(super) start: Option<Strided<T>>,
     pub(super) c: Strided<T>,
+    /// How many tiles lie side by side in `start` and `c`. One call for all of them costs less.
+    pub(super) panels: usize,
+    /// Elements from one's `b` to the next one's.
+    pub(super) between_panels: usize,
 }
 
 /// What a tile fetches as it goes: nothing, or the rows of `b` just ahead and these runs. Without
@@ -155,8 +165,8 @@ pub(super) unsafe fn tile_of<T: Vectors, S: Simd, const ROWS: usize, const VECTO
     unsafe { tile::<T, S, ROWS, VECTORS>(simd, rows, |step| step as isize, operands, ahead) }
 }
 
-/// `c = start + a × b`, for `ROWS` rows and `VECTORS` vectors of columns. Element (i, k) of `a` lies
-/// at `a[i] + along(k)`.
+/// `c = start + a × b`, for `ROWS` rows and `VECTORS` vectors of columns per panel. Element (i, k)
+/// of `a` lies at `a[i] + along(k)`.
 ///
 /// # Safety
 /// The operands must be valid for those extents and `depth`, and all but `a` have contiguous rows.
@@ -166,63 +176,68 @@ pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS:
     simd: S,
     a: [*const T; ROWS],
     along: impl Fn(usize) -> isize,
-    Operands { depth, b, start, c }: Operands<T>,
+    Operands { depth, mut b, start, c, panels, between_panels }: Operands<T>,
     ahead: Fetch<'_>,
 ) {
     let vector = |matrix: Strided<T>, row: usize, index: usize| {
         matrix.at(row, 0).cast::<T::Vector<S>>().wrapping_add(index)
     };
     let zero = T::splat(simd, T::zero());
-    let mut sums = [[zero; VECTORS]; ROWS];
     let per_line = (64 / size_of::<T::Vector<S>>()).max(1);
     let (fetches, ahead) = (ahead.is_some(), ahead.unwrap_or_default());
-    if fetches && ahead.is_empty() {
-        for row in 0..ROWS {
-            for index in 0..VECTORS.div_ceil(per_line) {
-                prefetch(vector(c, row, index * per_line), Cache::Second);
-            }
-        }
-    }
     let steps_per_run = if ahead.is_empty() { 0 } else { depth / (ahead.len() + 1) };
-    // SAFETY: every access is inside the extents that the caller vouches for.
-    unsafe {
-        if let Some(start) = start {
+    for panel in 0..panels {
+        let (mut sums, left) = ([[zero; VECTORS]; ROWS], panel * VECTORS);
+        if fetches && ahead.is_empty() {
             for row in 0..ROWS {
-                for index in 0..VECTORS {
-                    sums[row][index] = vector(start, row, index).read_unaligned();
+                for index in 0..VECTORS.div_ceil(per_line) {
+                    let cache = if has_wide_tiles::<S>() { Cache::Second } else { Cache::First };
+                    prefetch(vector(c, row, left + index * per_line), cache);
                 }
             }
         }
-        for part in 0..=ahead.len() {
-            let first = part * steps_per_run;
-            let end = match ahead.get(part) {
-                Some(&run) => {
-                    fetch(run);
-                    first + steps_per_run
-                }
-                None => depth,
-            };
-            for step in first..end {
-                let mut across = [zero; VECTORS];
-                for index in 0..VECTORS {
-                    across[index] = vector(b, step, index).read_unaligned();
-                }
-                for index in 0..if fetches { VECTORS.div_ceil(per_line) } else { 0 } {
-                    prefetch(vector(b, step + LOOK_AHEAD, index * per_line), Cache::First);
-                }
-                let along = along(step);
+        // SAFETY: every access is inside the extents that the caller vouches for.
+        unsafe {
+            if let Some(start) = start {
                 for row in 0..ROWS {
-                    let down = T::splat(simd, a[row].offset(along).read());
                     for index in 0..VECTORS {
-                        sums[row][index] = T::fused(simd, down, across[index], sums[row][index]);
+                        sums[row][index] = vector(start, row, left + index).read_unaligned();
                     }
                 }
             }
-        }
-        for row in 0..ROWS {
-            for index in 0..VECTORS {
-                vector(c, row, index).write_unaligned(sums[row][index]);
+            for part in 0..=ahead.len() {
+                let first = part * steps_per_run;
+                let end = match ahead.get(part) {
+                    Some(&run) => {
+                        fetch(run);
+                        first + steps_per_run
+                    }
+                    None => depth,
+                };
+                for step in first..end {
+                    let mut across = [zero; VECTORS];
+                    for index in 0..VECTORS {
+                        across[index] = vector(b, step, index).read_unaligned();
+                    }
+                    for index in 0..if fetches { VECTORS.div_ceil(per_line) } else { 0 } {
+                        prefetch(vector(b, step + LOOK_AHEAD, index * per_line), Cache::First);
+                    }
+                    let along = along(step);
+                    for row in 0..ROWS {
+                        let down = T::splat(simd, a[row].offset(along).read());
+                        for index in 0..VECTORS {
+                            sums[row][index] =
+                                T::fused(simd, down, across[index], sums[row][index]);
+                        }
+                    }
+                }
+            }
+            for row in 0..ROWS {
+                for index in 0..VECTORS {
+                    vector(c, row, left + index).write_unaligned(sums[row][index]);
+                }
             }
         }
+        b.first = b.first.wrapping_add(between_panels);
     }
 }
