@@ -61,7 +61,7 @@ unsafe fn pack_any<T: Real>(
     // SAFETY: every access is inside the extents that the caller vouches for.
     unsafe {
         let (done_rows, done_columns) = transpose_blocks(from, rows, columns, to);
-        for row in 0..rows {
+        for row in if done_columns == width { done_rows } else { 0 }..rows {
             if from.column == 1 {
                 to.at(row, 0).copy_from_nonoverlapping(from.at(row, 0), columns);
             } else {
