@@ -2,10 +2,10 @@
 //! connections.
 
 use std::collections::HashMap;
-use std::io::{self, Read};
+use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
@@ -97,8 +97,13 @@ impl Arrivals {
 
 /// How the ranks of a job reach each other.
 pub(super) enum Routes {
-    Threads(Arc<[Arc<Arrivals>]>),
-    Sockets { addresses: Vec<SockAddr>, secret: Option<Secret>, purpose: String },
+    /// Weak, so that the connections that a rank never claimed close when it leaves.
+    Threads(Arc<[Weak<Arrivals>]>),
+    Sockets {
+        addresses: Vec<SockAddr>,
+        secret: Option<Secret>,
+        purpose: String,
+    },
 }
 
 pub(crate) struct Directory {
@@ -132,8 +137,8 @@ impl Directory {
         give_up: &dyn Fn() -> bool,
     ) -> io::Result<Socket> {
         let arrivals = match &self.routes {
-            Routes::Threads(ranks) => &ranks[rank],
-            Routes::Sockets { .. } if rank == self.rank => &self.arrivals,
+            Routes::Threads(ranks) => ranks[rank].upgrade().ok_or(ErrorKind::ConnectionRefused)?,
+            Routes::Sockets { .. } if rank == self.rank => self.arrivals.clone(),
             Routes::Sockets { addresses, secret, purpose } => {
                 let socket = net::connect(&addresses[rank], give_up)?;
                 let stream = &mut Patient { socket: &socket, give_up };

@@ -51,12 +51,13 @@ impl Job {
     /// The ranks of the memory back end. Threads cannot die or stop alone, so they share one
     /// record of health and need no heartbeats.
     pub(crate) fn of_threads(size: usize, options: &Options) -> Result<Vec<Self>> {
-        let ranks: Arc<[Arc<Arrivals>]> = (0..size).map(|_| Arc::default()).collect();
+        let arrivals: Vec<Arc<Arrivals>> = (0..size).map(|_| Arc::default()).collect();
+        let ranks: Arc<[_]> = arrivals.iter().map(Arc::downgrade).collect();
         let health = Arc::new(Health::default());
         let spin = spin_for(size, linux::processors());
         let job = |rank: usize| {
             let hosts = (0..size).map(|rank| options.ranks_per_host.map(|count| rank / count));
-            let (routes, arrivals) = (Routes::Threads(ranks.clone()), ranks[rank].clone());
+            let (routes, arrivals) = (Routes::Threads(ranks.clone()), arrivals[rank].clone());
             Ok(Self {
                 topology: Topology::new(rank, hosts, None)?,
                 ips: vec![Ipv4Addr::LOCALHOST.into(); size],

@@ -87,6 +87,20 @@ fn a_rank_that_leaves_early_is_named() {
 }
 
 #[test]
+fn a_rank_that_leaves_without_looking_at_a_message_is_named() {
+    for backend in BACKENDS {
+        let sent = Barrier::new(2);
+        let results = run_ranks(2, &options(backend), |group| {
+            let send = (group.rank() == 0).then(|| group.start_send(vec![0u8; 1 << 20], 1, 0));
+            sent.wait();
+            Result::<_>::Ok(send.map(|send| send.wait().map(drop)))
+        });
+        let result = results.unwrap().remove(0);
+        assert!(matches!(result, Some(Err(Error::Lost { rank: 1, .. }))), "{backend}: {result:?}");
+    }
+}
+
+#[test]
 fn a_timeout_names_the_rank_that_all_are_waiting_for() {
     let mut options = options(Backend::Memory);
     (options.algorithm, options.timeout) = (Algorithm::Ring, Duration::from_secs(2));
