@@ -10,6 +10,9 @@ use crate::net;
 
 /// A read for a header takes this much with it, so that a short message costs one system call.
 const READ_AHEAD_BYTES: usize = 8 << 10;
+/// A longer write takes turns with reading. Under BBR, whole chunks written both ways at once take
+/// up to twice as long on loopback; under Reno they would be up to a fifth faster.
+const MAX_WRITE_BYTES: usize = 256 << 10;
 /// No element is wider.
 const ELEMENT_BYTES: usize = 8;
 
@@ -24,7 +27,7 @@ impl Stream {
     }
 
     pub(super) fn write(socket: &Socket, head: &[u8], body: &[u8]) -> io::Result<usize> {
-        let parts = [IoSlice::new(head), IoSlice::new(body)];
+        let parts = [IoSlice::new(head), IoSlice::new(&body[..body.len().min(MAX_WRITE_BYTES)])];
         net::moved(socket.send_vectored_with_flags(&parts, libc::MSG_NOSIGNAL))
     }
 
