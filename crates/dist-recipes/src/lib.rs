@@ -26,6 +26,7 @@ mod data;
 mod gpt2;
 mod median;
 mod memory;
+mod outputs;
 mod recipe;
 mod report;
 mod run;

@@ -1,7 +1,5 @@
 use std::collections::BTreeMap;
 use std::fmt;
-use std::fs::File;
-use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
 use dist_comm::Group;
@@ -10,8 +8,8 @@ use dist_nn::Gpt;
 use dist_train::Dataset;
 
 use crate::data::{Images, Text};
-use crate::gpt2::{Description, Pretrained, check_export};
-use crate::{Config, Event, Model, Report, at_path, memory};
+use crate::gpt2::{Description, Pretrained};
+use crate::{Config, Event, Model, Report, memory};
 
 pub(crate) enum Data {
     Text(Box<Language>),
@@ -53,10 +51,6 @@ impl fmt::Debug for Recipe {
     }
 }
 
-pub(crate) fn open_to_append(path: &Path) -> Result<File> {
-    File::options().create(true).append(true).open(path).map_err(at_path(path))
-}
-
 /// The shape of each parameter, by name.
 pub(crate) fn shapes(layers: &[Box<dyn Layer>]) -> BTreeMap<String, Vec<usize>> {
     layers.iter().flat_map(|layer| layer.parameters()).map(|spec| (spec.name, spec.shape)).collect()
@@ -95,20 +89,6 @@ impl Recipe {
             )),
             _ => Ok(()),
         }
-    }
-
-    /// Creates the files and folders that the run will write, so that a bad path fails before the
-    /// training and not after it.
-    pub fn check_outputs(&self) -> Result<()> {
-        let Config { ckpt, export, log, trace, .. } = &self.config;
-        for folder in ckpt.iter().chain(export) {
-            std::fs::create_dir_all(folder).map_err(at_path(folder))?;
-        }
-        export
-            .iter()
-            .filter(|_| self.data.language().is_some())
-            .try_for_each(|it| check_export(it))?;
-        log.iter().chain(trace).try_for_each(|path| open_to_append(path).map(drop))
     }
 
     /// Collective: trains to the configured step, or until `stop` is set on any rank. An error

@@ -15,7 +15,8 @@ use dist_train::{Mesh, Sampler, Trainer};
 use crate::accuracy::Accuracy;
 use crate::checkpoints::{Checkpoints, RunState, export};
 use crate::median::Median;
-use crate::recipe::{Data, Language, open_to_append};
+use crate::outputs::open_to_append;
+use crate::recipe::{Data, Language};
 use crate::sample::{Weights, continue_tokens};
 use crate::{Config, Event, Progress, Recipe, Report, Sampling, at_path, memory};
 

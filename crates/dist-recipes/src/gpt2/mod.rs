@@ -1,12 +1,12 @@
 //! A GPT-2 as Hugging Face keeps it: a folder of `config.json`, `tokenizer.json` and safetensors.
 
 mod architecture;
+pub(crate) mod export;
 mod tokenizer;
 mod weights;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use dist_core::state::{Placement, Restore, Snapshot};
@@ -70,22 +70,6 @@ impl Description {
         Ok(Self { architecture, tokenizer, tokenizer_json, companions })
     }
 
-    /// Writes every file but the weights, over those of any model that the folder held.
-    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
-        let config = self.architecture.to_json();
-        let companions = COMPANIONS.map(|name| (name, self.companions.get(name)));
-        let essentials = [(TOKENIZER, Some(&self.tokenizer_json)), (CONFIG, Some(&config))];
-        companions.into_iter().chain(essentials).try_for_each(|(name, text)| {
-            let path = folder.join(name);
-            match text {
-                Some(text) => replace(&path, text),
-                None if path.exists() => std::fs::remove_file(&path),
-                None => Ok(()),
-            }
-            .map_err(at_path(&path))
-        })
-    }
-
     /// Adds what a checkpoint needs to write text by itself.
     pub(crate) fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
         let json = self.tokenizer_json.as_bytes();
@@ -118,18 +102,6 @@ impl Description {
     }
 }
 
-/// Fails if an export would replace or remove a file that is not an earlier model's.
-pub(crate) fn check_export(folder: &Path) -> Result<()> {
-    let is_there = |name: &&str| folder.join(name).exists();
-    match [CONFIG, TOKENIZER].into_iter().chain(COMPANIONS).find(is_there) {
-        Some(name) if !is_there(&WEIGHTS_FILE) => Err(Error::invalid(
-            folder.join(name).display(),
-            format_args!("the export would overwrite it, and no {WEIGHTS_FILE} lies beside it"),
-        )),
-        _ => Ok(()),
-    }
-}
-
 pub(crate) fn read_architecture(folder: &Path) -> Result<Architecture> {
     if !folder.is_dir() {
         let reason = "no such folder; a model from a hub must be downloaded first";
@@ -156,13 +128,4 @@ fn read_text(folder: &Path, name: &str) -> Result<Option<String>> {
         return refuse("it is a Git LFS pointer; `git lfs pull` fetches the real file");
     }
     Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
-}
-
-/// Whole or not at all, and never through a link: those of a downloaded folder lead into a cache.
-fn replace(path: &Path, text: &str) -> io::Result<()> {
-    let temporary = path.with_added_extension("tmp");
-    let mut file = File::create(&temporary)?;
-    file.write_all(text.as_bytes())?;
-    file.sync_all()?;
-    std::fs::rename(temporary, path)
 }
