@@ -60,6 +60,15 @@ pub enum Error {
         /// Each checkpoint with its fault, newest first.
         skipped: Vec<Skipped>,
     },
+    /// A background save failed, and the save that reports this was tried all the same.
+    #[error("an earlier save failed: {cause}; {}", this_one(again))]
+    #[non_exhaustive]
+    EarlierSave {
+        /// Why the background save failed.
+        cause: Box<Error>,
+        /// Why this save failed too, or `None` if it is durable.
+        again: Option<Box<Error>>,
+    },
     /// A bad argument, data that does not fit what it is loaded into, or a
     /// [`State`](dist_core::State)'s own refusal.
     #[error(transparent)]
@@ -81,6 +90,10 @@ pub enum Error {
 
 fn in_tensor(tensor: &Option<String>) -> String {
     tensor.as_ref().map_or_else(String::new, |name| format!("tensor `{name}`: "))
+}
+
+fn this_one(again: &Option<Box<Error>>) -> String {
+    again.as_ref().map_or("this one was made".into(), |error| format!("so did this one: {error}"))
 }
 
 fn listed(skipped: &[Skipped]) -> String {

@@ -24,6 +24,7 @@
 mod buffer;
 mod element;
 mod error;
+mod health;
 pub mod kernels;
 mod layer;
 mod loss;
@@ -40,6 +41,7 @@ pub use buffer::{Buffer, BufferPool, BufferPoolStats};
 pub use element::{DType, Element, Float, Number, Real};
 pub use error::{BoxError, Error, Result};
 pub use half::{bf16, f16};
+pub use health::Health;
 pub use layer::{Context, Layer, Mode};
 pub use loss::{Loss, LossSum};
 pub use ndarray;

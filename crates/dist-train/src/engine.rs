@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use dist_amp::LossScaler;
 use dist_core::state::{Placement, Restore, Snapshot, State};
-use dist_core::{Buffer, BufferPool, Error, LossSum, Real, Result, Role, ThreadPool, kernels};
+use dist_core::{
+    Buffer, BufferPool, Error, Health, LossSum, Real, Result, Role, ThreadPool, kernels,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::agreement::{Description, difference};
@@ -73,6 +75,7 @@ pub(crate) struct Engine<T: Real> {
     pub(crate) gradients: Gradients<T>,
     pub(crate) progress: Progress,
     scaler: LossScaler,
+    health: Health,
     /// Per segment, each moment of the range that this rank updates.
     moments: Vec<Vec<Buffer<T>>>,
     /// Per parameter, the updates that it has had. An optional one can lag.
@@ -102,6 +105,7 @@ impl<T: Real> Engine<T> {
             gradients: Gradients::new(&mesh, &layout, &pool)?,
             progress: Progress::default(),
             scaler: config.loss_scaler()?,
+            health: Health::default(),
             moments: moments.collect::<Result<_>>()?,
             counts: vec![0; layout.parameters.len()],
             decided: None,
@@ -167,6 +171,9 @@ impl<T: Real> Engine<T> {
         }) {
             let reason = "it got no gradient on any rank; if that is intended, declare it frozen or optional";
             return Err(Error::invalid(format_args!("parameter `{}`", missed.name()), reason));
+        }
+        if let Some(mean) = loss.mean() {
+            self.health.record(mean, !gradient_norm.is_finite() && work.attempt.loss_scale <= 1.0);
         }
         let applied = loss.weight > 0.0 && self.scaler.update(gradient_norm.is_finite())?;
         let lr = config.lr_after(self.progress.updates);
@@ -269,6 +276,7 @@ impl<T: Real> State for Engine<T> {
         let Self { layout, mesh: Mesh { config, .. }, .. } = self;
         to.value("parameters", &self.shapes())?;
         to.value("progress", &self.progress)?;
+        to.value(Health::NAME, &self.health)?;
         to.value("precision", &config.precision)?;
         to.nest("scaler", |to| self.scaler.save(to))?;
         if let Gradients::Buckets(buckets) = &self.gradients {
@@ -304,6 +312,7 @@ impl<T: Real> State for Engine<T> {
             optimizer.value::<Optimizer>("kind")?,
         )?;
         self.progress = from.value("progress")?;
+        self.health = from.optional_value(Health::NAME)?.unwrap_or_default();
         // Another precision's loss scale says nothing about this one's.
         self.scaler = config.loss_scaler()?;
         if config.precision == from.value("precision")? {

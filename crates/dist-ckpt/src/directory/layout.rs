@@ -4,9 +4,9 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::Result;
 use crate::format::header::Header;
 use crate::storage::{Kind, Storage, is_temporary, parse_save_id};
+use crate::{Error, Result};
 
 /// A step is committed once its folder has this file.
 pub(crate) const MANIFEST: &str = "manifest.dkpt";
@@ -37,6 +37,19 @@ impl Layout<'_> {
 
     pub(crate) fn manifest(&self, step: u64) -> PathBuf {
         self.folder(step).join(MANIFEST)
+    }
+
+    /// Fails if the root is itself one step's folder, where no other command would look for steps.
+    pub(super) fn require_not_a_step(&self) -> Result<()> {
+        let names = self.storage.list(self.root)?;
+        let is_a_step = names.iter().any(|name| name == MANIFEST || save_of_shard(name).is_some());
+        if !is_a_step {
+            return Ok(());
+        }
+        let reason = "it is one step of a run, not a folder of steps; name the run's folder to go on \
+                      from its newest step, or copy this step into a new folder, under a name such \
+                      as step-00000020";
+        Err(Error::invalid(self.root.display(), reason))
     }
 
     /// Every step that has a folder, ascending, and whether it is committed.
@@ -88,18 +101,24 @@ impl Layout<'_> {
         if is_committed { Ok(()) } else { self.storage.remove_folder_if_empty(&folder) }
     }
 
-    /// Removes the steps before `newest`, but for the last `keep - 1` not known to be `damaged`.
-    /// Later steps stay: after a fall back they are damaged, and must not push out a sound one.
+    /// Removes the steps before `newest`, but for the last `keep - 1` not known to be `damaged`,
+    /// and the last from before a divergence. Later steps stay: after a fall back they are
+    /// damaged, and must not push out a sound one.
     pub(super) fn prune(&self, newest: u64, keep: usize, damaged: &BTreeSet<u64>) -> Result<()> {
+        let sound = self.doubt(newest, damaged)?.map(|doubt| doubt.sound);
         let mut room = keep.saturating_sub(1);
         for step in self.committed_steps()?.into_iter().rev().filter(|&step| step < newest) {
             if room > 0 && !damaged.contains(&step) {
                 room -= 1;
-            } else {
-                self.storage.remove(&self.manifest(step))?;
-                self.tidy_step(step, false)?;
+            } else if Some(step) != sound {
+                self.remove(step)?;
             }
         }
         Ok(())
+    }
+
+    pub(super) fn remove(&self, step: u64) -> Result<()> {
+        self.storage.remove(&self.manifest(step))?;
+        self.tidy_step(step, false)
     }
 }

@@ -1,4 +1,6 @@
+mod divergence;
 pub(crate) mod layout;
+mod ownership;
 mod resume;
 mod save;
 mod share;
@@ -6,7 +8,9 @@ mod staging;
 mod team;
 
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{fmt, mem};
 
@@ -18,6 +22,7 @@ use serde::de::DeserializeOwned;
 pub use resume::{Resumed, Skipped};
 
 use self::layout::Layout;
+use self::ownership::Ownership;
 use self::staging::Staging;
 use self::team::Team;
 use crate::sink::{self, Contents, Pieces, Sink};
@@ -32,6 +37,8 @@ struct Setup {
     keep: Option<usize>,
     /// Steps that resuming skipped, which do not count among those kept.
     damaged: BTreeSet<u64>,
+    ownership: Ownership,
+    report_failure: Arc<dyn Fn(u64, &Error) + Send + Sync>,
 }
 
 impl Setup {
@@ -45,6 +52,9 @@ impl Setup {
 /// A crash at any moment leaves every committed step whole, even one that is being saved again.
 /// With a group, saving, waiting and resuming are collective: every rank makes the same calls, and
 /// if one fails they all get an error.
+///
+/// From its first save, or from [`Directory::claim`], until it is dropped, no other job can save in
+/// the same folder.
 ///
 /// ```
 /// use dist_ckpt::Directory;
@@ -72,9 +82,19 @@ pub struct Directory {
 impl Directory {
     /// The checkpoints of one process under `path`, which the first save creates.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        let (root, options) = (path.into(), SaveOptions::new());
-        let setup =
-            Setup { root, team: Team::Alone, options, keep: None, damaged: BTreeSet::new() };
+        let warn = |step: u64, error: &Error| {
+            // A closed standard error must not cost the run its next save.
+            _ = writeln!(std::io::stderr(), "warning: step {step} was not saved: {error}");
+        };
+        let setup = Setup {
+            root: path.into(),
+            team: Team::Alone,
+            options: SaveOptions::new(),
+            keep: None,
+            damaged: BTreeSet::new(),
+            ownership: Ownership::default(),
+            report_failure: Arc::new(warn),
+        };
         Self { setup, staging: Staging::default(), background: None }
     }
 
@@ -89,8 +109,9 @@ impl Directory {
         Ok(directory)
     }
 
-    /// After each save commits, removes all earlier steps but the last `count - 1`. Without this,
-    /// every step is kept.
+    /// After each save commits, removes all earlier steps but the last `count - 1`. While a
+    /// trainer's [`Health`](dist_core::Health) is in doubt, the last step from before that stays
+    /// too. Without this call, every step is kept.
     pub fn keep_last(mut self, count: usize) -> Self {
         self.setup.keep = Some(count);
         self
@@ -100,6 +121,26 @@ impl Directory {
     pub fn with_options(mut self, options: SaveOptions) -> Self {
         self.setup.options = options;
         self
+    }
+
+    /// Calls `report` on rank 0 with the step and the error as soon as a background save fails. By
+    /// default a warning goes to standard error.
+    pub fn with_failure_report(
+        mut self,
+        report: impl Fn(u64, &Error) + Send + Sync + 'static,
+    ) -> Self {
+        self.setup.report_failure = Arc::new(report);
+        self
+    }
+
+    /// Collective: takes the folder for this job now, and not at its first save. So a job learns at
+    /// its start that another is using the folder, or that it cannot be written.
+    ///
+    /// A dead job's folder is free: at once on its own host, and after 10 s on any other.
+    pub fn claim(&mut self) -> Result<()> {
+        self.wait()?;
+        let claimed = if self.setup.team.rank() == 0 { self.setup.claim() } else { Ok(()) };
+        self.setup.team.all_succeed(claimed)
     }
 
     /// The steps that are committed, ascending.
@@ -116,7 +157,7 @@ impl Directory {
     ///
     /// Each rank writes what only it holds, and a share of what is replicated. Replicas that
     /// differ and pieces that leave a gap are errors. If an earlier background save failed, this
-    /// returns that error and saves nothing.
+    /// one is still made, and the result is [`Error::EarlierSave`].
     pub fn save(&mut self, step: u64, state: &(impl State + ?Sized)) -> Result<()> {
         let contents = Snapshot::of(state).map(|snapshot| {
             move |sink: &mut dyn Sink| sink::emit_snapshot(&snapshot, Pieces::Kept, sink)
@@ -124,8 +165,9 @@ impl Directory {
         self.save_now(step, contents.map_err(Error::from))
     }
 
-    /// Copies `state`, and then does [`Directory::save`] on another thread. Its error comes from
-    /// the next save or from [`Directory::wait`]. The copy's memory is kept for the next one.
+    /// Copies `state`, and then does [`Directory::save`] on another thread. A failure is
+    /// [reported](Directory::with_failure_report) at once, and is also the error of the next save
+    /// or [`Directory::wait`]. The copy's memory is kept for the next one.
     pub fn save_in_background(&mut self, step: u64, state: &(impl State + ?Sized)) -> Result<()> {
         self.save_later(step, &|sink| {
             sink::emit_snapshot(&Snapshot::of(state)?, Pieces::Kept, sink)
@@ -147,7 +189,7 @@ impl Directory {
     }
 
     /// Waits until the background save, if there is one, is durable or has failed. Dropping the
-    /// directory also waits, but can only print the error.
+    /// directory also waits.
     pub fn wait(&mut self) -> Result<()> {
         let Some(background) = self.background.take() else { return Ok(()) };
         let (staging, result) =
@@ -159,8 +201,9 @@ impl Directory {
     /// Loads the newest sound checkpoint into `state`, or returns `None` if there is no checkpoint.
     ///
     /// All of a checkpoint is verified before `state` sees any of it. Damaged ones are skipped, and
-    /// it is an error if all are. An error from `state` itself is returned, with no falling back.
-    /// Nothing on the disk is changed.
+    /// it is an error if all are. So are those that a trainer saved after it had diverged, if an
+    /// earlier one is left. An error from `state` itself is returned, with no falling back.
+    /// Nothing on the disk is changed, so a program may read the folder of a job that is running.
     pub fn resume(&mut self, state: &mut (impl State + ?Sized)) -> Result<Option<Resumed>> {
         self.wait()?;
         let resumed = self.setup.resume(|checkpoint| Ok(state.load(&Restore::new(checkpoint))?))?;
@@ -178,19 +221,29 @@ impl Directory {
         step: u64,
         contents: Result<impl Fn(&mut dyn Sink) -> Result<()>>,
     ) -> Result<()> {
-        self.wait()?;
-        self.setup.save(step, contents)?;
-        self.setup.damaged.remove(&step);
-        Ok(())
+        let earlier = self.wait();
+        let outcome = self.setup.save(step, contents);
+        if outcome.is_ok() {
+            self.setup.damaged.remove(&step);
+        }
+        after(earlier, outcome)
     }
 
     fn save_later(&mut self, step: u64, contents: Contents<'_>) -> Result<()> {
-        self.wait()?;
+        let earlier = self.wait();
+        if earlier.is_err() {
+            // The error is likely to end the program, so this save must be over by then.
+            return after(earlier, self.save_now(step, Ok(contents)));
+        }
         let mut staging = mem::take(&mut self.staging);
-        let (copied, setup) = (contents(&mut staging), self.setup.clone());
+        let copied = contents(&mut staging);
+        let setup = self.setup.clone();
         let save = move || {
             let contents: Contents<'_> = &|sink: &mut dyn Sink| staging.emit(sink);
             let result = setup.save(step, copied.map(|()| contents));
+            if let (Err(error), 0) = (&result, setup.team.rank()) {
+                (setup.report_failure)(step, error);
+            }
             staging.clear();
             (staging, result)
         };
@@ -202,11 +255,20 @@ impl Directory {
     }
 }
 
+/// The outcome of a save, given that of the background save before it.
+fn after(earlier: Result<()>, outcome: Result<()>) -> Result<()> {
+    match earlier {
+        Ok(()) => outcome,
+        Err(cause) => {
+            Err(Error::EarlierSave { cause: cause.into(), again: outcome.err().map(Box::new) })
+        }
+    }
+}
+
 impl Drop for Directory {
     fn drop(&mut self) {
-        if let Some(Ok((_, Err(error)))) = self.background.take().map(JoinHandle::join) {
-            eprintln!("warning: a background save failed: {error}");
-        }
+        // A failure has been reported already.
+        self.background.take().map(JoinHandle::join);
     }
 }
 

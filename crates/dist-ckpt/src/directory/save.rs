@@ -9,7 +9,7 @@ use crate::format::header::{HEADER_BYTES, Header};
 use crate::format::index::{Index, Record, Shard};
 use crate::format::writer::{self, Written, no_index};
 use crate::sink::{Contents, Sink};
-use crate::storage::{Lock, Replacement, new_save_id};
+use crate::storage::{Replacement, new_save_id};
 use crate::{Error, Result};
 
 /// A replicated tensor is shared out in runs of this many chunks.
@@ -22,11 +22,16 @@ impl Setup {
         step: u64,
         contents: Result<impl Fn(&mut dyn Sink) -> Result<()>>,
     ) -> Result<()> {
-        let (mut lock, mut kept) = (None, None);
+        let mut is_owner = false;
+        let mut kept = None;
         let ready = contents.and_then(|contents| {
             kept = Some(contents);
-            let save_id = if self.team.rank() == 0 { self.prepare(step, &mut lock)? } else { 0 };
-            Ok((step, save_id))
+            if self.team.rank() > 0 {
+                return Ok((step, 0));
+            }
+            self.claim()?;
+            is_owner = true;
+            Ok((step, self.prepare(step)?))
         });
         let written = self.team.agree_on(ready).and_then(|ranks| {
             if let Some(rank) = ranks.iter().position(|other| other.0 != ranks[0].0) {
@@ -38,31 +43,29 @@ impl Setup {
             // The contents are dropped here, which makes room for rank 0 to check the index.
             Ok((save_id, self.write_shards(step, save_id, &kept.expect("no rank failed"))?))
         });
-        let (save_id, sections) = written.inspect_err(|_| self.abandon(&lock))?;
+        let (save_id, sections) = written.inspect_err(|_| {
+            if is_owner {
+                self.abandon();
+            }
+        })?;
         let committed = match self.team.rank() {
-            0 => self.commit(step, save_id, sections, &lock),
+            0 => self.commit(step, save_id, sections),
             _ => Ok(()),
         };
-        drop(lock);
         self.team.all_succeed(committed)
     }
 
-    fn prepare(&self, step: u64, lock: &mut Option<Lock>) -> Result<u64> {
-        let (storage, layout) = (&self.options.storage, self.layout());
-        storage.create_folders(&self.root)?;
-        *lock = storage.try_lock(&self.root)?;
-        if lock.is_none() {
-            let what = format_args!("saving in {}", self.root.display());
-            return Err(Error::invalid(what, "another job is saving there"));
-        }
+    fn prepare(&self, step: u64) -> Result<u64> {
+        let layout = self.layout();
+        self.remove_disowned()?;
         layout.tidy()?;
-        storage.create_folders(&layout.folder(step))?;
+        self.options.storage.create_folders(&layout.folder(step))?;
         new_save_id()
     }
 
     /// Gives back the room of a save that will not commit. The next save does it if this cannot.
-    fn abandon(&self, lock: &Option<Lock>) {
-        if lock.is_some() {
+    fn abandon(&self) {
+        if self.claim().is_ok() {
             self.layout().tidy().ok();
         }
     }
@@ -107,16 +110,13 @@ impl Setup {
         Error::invalid(what, format_args!("{symptom}; the ranks must share a file system"))
     }
 
-    fn commit(
-        &self,
-        step: u64,
-        save_id: u64,
-        sections: Vec<Vec<u8>>,
-        lock: &Option<Lock>,
-    ) -> Result<()> {
+    fn commit(&self, step: u64, save_id: u64, sections: Vec<Vec<u8>>) -> Result<()> {
         let manifest = self.write_manifest(step, save_id, sections);
-        manifest.inspect_err(|_| self.abandon(lock))?.commit()?;
+        // A job that was stopped for long in the middle of this save may have lost the directory.
+        let manifest = manifest.and_then(|manifest| self.claim().map(|()| manifest));
+        manifest.inspect_err(|_| self.abandon())?.commit()?;
         let layout = self.layout();
+        self.ownership.saw(layout.committed_steps()?);
         layout.tidy_step(step, true)?;
         self.keep.map_or(Ok(()), |keep| layout.prune(step, keep, &self.damaged))
     }

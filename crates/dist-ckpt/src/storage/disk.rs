@@ -3,7 +3,8 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::{File, FileSystem, Kind, Lock};
+use super::claim::Claimant;
+use super::{Claim, File, FileSystem, Kind, Lock};
 
 /// The real file system.
 pub(super) struct Disk;
@@ -66,12 +67,17 @@ impl FileSystem for Disk {
     }
 
     fn try_lock(&self, path: &Path) -> io::Result<Option<Lock>> {
-        let file = fs::File::open(path)?;
+        // NFS gives an exclusive lock only on a file that is open for writing.
+        let file = fs::File::options().write(true).open(path)?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => Ok(None),
             // A file system without locks gives no protection, but must still take checkpoints.
             Ok(()) | Err(TryLockError::Error(_)) => Ok(Some(Box::new(Locked(file)))),
         }
+    }
+
+    fn claim(&self, folder: &Path) -> io::Result<Option<Box<dyn Claim>>> {
+        Claimant::default().claim(folder)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Every I/O call of the crate, behind a trait so that tests can cut the power at each one.
 
+mod claim;
 mod disk;
 mod flusher;
 mod replace;
@@ -30,6 +31,12 @@ pub(crate) enum Kind {
 /// Holds a lock until it is dropped.
 pub(crate) type Lock = Box<dyn Send>;
 
+/// One job's hold on a folder, until it is dropped.
+pub(crate) trait Claim: Send {
+    /// False if another job has taken this one for dead, or the claim's file was removed.
+    fn is_held(&self) -> io::Result<bool>;
+}
+
 /// A change to a folder's entries is durable only after `sync_folder`.
 pub(crate) trait FileSystem: Send + Sync {
     fn kind(&self, path: &Path) -> io::Result<Kind>;
@@ -44,6 +51,8 @@ pub(crate) trait FileSystem: Send + Sync {
     fn sync_folder(&self, path: &Path) -> io::Result<()>;
     /// `None` if someone else holds the lock.
     fn try_lock(&self, path: &Path) -> io::Result<Option<Lock>>;
+    /// `None` if a living job holds the folder, on any host.
+    fn claim(&self, folder: &Path) -> io::Result<Option<Box<dyn Claim>>>;
 }
 
 /// A write is durable only after `sync`.
@@ -140,6 +149,10 @@ impl Storage {
 
     pub(crate) fn try_lock(&self, path: &Path) -> Result<Option<Lock>> {
         self.0.try_lock(path).map_err(Error::io("lock", path))
+    }
+
+    pub(crate) fn claim(&self, folder: &Path) -> Result<Option<Box<dyn Claim>>> {
+        self.0.claim(folder).map_err(Error::io("write in", folder))
     }
 }
 

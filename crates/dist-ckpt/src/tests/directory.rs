@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::time::Duration;
 
 use dist_comm::ReduceOp;
 use dist_core::state::Placement;
@@ -106,6 +107,57 @@ fn a_background_error_reaches_every_rank_at_the_next_save_or_wait() {
             directory.wait().unwrap();
         }
     });
+}
+
+#[test]
+fn a_failed_background_save_is_reported_at_once_and_the_next_save_is_still_made() {
+    for in_background in [false, true] {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("step-00000001"), "in the way").unwrap();
+        let (sender, failures) = std::sync::mpsc::channel();
+        let mut directory =
+            Directory::new(folder.path()).with_failure_report(move |step, _| _ = sender.send(step));
+        directory.save_in_background(1, &Held::typical(1, 0, 1)).unwrap();
+        assert_eq!(failures.recv_timeout(Duration::from_secs(60)), Ok(1));
+        let state = Held::typical(2, 0, 1);
+        let next = match in_background {
+            true => directory.save_in_background(2, &state),
+            false => directory.save(2, &state),
+        };
+        assert!(matches!(next, Err(Error::EarlierSave { again: None, .. })), "{next:?}");
+        assert_eq!(directory.steps().unwrap(), [2]);
+    }
+}
+
+#[test]
+fn a_folder_is_one_jobs_from_its_first_save_until_it_ends() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut first = Directory::new(folder.path());
+    first.save(1, &Held::at(1)).unwrap();
+    let mut second = Directory::new(folder.path());
+    assert_eq!(second.resume(&mut Held::at(0)).unwrap().unwrap().step, 1);
+    let error = second.save(2, &Held::at(7)).unwrap_err();
+    assert!(error.to_string().contains("another job is saving"), "{error}");
+    first.save(2, &Held::at(2)).unwrap();
+    drop(first);
+    let error = second.save(2, &Held::at(7)).unwrap_err();
+    assert!(error.to_string().contains("another job has saved there since"), "{error}");
+    let mut state = Held::at(0);
+    second.resume(&mut state).unwrap();
+    assert_eq!(state.step, 2);
+    second.save(3, &state).unwrap();
+}
+
+#[test]
+fn one_step_is_not_taken_for_an_empty_directory() {
+    let folder = tempfile::tempdir().unwrap();
+    save_typical(folder.path(), 20, 2);
+    let step = folder.path().join("step-00000020");
+    let before = names_in(&step);
+    let mut directory = Directory::new(&step);
+    let errors = [directory.resume(&mut Held::at(0)).err(), directory.save(1, &Held::at(1)).err()];
+    assert!(errors.iter().flatten().filter(|it| it.to_string().contains("one step")).count() == 2);
+    assert_eq!(names_in(&step), before);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use dist_core::RandomKey;
 use parking_lot::Mutex;
 
-use crate::storage::{File, FileSystem, Kind, Lock, Storage};
+use crate::storage::{Claim, File, FileSystem, Kind, Lock, Storage};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Entry {
@@ -261,6 +261,18 @@ impl FileSystem for Disk {
 
     fn try_lock(&self, path: &Path) -> io::Result<Option<Lock>> {
         self.look(|image| image.entry(path)).map(|_| Some(Box::new(()) as _))
+    }
+
+    fn claim(&self, folder: &Path) -> io::Result<Option<Box<dyn Claim>>> {
+        self.look(|image| image.entry(folder)).map(|_| Some(Box::new(Uncontested) as _))
+    }
+}
+
+struct Uncontested;
+
+impl Claim for Uncontested {
+    fn is_held(&self) -> io::Result<bool> {
+        Ok(true)
     }
 }
 

@@ -1,0 +1,71 @@
+//! Makes sure that a directory is one job's alone, and that it is not a step of another directory.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Setup;
+use crate::storage::Claim;
+use crate::{Error, Result};
+
+/// Rank 0's hold on the directory, which a background save shares with its caller.
+#[derive(Clone, Default)]
+pub(super) struct Ownership(Arc<Mutex<Known>>);
+
+#[derive(Default)]
+struct Known {
+    claim: Option<Box<dyn Claim>>,
+    /// The committed steps as this job last saw them, once it has resumed or saved.
+    steps: Option<Vec<u64>>,
+    /// The steps that a resume passed over because training had diverged, newest first.
+    disowned: Vec<u64>,
+}
+
+impl Ownership {
+    /// Notes the steps that this job's state follows from.
+    pub(super) fn saw(&self, steps: Vec<u64>) {
+        self.0.lock().steps = Some(steps);
+    }
+
+    /// Notes the steps that this job has gone back on, newest first.
+    pub(super) fn disown(&self, steps: Vec<u64>) {
+        self.0.lock().disowned = steps;
+    }
+}
+
+impl Setup {
+    /// Takes the directory, or confirms that this job still has it.
+    pub(super) fn claim(&self) -> Result<()> {
+        let storage = &self.options.storage;
+        let mut known = self.ownership.0.lock();
+        if let Some(claim) = &known.claim
+            && claim.is_held().map_err(Error::io("read the claim on", &self.root))?
+        {
+            return Ok(());
+        }
+        known.claim = None;
+        let refuse =
+            |reason| Error::invalid(format_args!("saving in {}", self.root.display()), reason);
+        self.layout().require_not_a_step()?;
+        storage.create_folders(&self.root)?;
+        let claim = storage.claim(&self.root)?.ok_or_else(|| {
+            refuse("another job is saving there; end it, or give this one a folder of its own")
+        })?;
+        let present = self.layout().committed_steps()?;
+        if known.steps.as_ref().is_some_and(|seen| present.iter().any(|it| !seen.contains(it))) {
+            return Err(refuse("another job has saved there since this one read it; resume again"));
+        }
+        known.claim = Some(claim);
+        Ok(())
+    }
+
+    /// The newest goes last, since it is the one that tells a resume to pass over the others.
+    pub(super) fn remove_disowned(&self) -> Result<()> {
+        let mut known = self.ownership.0.lock();
+        while let Some(&oldest) = known.disowned.last() {
+            self.layout().remove(oldest)?;
+            known.disowned.pop();
+        }
+        Ok(())
+    }
+}
