@@ -47,7 +47,7 @@ mod segment;
 mod task;
 
 pub use boundary::Boundary;
-pub use dist_comm::{Group, Options};
+pub use dist_comm::{Group, Options, StopSignal};
 pub use dist_core::Role;
 pub use dist_train::{
     Compression, Config, DataParallel, Decay, Mesh, Optimizer, Precision, Sampler, ScheduleKind,

@@ -44,6 +44,7 @@ mod net;
 mod options;
 mod plan;
 mod service;
+mod stop;
 mod transport;
 
 pub mod scheduler;
@@ -55,4 +56,5 @@ pub use error::{Error, Result};
 pub use group::{Group, GroupBuffer, Pending, Stats};
 pub use options::{Algorithm, Backend, Options, ReduceOp, Secret};
 pub use plan::SumPlan;
+pub use stop::StopSignal;
 pub use threads::run_ranks;
