@@ -9,7 +9,10 @@ mod schedule;
 mod train;
 
 use std::fmt;
+use std::io::Write;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use clap::{Parser, Subcommand};
 
@@ -50,6 +53,8 @@ impl fmt::Display for Usage {
 impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
+    // Caught, a file that passes `ulimit -f` is a failed write, and not the end of the process.
+    _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::<AtomicBool>::default());
     let result = match Cli::parse().command {
         Command::Train(args) => train::main(&args),
         Command::Sample(args) => sample::main(&args),
@@ -61,7 +66,7 @@ fn main() -> ExitCode {
     result.unwrap_or_else(|error| {
         // In one write, so that the lines of ranks that fail together do not mix.
         let line = format!("error: {error}\n");
-        eprint!("{line}");
+        _ = std::io::stderr().write_all(line.as_bytes());
         ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
     })
 }

@@ -90,7 +90,8 @@ pub struct Config {
     pub max_restarts: usize,
     /// The file to write a Perfetto trace of all ranks to.
     pub trace: Option<PathBuf>,
-    /// The file to append each step's [`Progress`](crate::Progress) to, as a line of JSON.
+    /// The file to append each step's [`Progress`](crate::Progress) to, as a line of JSON. A resume
+    /// first removes the lines of the steps that it takes again.
     pub log: Option<PathBuf>,
     /// The folder to write the trained weights to, as `model.safetensors`. A GPT also gets the
     /// files with which `transformers` loads it.
@@ -248,6 +249,8 @@ impl Config {
         if train.decay_steps == 0 {
             train.decay_steps = self.steps;
         }
+        // The run counts skipped steps itself, so that its error can name a sound checkpoint.
+        train.scaler.max_consecutive_skips = u64::MAX;
         train
     }
 

@@ -9,7 +9,7 @@ use dist_train::Dataset;
 
 use crate::data::{Images, Text};
 use crate::gpt2::{Description, Pretrained};
-use crate::{Config, Event, Model, Report, memory};
+use crate::{Config, Diverged, Event, Model, Report, memory};
 
 pub(crate) enum Data {
     Text(Box<Language>),
@@ -91,15 +91,20 @@ impl Recipe {
         }
     }
 
-    /// Collective: trains to the configured step, or until `stop` is set on any rank. An error
-    /// from `observe` ends the run.
+    /// Collective: trains to the configured step, or until `stop` is set on any rank, as
+    /// [`StopSignal::flag`](dist_comm::StopSignal::flag) is by a signal. An error from `observe`
+    /// ends the run too, after a save. A run that diverges fails with [`Diverged`].
     pub fn run(
         &self,
         group: &Group,
         stop: &AtomicBool,
         observe: &mut dyn FnMut(&Event) -> Result<()>,
     ) -> Result<Report> {
-        crate::run::run(self, group, stop, observe).inspect_err(|error| group.abort(error))
+        crate::run::run(self, group, stop, observe).inspect_err(|error| {
+            if Diverged::of(error).is_none() {
+                group.abort(error);
+            }
+        })
     }
 
     pub(crate) fn layers(&self, tensor_group: Option<&Group>) -> Result<Vec<Box<dyn Layer>>> {

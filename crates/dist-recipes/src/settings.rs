@@ -12,7 +12,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 /// The keys whose values are paths, and so keep their letter case.
 const PATHS: [&str; 6] = ["data", "init", "ckpt", "trace", "log", "export"];
 /// The learning rate that suits new weights would undo much of what trained ones know.
-const FINE_TUNING_LR: f64 = 5e-5;
+pub(crate) const FINE_TUNING_LR: f64 = 5e-5;
 
 type Table = Map<String, Value>;
 

@@ -71,6 +71,9 @@ pub(crate) struct Args {
     /// The update at which the cosine ends [default: --steps]
     #[arg(long, value_name = "N", help_heading = "Training")]
     decay_steps: Option<u64>,
+    /// The learning rate at which the cosine ends, and stays [default: 0]
+    #[arg(long, value_name = "RATE", help_heading = "Training")]
+    min_lr: Option<f64>,
     /// The optimizer's weight decay [default: 0]
     #[arg(long, value_name = "RATE", help_heading = "Training")]
     weight_decay: Option<f64>,
@@ -140,7 +143,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SECONDS", help_heading = "Communication")]
     heartbeat: Option<f64>,
 
-    /// Save here at the end and on SIGTERM or Ctrl-C, and resume from here
+    /// Save here at the end and on a signal, and resume from here
     #[arg(long, value_name = "DIR", help_heading = "Checkpoints")]
     ckpt: Option<PathBuf>,
     /// Also save every N steps
@@ -159,7 +162,7 @@ pub(crate) struct Args {
     /// Tokens that a GPT writes at the end [default: 240, or 0 with --json]
     #[arg(long, value_name = "N", help_heading = "Output")]
     sample_tokens: Option<usize>,
-    /// Append a line of JSON per step
+    /// Write a line of JSON per step
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     log: Option<PathBuf>,
     /// Write a Perfetto trace of all ranks

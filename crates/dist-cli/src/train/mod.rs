@@ -1,18 +1,16 @@
 //! `distkit train`: starts the ranks if nobody has, and runs a recipe on each.
 
+mod advice;
 mod args;
 mod display;
 
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
 use dist_comm::launch::{Job, Output};
-use dist_comm::{Backend, Environment, Group, run_ranks};
-use dist_recipes::{Config, Recipe, Report, Settings};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use dist_comm::{Backend, Environment, Group, StopSignal, run_ranks};
+use dist_recipes::{Config, Diverged, Recipe, Report, Settings};
 
 pub(crate) use self::args::Args;
 use self::display::Display;
@@ -42,34 +40,30 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
         }
     }
 
-    let (stop, signal) =
-        (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(SIGTERM as usize)));
-    for number in [SIGINT, SIGTERM] {
-        if launched.is_none() {
-            // A second signal ends the process at once. Under a launcher, that is its job.
-            signal_hook::flag::register_conditional_default(number, stop.clone())?;
-        }
-        signal_hook::flag::register_usize(number, signal.clone(), number as usize)?;
-        signal_hook::flag::register(number, stop.clone())?;
-    }
+    let stop = StopSignal::catch()?;
     let train = |group: Group| -> dist_core::Result<Report> {
         let mut display = (group.rank() == 0).then(|| Display::new(&config, &group, args.json));
-        let report = recipe.run(&group, &stop, &mut |event| {
+        let report = recipe.run(&group, stop.flag(), &mut |event| {
             display.iter_mut().for_each(|display| display.show(event));
             Ok(())
         })?;
         display.map_or(Ok(()), |display| display.finish(&report))?;
         Ok(report)
     };
-    let report = match on_threads {
-        true => run_ranks(ranks, &config.options()?, train)?.swap_remove(0),
-        false => train(Group::from_env(&config.options()?)?)?,
+    let outcome = match on_threads {
+        true => run_ranks(ranks, &config.options()?, train).map(|mut all| all.swap_remove(0)),
+        false => train(Group::from_env(&config.options()?)?),
     };
-    Ok(if report.interrupted {
-        ExitCode::from(128 + signal.load(Relaxed) as u8)
-    } else {
-        ExitCode::SUCCESS
-    })
+    match outcome {
+        Ok(report) if report.interrupted => Ok(stop.exit_code()),
+        Ok(_) => Ok(ExitCode::SUCCESS),
+        Err(error) => match Diverged::of(&error) {
+            // Every rank has this error, and one says it.
+            Some(_) if environment.rank() > 0 => Ok(ExitCode::FAILURE),
+            Some(diverged) => Err(anyhow::anyhow!(advice::after(diverged, &config))),
+            None => Err(error.into()),
+        },
+    }
 }
 
 /// The checked configuration, and the number of ranks. `launched` is that of a launcher.

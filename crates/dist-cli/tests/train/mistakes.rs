@@ -42,13 +42,3 @@ fn each_mistake_gets_one_line_and_its_exit_code() {
         place.assert_mistake(&format!("train {words}"), code, expected);
     }
 }
-
-#[test]
-fn a_run_that_diverges_says_so() {
-    let ended = Workplace::new().start("--ranks 2 --lr 1e30 --optimizer sgd --clip 0").wait();
-    assert!(
-        ended.code == Some(1) && ended.stderr.contains("training has diverged"),
-        "{}",
-        ended.stderr
-    );
-}

@@ -3,13 +3,9 @@
 use std::time::Duration;
 
 use dist_core::RandomKey;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 
-use crate::{Running, Workplace, wait_until};
-
-fn signal(pid: u32, signal: Signal) {
-    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
-}
+use crate::{Running, TRAIN, Workplace, signal, wait_until};
 
 impl Running {
     /// The launcher's children that are ranks.
@@ -30,13 +26,6 @@ impl Running {
             .map(|pid| pid.parse().unwrap())
             .filter(is_rank)
             .collect()
-    }
-}
-
-impl Workplace {
-    /// Steps logged so far, repeated ones too.
-    fn logged(&self) -> usize {
-        std::fs::read_to_string(self.path("log")).map_or(0, |log| log.lines().count())
     }
 }
 
@@ -61,6 +50,7 @@ fn ranks_killed_at_random_moments_lose_nothing() {
     // With a save at every step, nearly every kill lands inside one.
     let running = place.start("--json --steps 200 --ranks 3 --zero 1 --ckpt run --ckpt-every 1 --max-restarts 20 --log log");
     let mut dead = Vec::new();
+    let mut reached = Vec::new();
     for kill in 0..KILLS {
         wait_until("new ranks start", || {
             running.ranks().iter().filter(|pid| !dead.contains(*pid)).count() == 3
@@ -72,14 +62,42 @@ fn ranks_killed_at_random_moments_lose_nothing() {
         std::thread::sleep(Duration::from_micros(key.at(1).below(kill, 5000)));
         dead = running.ranks();
         signal(dead[key.at(2).below(kill, 3) as usize], Signal::KILL);
+        reached.push(place.logged());
     }
-    let report = running.wait().report();
-    assert_eq!(report["restarts"], KILLS);
-    assert_eq!(report["weights_hash"], place.hash("--steps 200"));
+    let ended = running.wait();
+    let resumes = ended.stderr.lines().filter_map(|line| line.split_once("resuming after step "));
+    let last_resume: usize = resumes.last().unwrap().1.parse().unwrap();
     assert!(
-        place.logged() <= 200 + 3 * KILLS as usize,
+        last_resume + 3 >= reached[KILLS as usize - 1],
         "only the steps since a checkpoint are repeated"
     );
+    let report = ended.report();
+    assert_eq!(report["restarts"], KILLS);
+    assert_eq!(report["weights_hash"], place.hash("--steps 200"));
+    assert_eq!(place.log("step"), Vec::from_iter((1..=200).map(f64::from)));
+}
+
+#[test]
+fn a_resume_from_an_earlier_step_logs_each_step_once() {
+    let place = Workplace::new();
+    place.report("--steps 3 --seed 5 --log log");
+    place.report("--steps 20 --ckpt run --ckpt-every 10 --log log");
+    let losses = place.log("loss");
+    std::fs::remove_dir_all(place.path("run/step-00000020")).unwrap();
+    let log = std::fs::read(place.path("log")).unwrap();
+    std::fs::write(place.path("log"), [&log[..], b"{\"step\":21,\"sec"].concat()).unwrap();
+    place.report("--steps 22 --ckpt run --log log --ranks 2");
+    assert_eq!(place.log("step"), Vec::from_iter((1..=3).chain(1..=22).map(f64::from)));
+    assert_eq!(place.log("loss")[..23], losses);
+}
+
+#[test]
+fn a_resume_leaves_the_lines_of_another_run() {
+    let place = Workplace::new();
+    place.report("--steps 2 --ckpt run");
+    place.report("--steps 5 --seed 5 --log log");
+    place.report("--steps 3 --ckpt run --log log");
+    assert_eq!(place.log("step"), [1.0, 2.0, 3.0, 4.0, 5.0, 3.0]);
 }
 
 #[test]
@@ -99,12 +117,35 @@ fn a_rank_that_hangs_is_named_and_replaced() {
 }
 
 #[test]
-fn sigterm_and_ctrl_c_save_the_step_reached() {
-    for (stop, ranks, code) in
-        [(Signal::TERM, 2, 143), (Signal::INT, 2, 130), (Signal::INT, 1, 130)]
-    {
+fn nohup_keeps_a_run_going_and_a_second_warning_does_not_cut_its_save_short() {
+    let place = Workplace::new();
+    let running =
+        place.shell(&format!("exec nohup \"$0\" {TRAIN} --steps 1000000 --ckpt run --log log"));
+    wait_until("it trains", || place.logged() >= 3);
+    signal(running.child.id(), Signal::HUP);
+    let logged = place.logged();
+    wait_until("it goes on", || place.logged() >= logged + 5);
+    [Signal::USR1, Signal::TERM].into_iter().for_each(|it| signal(running.child.id(), it));
+    running.wait();
+    assert_eq!(place.saved("run"), [0, place.logged() as u64]);
+}
+
+#[test]
+fn every_signal_that_asks_for_an_end_saves_the_step_reached() {
+    for (stop, layout, code) in [
+        (Signal::TERM, "--ranks 2", 143),
+        (Signal::INT, "--ranks 2", 130),
+        (Signal::INT, "", 130),
+        (Signal::HUP, "", 129),
+        (Signal::HUP, "--ranks 2", 129),
+        (Signal::QUIT, "--ranks 2", 131),
+        (Signal::USR1, "--ranks 2 --backend memory", 138),
+        (Signal::USR1, "--ranks 2 --max-restarts 3", 138),
+        (Signal::USR2, "", 140),
+        (Signal::XCPU, "--ranks 2", 152),
+    ] {
         let place = Workplace::new();
-        let running = place.start(&format!("--steps 1000000 --ranks {ranks} --ckpt run --log log"));
+        let running = place.start(&format!("--steps 1000000 {layout} --ckpt run --log log"));
         wait_until("it trains", || place.logged() >= 3);
         signal(running.child.id(), stop);
         let (ended, reached) = (running.wait(), place.logged());

@@ -1,12 +1,13 @@
 //! Writing a GPT-2 as a folder that `transformers` loads.
 
-use std::fs::File;
+use std::fs::Permissions;
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use dist_core::{Error, Result};
+use dist_core::Result;
 
-use super::{COMPANIONS, CONFIG, Description, TOKENIZER, WEIGHTS_FILE};
+use super::{COMPANIONS, CONFIG, Description, TOKENIZER};
 use crate::at_path;
 
 impl Description {
@@ -27,23 +28,18 @@ impl Description {
     }
 }
 
-/// Fails if an export would replace or remove a file that is not an earlier model's.
-pub(crate) fn check_export(folder: &Path) -> Result<()> {
-    let is_there = |name: &&str| folder.join(name).exists();
-    match [CONFIG, TOKENIZER].into_iter().chain(COMPANIONS).find(is_there) {
-        Some(name) if !is_there(&WEIGHTS_FILE) => Err(Error::invalid(
-            folder.join(name).display(),
-            format_args!("the export would overwrite it, and no {WEIGHTS_FILE} lies beside it"),
-        )),
-        _ => Ok(()),
-    }
+/// The files that an export writes or removes beside the weights.
+pub(crate) fn side_files() -> impl Iterator<Item = &'static str> {
+    [CONFIG, TOKENIZER].into_iter().chain(COMPANIONS)
 }
 
 /// Whole or not at all, and never through a link: those of a downloaded folder lead into a cache.
 fn replace(path: &Path, text: &str) -> io::Result<()> {
-    let temporary = path.with_added_extension("tmp");
-    let mut file = File::create(&temporary)?;
+    let folder = path.parent().unwrap_or(Path::new("."));
+    // As for any new file, the umask takes its part of these.
+    let permissions = Permissions::from_mode(0o666);
+    let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
     file.write_all(text.as_bytes())?;
-    file.sync_all()?;
-    std::fs::rename(temporary, path)
+    file.as_file().sync_all()?;
+    Ok(file.persist(path).map(drop)?)
 }

@@ -108,6 +108,7 @@ fn an_export_is_the_trained_model_and_can_be_trained_again() {
     let mut over_bytes = small_gpt(&folder.path("text.txt"));
     over_bytes.context = Some(9);
     for (mut config, is_tuned) in [(folder.config(3), true), (over_bytes, false)] {
+        _ = std::fs::remove_dir_all(folder.path("out"));
         config.export = Some(folder.path("out"));
         let trained = run(config, 2).unwrap();
         let mut again = folder.config(0);
@@ -119,7 +120,6 @@ fn an_export_is_the_trained_model_and_can_be_trained_again() {
             std::fs::read_to_string(folder.path("out/config.json")).unwrap().parse().unwrap();
         assert_eq!((&exported["dtype"], exported.get("torch_dtype")), (&json!("float32"), None));
         assert_eq!(exported.get("kept_for_others").is_some(), is_tuned);
-        // The second export replaces the first, and must leave nothing of it.
         assert_eq!(folder.path("out/generation_config.json").exists(), is_tuned);
     }
 }

@@ -1,0 +1,55 @@
+//! What a run writes, and the one rule for its paths: an output may replace only what a run wrote
+//! for the same purpose, it lies in no input's or other output's place, and it can be written.
+//! All of that is checked before the first step.
+
+pub(crate) mod export;
+pub(crate) mod log;
+mod places;
+mod side_file;
+pub(crate) mod trace;
+
+use std::io::Write;
+use std::path::Path;
+
+use dist_core::{Error, Result};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+
+use self::side_file::SideFile;
+use crate::{Recipe, at_path};
+
+impl Recipe {
+    /// Fails if an output would damage an input, another output or any file that a run did not
+    /// write, or if it cannot be written. It creates the outputs that are missing, and changes no
+    /// file that is there.
+    pub fn check_outputs(&self) -> Result<()> {
+        let config = &self.config;
+        places::check(config)?;
+        let side_files = [(&config.log, log::KIND), (&config.trace, trace::KIND)];
+        let side_files = side_files.iter().filter_map(|(path, kind)| Some((path.as_ref()?, kind)));
+        side_files.clone().try_for_each(|(path, kind)| kind.check_contents(path))?;
+        if let Some(folder) = &config.export {
+            export::check(self, folder)?;
+            check_room(folder, (self.parameters()? * size_of::<f32>()) as u64)?;
+        }
+        if let Some(folder) = &config.ckpt {
+            // The first save shows whether a whole checkpoint fits.
+            check_room(folder, 1)?;
+        }
+        side_files.into_iter().try_for_each(|(path, _)| SideFile::check_writable(path))
+    }
+}
+
+/// Creates `folder`, and fails unless a file of this size can be written there now.
+fn check_room(folder: &Path, bytes: u64) -> Result<()> {
+    std::fs::create_dir_all(folder).map_err(at_path(folder))?;
+    let written = tempfile::tempfile_in(folder).and_then(|mut file| {
+        match fallocate(&file, FallocateFlags::empty(), 0, bytes) {
+            Ok(()) | Err(Errno::OPNOTSUPP) => file.write_all(&[0]),
+            Err(error) => Err(error.into()),
+        }
+    });
+    written.map_err(|error| {
+        Error::invalid(format_args!("cannot write in {}", folder.display()), error)
+    })
+}

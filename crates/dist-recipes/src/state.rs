@@ -1,0 +1,115 @@
+//! What a run saves, and what its ranks and its checkpoints must agree on.
+
+use std::collections::BTreeMap;
+
+use dist_comm::Group;
+use dist_core::state::{Restore, Snapshot, State};
+use dist_core::{Error, Result};
+use dist_train::Trainer;
+
+use crate::gpt2::Description;
+use crate::schedule::Cosine;
+use crate::{Config, Recipe};
+
+const MARKS_EXPORTS: &str = "marks-exports";
+
+type Identity = BTreeMap<String, String>;
+
+/// Everything that the rest of a run depends on. The sampler and dropout need only the step.
+pub(crate) struct RunState<'a> {
+    pub(crate) trainer: Trainer,
+    pub(crate) loss: Option<f64>,
+    /// The cosine that this run follows, if it follows one.
+    pub(crate) cosine: Option<Cosine>,
+    /// That of the checkpoint that was loaded. The outer `None` means that it records nothing.
+    pub(crate) saved_cosine: Option<Option<Cosine>>,
+    /// Whether every export of this run has named its step.
+    marks_exports: bool,
+    identity: Identity,
+    description: Option<&'a Description>,
+}
+
+impl<'a> RunState<'a> {
+    /// Collective: fails unless all ranks have read the same data for the same model and plan.
+    pub(crate) fn new(group: &Group, trainer: Trainer, recipe: &'a Recipe) -> Result<Self> {
+        let identity = recipe.identity()?;
+        let mut mine = identity.clone();
+        mine.extend(plan(&recipe.config).map(|(key, value)| (key.into(), value)));
+        let all = group.all_gather_vecs(&serde_json::to_vec(&mine).map_err(Error::external)?)?;
+        for (rank, json) in all.iter().enumerate() {
+            let theirs = serde_json::from_slice(json).map_err(Error::external)?;
+            require_same(&mine, &theirs, &format!("rank {rank}"))?;
+        }
+        let description = recipe.data.language().map(|language| &language.description);
+        let cosine = Cosine::of(&recipe.config);
+        Ok(Self {
+            trainer,
+            loss: None,
+            cosine,
+            saved_cosine: None,
+            marks_exports: true,
+            identity,
+            description,
+        })
+    }
+
+    /// Catches up with the servers, if this rank runs ahead of them.
+    pub(crate) fn settle(&mut self) -> Result<()> {
+        if let Some(step) = self.trainer.settle()? {
+            self.loss = step.loss.mean();
+        }
+        Ok(())
+    }
+}
+
+/// What the ranks of a run must share, though a resumed run may change it.
+fn plan(config: &Config) -> [(&'static str, String); 6] {
+    fn shown(value: Option<impl ToString>) -> String {
+        value.map_or("absent".into(), |value| value.to_string())
+    }
+    [
+        ("steps", config.steps.to_string()),
+        ("dropout", shown(config.dropout)),
+        ("eval-every", shown(config.eval_every)),
+        ("ckpt-every", shown(config.ckpt_every)),
+        // Hosts may mount one folder in different places.
+        ("ckpt", shown(config.ckpt.as_ref().map(|_| "given"))),
+        ("export", shown(config.export.as_ref().map(|_| "given"))),
+    ]
+}
+
+/// Whether the run that saved this has named the step in every export.
+pub(crate) fn marks_exports(saved: &Restore<'_>) -> Result<bool> {
+    Ok(saved.optional_value(MARKS_EXPORTS)?.unwrap_or(false))
+}
+
+fn require_same(own: &Identity, other: &Identity, whose: &str) -> Result<()> {
+    // Another model differs in much else, so it is named first.
+    for key in std::iter::once("model").chain(own.keys().map(String::as_str)) {
+        let [there, here] = [other, own].map(|side| side.get(key).map_or("absent", String::as_str));
+        if there != here {
+            let reason = format_args!("`{key}` is {there} there and {here} here");
+            return Err(Error::invalid(format_args!("{whose} is of another run"), reason));
+        }
+    }
+    Ok(())
+}
+
+impl State for RunState<'_> {
+    fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
+        to.value("run", &self.identity)?;
+        to.value("loss", &self.loss)?;
+        to.value("cosine", &self.cosine)?;
+        to.value(MARKS_EXPORTS, &self.marks_exports)?;
+        self.description.map_or(Ok(()), |description| description.save(to))?;
+        self.trainer.save(to)
+    }
+
+    fn load(&mut self, from: &Restore<'_>) -> Result<()> {
+        require_same(&self.identity, &from.value("run")?, "the checkpoint")?;
+        self.loss = from.value("loss")?;
+        self.saved_cosine = from.optional_value("cosine")?;
+        self.marks_exports = marks_exports(from)?;
+        self.trainer.load(from)
+    }
+}
