@@ -2,10 +2,6 @@
 #[path = "../../crates/dist-recipes/src/data/idx.rs"]
 mod idx;
 
-use std::io::Write;
-
-use flate2::write::GzEncoder;
-
 /// A file that is accepted gives as many values as its shape says.
 pub(crate) fn parse(bytes: &[u8]) {
     fn with_axes<const N: usize>(bytes: &[u8]) {
@@ -21,7 +17,5 @@ pub(crate) fn parse(bytes: &[u8]) {
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
     let labels = vec![0, 0, 8, 1, 0, 0, 0, 2, 7, 9];
     let images = vec![0, 0, 8, 3, 0, 0, 0, 2, 0, 0, 0, 1, 0, 0, 0, 2, 1, 2, 3, 4];
-    let mut zipped = GzEncoder::new(Vec::new(), Default::default());
-    zipped.write_all(&images).unwrap();
-    vec![labels, images, zipped.finish().unwrap()]
+    vec![labels, images]
 }

@@ -18,9 +18,10 @@ pub(crate) struct Args {
     /// The text to continue, which is printed first
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// The most tokens to write. An end-of-text token ends the text sooner
-    #[arg(long, value_name = "N", default_value_t = Sampling::default().tokens)]
-    tokens: usize,
+    /// The most tokens to write. A stop token or stop string ends the text sooner [default: the
+    /// model's max_new_tokens or max_length, or else 240]
+    #[arg(long, value_name = "N")]
+    tokens: Option<usize>,
     /// What the logits are divided by, or 0 to always take the likeliest token
     #[arg(long, value_name = "T", default_value_t = Sampling::default().temperature)]
     temperature: f64,
@@ -37,13 +38,23 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: &Args) -> Result<ExitCode> {
     let mut sampling = Sampling::default();
-    (sampling.tokens, sampling.temperature) = (args.tokens, args.temperature);
-    (sampling.top_k, sampling.seed) = (args.top_k, args.seed);
+    sampling.temperature = args.temperature;
+    sampling.top_k = args.top_k;
+    sampling.seed = args.seed;
     sampling.threads = args.threads.unwrap_or(sampling.threads);
     sampling.validate().map_err(|error| Usage(error.to_string()))?;
     let generator = Generator::open(&args.path)?;
+    let prompt = args.prompt.as_deref().unwrap_or_default();
+    sampling.tokens = match (args.tokens, generator.token_limit(prompt)?) {
+        (Some(asked), _) => asked,
+        (None, Some(0)) => {
+            anyhow::bail!("the model's length limit leaves no room after the prompt; give --tokens")
+        }
+        (None, limit) => limit.unwrap_or(sampling.tokens),
+    };
 
-    let (mut stdout, mut reader_left) = (std::io::stdout(), false);
+    let mut stdout = std::io::stdout();
+    let mut reader_left = false;
     let on_terminal = stdout.is_terminal();
     let mut print = |text: &str| {
         let text = if on_terminal { printable(text) } else { text.to_owned() };
@@ -52,7 +63,6 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
             Error::invalid("writing the text", error)
         })
     };
-    let prompt = args.prompt.as_deref().unwrap_or_default();
     let result = print(prompt)
         .and_then(|()| generator.write(prompt, &sampling, &mut print))
         .and_then(|()| print("\n"));

@@ -37,6 +37,7 @@ mod settings;
 mod state;
 
 pub use config::{Config, Model, Synchronization};
+pub use data::{DataSummary, LeftOut};
 pub use divergence::Diverged;
 pub use recipe::Recipe;
 pub use report::{Event, Progress, Report};

@@ -7,7 +7,7 @@ use dist_core::{Error, Layer, Result};
 use dist_nn::Gpt;
 use dist_train::Dataset;
 
-use crate::data::{Images, Text};
+use crate::data::{DataSummary, Images, Text, fingerprint, first_release};
 use crate::gpt2::{Description, Pretrained};
 use crate::{Config, Diverged, Event, Model, Report, memory};
 
@@ -34,7 +34,13 @@ impl Language {
         };
         let gpt = config.trained_as(description.architecture.gpt)?;
         let pretrained = config.init.as_ref().map(|it| Pretrained::open(it, &gpt)).transpose()?;
-        let text = Text::read(&config.data, &description, config.context.unwrap_or(gpt.context))?;
+        let context = config.context.unwrap_or(gpt.context);
+        let text = Text::read(config, &description, context);
+        let (text, description) =
+            match first_release::resume(config, text.as_ref().ok(), &description, context) {
+                Some(as_begun) => as_begun,
+                None => (text?, description),
+            };
         Ok(Self { text, description, gpt, pretrained })
     }
 }
@@ -61,11 +67,19 @@ impl Recipe {
     pub fn load(config: Config) -> Result<Self> {
         let data = match config.model {
             Model::GptTiny => Data::Text(Box::new(Language::read(&config)?)),
-            Model::Mlp | Model::Cnn => Data::Images(Images::read(&config.data)?),
+            Model::Mlp | Model::Cnn => Data::Images(Images::read(&config)?),
         };
         let recipe = Self { config, data };
         recipe.layers(None)?;
         Ok(recipe)
+    }
+
+    /// How much data was read, and which files and folders were left out.
+    pub fn data_summary(&self) -> &DataSummary {
+        match &self.data {
+            Data::Text(language) => &language.text.summary,
+            Data::Images(images) => &images.summary,
+        }
     }
 
     /// Fails if `local_ranks` of a job's `ranks` could never fit in this host's memory. It is better
@@ -125,13 +139,12 @@ impl Recipe {
     /// What a resumed run, and every rank of one, must have in common.
     pub(crate) fn identity(&self) -> Result<BTreeMap<String, String>> {
         let Config { model, batch, train, .. } = &self.config;
-        let mut data = blake3::Hasher::new();
         let mut facts = vec![
             ("model", self.first_weights()?.unwrap_or(format!("{model:?}"))),
             ("seed", train.seed.to_string()),
             ("batch", batch.to_string()),
         ];
-        match &self.data {
+        let data = match &self.data {
             Data::Text(language) => {
                 let Language { text, gpt, .. } = &**language;
                 let sizes = [
@@ -141,14 +154,11 @@ impl Recipe {
                     ("context", text.context),
                 ];
                 facts.extend(sizes.map(|(name, size)| (name, size.to_string())));
-                data.update(&text.bytes)
+                fingerprint(&[&text.bytes])
             }
-            Data::Images(images) => data.update(&images.pixels).update(&images.labels),
+            Data::Images(images) => fingerprint(&[&images.pixels, &images.labels]),
         };
-        facts.push((
-            "data",
-            format!("{} bytes with hash {:.16}", data.count(), data.finalize().to_hex()),
-        ));
+        facts.push(("data", data));
         Ok(facts.into_iter().map(|(name, fact)| (name.to_owned(), fact)).collect())
     }
 

@@ -19,7 +19,7 @@ pub(crate) type Weights = BTreeMap<String, Vec<f32>>;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
-    /// The most tokens to write: 240. An end-of-text token ends the text sooner.
+    /// The most tokens to write: 240. The model's stop tokens and stop strings end the text sooner.
     pub tokens: usize,
     /// What the logits are divided by: 0.8. At 0 the likeliest token is always taken.
     pub temperature: f64,
@@ -51,11 +51,13 @@ impl Sampling {
         Ok(())
     }
 
-    fn draw(&self, logits: &[f32], position: usize) -> Result<u32> {
+    /// Draws the token at `position` of the new text, from all but the `barred` ones.
+    fn draw(&self, logits: &[f32], position: usize, barred: &[u32]) -> Result<u32> {
         if !logits.iter().all(|logit| logit.is_finite()) {
             return Err(Error::invalid("the model", "its logits are not finite"));
         }
         let mut candidates: Vec<_> = logits.iter().map(|&it| f64::from(it)).zip(0..).collect();
+        candidates.retain(|(_, token)| !barred.contains(token));
         let likelier = |a: &(f64, u32), b: &(f64, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
         if (1..candidates.len()).contains(&self.top_k) {
             candidates.select_nth_unstable_by(self.top_k, likelier);
@@ -117,7 +119,8 @@ impl Generator {
     }
 
     /// Continues `prompt`, and passes the new text to `emit` as it comes, in whole characters. An
-    /// error from `emit` ends it.
+    /// error from `emit` ends it, and so do the stop tokens and stop strings of the model's
+    /// `generation_config.json`, as in `transformers`.
     ///
     /// The model reads as much of the prompt's end as its context holds, and whenever that is
     /// full, it goes on from the newer half.
@@ -127,15 +130,29 @@ impl Generator {
         sampling: &Sampling,
         emit: &mut dyn FnMut(&str) -> Result<()>,
     ) -> Result<()> {
-        let Description { architecture, tokenizer, .. } = &self.description;
+        continue_tokens(&self.description, &self.weights, self.encode(prompt)?, sampling, emit)
+    }
+
+    /// How many tokens the model's `max_new_tokens` or `max_length` lets follow `prompt`, if it has
+    /// either. With that as [`Sampling::tokens`], a text ends where `transformers`' does by default.
+    pub fn token_limit(&self, prompt: &str) -> Result<Option<usize>> {
+        Ok(self.description.generation.most_tokens(self.encode(prompt)?.len()))
+    }
+
+    fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
+        let Description { tokenizer, generation, .. } = &self.description;
         let mut tokens = tokenizer.encode_prompt(prompt)?;
         if tokens.is_empty() {
-            tokens = architecture
-                .start
-                .map_or_else(|| tokenizer.encode_prompt("\n"), |it| Ok(vec![it]))?;
+            tokens = match generation.start.or(self.description.end_of_text) {
+                Some(start) => vec![start],
+                None => tokenizer.encode_prompt("\n")?,
+            };
         }
         self.description.check_tokens(&tokens)?;
-        continue_tokens(&self.description, &self.weights, tokens, sampling, emit)
+        if tokens.is_empty() {
+            return Err(Error::invalid("the prompt", "the tokenizer makes no token of it"));
+        }
+        Ok(tokens)
     }
 }
 
@@ -149,7 +166,7 @@ fn read_weights(gpt: &Gpt, from: &Restore<'_>) -> Result<Weights> {
 }
 
 pub(crate) fn continue_tokens(
-    Description { architecture, tokenizer, .. }: &Description,
+    Description { architecture, tokenizer, generation, .. }: &Description,
     weights: &Weights,
     mut tokens: Vec<u32>,
     sampling: &Sampling,
@@ -157,23 +174,34 @@ pub(crate) fn continue_tokens(
 ) -> Result<()> {
     sampling.validate()?;
     let threads = if sampling.threads > 0 { sampling.threads } else { crate::cores() };
-    let (gpt, threads) = (&architecture.gpt, ThreadPool::new(threads)?);
+    let threads = ThreadPool::new(threads)?;
+    let gpt = &architecture.gpt;
     let mut decoder = Decoder::new(gpt, weights)?;
     let mut unread = tokens.len().min(gpt.context);
     let mut speller = Speller { tokenizer, from: tokens.len() - unread, spelled: tokens.len() };
+    let fewest = generation.fewest_tokens(tokens.len());
+    // A stop string may begin in the prompt.
+    let mut text = tokenizer.decode(&tokens)?;
     for position in 0..sampling.tokens {
         if decoder.room() == 0 {
             // Positions are absolute, so a window that slid by one would be computed anew each time.
-            (decoder, unread) = (Decoder::new(gpt, weights)?, gpt.context.div_ceil(2));
+            decoder = Decoder::new(gpt, weights)?;
+            unread = gpt.context.div_ceil(2);
         }
         let logits = threads.run(|| decoder.feed(&threads, &tokens[tokens.len() - unread..]))?;
-        let token = sampling.draw(&logits, position)?;
-        if architecture.ends.contains(&token) {
+        let barred = if position < fewest { &generation.ends[..] } else { &[] };
+        let token = sampling.draw(&logits, position, barred)?;
+        if generation.ends.contains(&token) {
             break;
         }
         tokens.push(token);
         unread = 1;
-        emit(&speller.whole_characters(&tokens)?)?;
+        let piece = speller.whole_characters(&tokens)?;
+        emit(&piece)?;
+        text += &piece;
+        if generation.completes_stop_string(&text, piece.len()) {
+            break;
+        }
     }
     emit(&speller.rest(&tokens)?)
 }
@@ -200,7 +228,8 @@ impl Speller<'_> {
         if text.ends_with(char::REPLACEMENT_CHARACTER) {
             return Ok(String::new());
         }
-        (self.from, self.spelled) = (self.spelled, tokens.len());
+        self.from = self.spelled;
+        self.spelled = tokens.len();
         Ok(text)
     }
 }
@@ -215,7 +244,7 @@ mod tests {
         let logits = [1.0f32, 3.0, 2.0, 4.0].map(f32::ln);
         let mut shares = [0.0; 4];
         for position in 0..20_000 {
-            shares[sampling.draw(&logits, position).unwrap() as usize] += 1.0 / 20_000.0;
+            shares[sampling.draw(&logits, position, &[]).unwrap() as usize] += 1.0 / 20_000.0;
         }
         assert_eq!(shares[0], 0.0);
         for (share, square) in shares[1..].iter().zip([9.0, 4.0, 16.0]) {

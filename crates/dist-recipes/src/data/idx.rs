@@ -1,23 +1,19 @@
 //! The IDX format of MNIST: a magic number, big-endian extents, and then the values.
 
-use std::io::{self, BufRead, Read};
+use std::io::{self, Read};
 
 use dist_core::element_count;
-use flate2::bufread::MultiGzDecoder;
 
 /// The most that one file may hold.
 const MAX_BYTES: usize = u32::MAX as usize;
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const UNSIGNED_BYTES: u8 = 8;
 
-/// Appends the bytes of a plain or gzipped file to `values`, and returns its `N` extents.
+/// Appends the bytes of a file to `values`, and returns its `N` extents.
 pub(crate) fn read<const N: usize>(
-    mut file: impl BufRead,
+    mut reader: impl Read,
     values: &mut Vec<u8>,
 ) -> io::Result<[usize; N]> {
     let refuse = |reason: String| io::Error::new(io::ErrorKind::InvalidData, reason);
-    let gzipped = file.fill_buf()?.starts_with(&GZIP_MAGIC);
-    let reader: &mut dyn Read = if gzipped { &mut MultiGzDecoder::new(file) } else { &mut file };
     let mut word = || {
         let mut bytes = [0; 4];
         let read = reader.read_exact(&mut bytes);

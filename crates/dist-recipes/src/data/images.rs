@@ -1,29 +1,48 @@
-use std::fs::File;
-use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use dist_core::{BufferPool, Error, Result, Tensor};
 use dist_train::Dataset;
 
-use super::idx;
-use crate::at_path;
+use super::corpus::{admit, list};
+use super::exclusions::Exclusions;
+use super::{DataSummary, idx, packed};
+use crate::{Config, at_path};
 
 /// Labelled grey images: the training set, and after it the test set.
+#[derive(Default)]
 pub(crate) struct Images {
     pub(crate) pixels: Vec<u8>,
     pub(crate) labels: Vec<u8>,
     /// `[channels, height, width]`.
     pub(crate) shape: [usize; 3],
     pub(crate) training_samples: usize,
+    pub(crate) summary: DataSummary,
 }
 
 impl Images {
     /// Reads the four files of a folder laid out as MNIST's.
-    pub(crate) fn read(folder: &Path) -> Result<Self> {
-        let mut all =
-            Self { pixels: Vec::new(), labels: Vec::new(), shape: [0; 3], training_samples: 0 };
+    pub(crate) fn read(config: &Config) -> Result<Self> {
+        let folder = &config.data;
+        let exclusions = Exclusions::of_run(config);
+        let mut all = Self::default();
+        let mut unread = Vec::new();
+        for path in list(folder)? {
+            if admit(&path, &exclusions, &mut all.summary)?.is_some() {
+                unread.push(path);
+            }
+        }
         for (index, sets) in [&["train"][..], &["t10k", "test"]].into_iter().enumerate() {
-            let (images, labels) = (find(folder, sets, "images")?, find(folder, sets, "labels")?);
+            let mut find = |kind| {
+                take_named(&mut unread, sets, kind).ok_or_else(|| {
+                    let name = format!("{}-{kind}…", sets[0]);
+                    let omissions = all.summary.omissions();
+                    let reason = format_args!("it has no IDX file named `{name}`{omissions}");
+                    Error::invalid(folder.display(), reason)
+                })
+            };
+            let images = find("images")?;
+            let labels = find("labels")?;
+            all.summary.files += 2;
             let [count, height, width] = read_idx(&images, &mut all.pixels)?;
             let [label_count] = read_idx(&labels, &mut all.labels)?;
             Error::expect_equal(
@@ -32,7 +51,8 @@ impl Images {
                 label_count,
             )?;
             if index == 0 {
-                (all.shape, all.training_samples) = ([1, height, width], count);
+                all.shape = [1, height, width];
+                all.training_samples = count;
             }
             Error::expect_equal(
                 format_args!("{}: image size", images.display()),
@@ -40,6 +60,13 @@ impl Images {
                 &[height, width],
             )?;
         }
+        for path in unread {
+            all.summary
+                .leave_out(&path, "only the first IDX file of each of the four kinds is read");
+        }
+        all.summary.left_out.sort_by(|a, b| a.path.cmp(&b.path));
+        all.summary.bytes = all.pixels.len() + all.labels.len();
+        all.summary.images = Some(all.labels.len());
         Ok(all)
     }
 
@@ -48,26 +75,17 @@ impl Images {
     }
 }
 
-/// The file whose name has `SET-KIND` in it. A plain one sorts before its gzipped twin.
-fn find(folder: &Path, sets: &[&str], kind: &str) -> Result<PathBuf> {
-    let entries = folder.read_dir().map_err(at_path(folder))?.flatten();
-    let matching = entries.filter(|entry| {
-        let name = entry.file_name().to_string_lossy().to_lowercase();
-        !name.starts_with('.')
-            && entry.path().is_file()
-            && sets.iter().any(|set| name.contains(&format!("{set}-{kind}")))
-    });
-    matching.map(|entry| entry.path()).min().ok_or_else(|| {
-        Error::invalid(
-            folder.display(),
-            format_args!("it has no IDX file named `{}-{kind}…`", sets[0]),
-        )
-    })
+/// Removes the first file whose name has `SET-KIND` in it. A plain one sorts before its packed twin.
+fn take_named(paths: &mut Vec<PathBuf>, sets: &[&str], kind: &str) -> Option<PathBuf> {
+    let index = paths.iter().position(|path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        path.is_file() && sets.iter().any(|set| name.contains(&format!("{set}-{kind}")))
+    })?;
+    Some(paths.remove(index))
 }
 
 fn read_idx<const N: usize>(path: &Path, values: &mut Vec<u8>) -> Result<[usize; N]> {
-    let file = BufReader::new(File::open(path).map_err(at_path(path))?);
-    idx::read(file, values).map_err(at_path(path))
+    packed::open(path).and_then(|file| idx::read(file.reader, values)).map_err(at_path(path))
 }
 
 impl Dataset for Images {

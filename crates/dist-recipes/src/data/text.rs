@@ -3,10 +3,11 @@ use std::path::Path;
 
 use dist_core::{BufferPool, Error, Result, Tensor};
 use dist_train::Dataset;
-use walkdir::{DirEntry, WalkDir};
 
-use crate::at_path;
-use crate::gpt2::{Description, Tokenizer};
+use super::DataSummary;
+use super::corpus::{Corpus, Document};
+use crate::Config;
+use crate::gpt2::Description;
 
 /// Held-out sequences that a validation reads, at most.
 const MAX_VALIDATION: usize = 2048;
@@ -19,87 +20,73 @@ pub(crate) struct Text {
     pub(crate) bytes: Vec<u8>,
     token_bytes: usize,
     pub(crate) context: usize,
+    pub(crate) summary: DataSummary,
 }
 
-/// A file's text with no byte-order mark and with LF line ends, so that how it was saved does not
-/// change a run. UTF-16 becomes UTF-8, and other encodings stay as they are. `None` if it is binary.
-pub(crate) fn decode(mut bytes: Vec<u8>) -> Option<Vec<u8>> {
-    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units = units.as_chunks().0.iter().map(|&pair| unit(pair));
-        char::decode_utf16(units)
-            .map(|it| it.unwrap_or(char::REPLACEMENT_CHARACTER))
-            .collect::<String>()
-            .into_bytes()
-    };
-    match &bytes[..] {
-        [0xef, 0xbb, 0xbf, ..] => drop(bytes.drain(..3)),
-        [0xff, 0xfe, units @ ..] => bytes = utf16(units, u16::from_le_bytes),
-        [0xfe, 0xff, units @ ..] => bytes = utf16(units, u16::from_be_bytes),
-        _ => {}
+/// The tokens of all the documents, each of which ends with the model's end-of-text token.
+fn encode(documents: &[Document], model: &Description) -> Result<Vec<u32>> {
+    let mut texts = Vec::new();
+    for Document { path, text } in documents.iter().filter(|it| !it.text.is_empty()) {
+        texts.push(str::from_utf8(text).map_err(|error| {
+            let reason = format_args!("the model's tokenizer needs UTF-8: {error}");
+            Error::invalid(path.display(), reason)
+        })?);
     }
-    bytes.dedup_by(|next, previous| {
-        let line_end = (*previous, *next) == (b'\r', b'\n');
-        if line_end {
-            *previous = b'\n';
-        }
-        line_end
-    });
-    (!bytes.contains(&0)).then_some(bytes)
-}
-
-/// Hidden entries, and folders that are marked as caches, such as cargo's `target`.
-fn is_clutter(entry: &DirEntry) -> bool {
-    let hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
-    entry.depth() > 0 && (hidden || entry.path().join("CACHEDIR.TAG").exists())
+    model.tokenizer.encode_documents(&texts, model.end_of_text)
 }
 
 impl Text {
-    /// Reads a file, or the text files under a folder in the order of their paths.
-    pub(crate) fn read(path: &Path, model: &Description, context: usize) -> Result<Self> {
-        let refuse = |reason: &dyn std::fmt::Display| Error::invalid(path.display(), reason);
-        let kind = path.metadata().map_err(at_path(path))?.file_type();
-        if !kind.is_file() && !kind.is_dir() {
-            return Err(refuse(
-                &"every rank reads the data, so it must be a regular file or a folder",
-            ));
+    /// Reads the run's data: a file, or the text files under a folder in the order of their paths.
+    pub(crate) fn read(config: &Config, model: &Description, context: usize) -> Result<Self> {
+        let mut corpus = Corpus::read(config)?;
+        let tokens = model.tokenizer.is_learned().then(|| encode(&corpus.documents, model));
+        if tokens.is_some() && model.end_of_text.is_none() && corpus.documents.len() > 1 {
+            let note = "the model has no end-of-text token, so nothing marks where a file ends";
+            corpus.summary.notes.push(note.into());
         }
-        let mut bytes: Option<Vec<u8>> = None;
-        for entry in WalkDir::new(path)
-            .sort_by_file_name()
-            .into_iter()
-            .filter_entry(|entry| !is_clutter(entry))
-        {
-            let entry = entry.map_err(|error| refuse(&error))?;
-            if !entry.path().is_file() {
-                continue;
-            }
-            match (decode(std::fs::read(entry.path()).map_err(at_path(entry.path()))?), &mut bytes)
-            {
-                (Some(text), Some(bytes)) => bytes.extend(text),
-                (Some(text), None) => bytes = Some(text),
-                (None, _) => {}
-            }
-        }
-        let bytes = bytes.ok_or_else(|| {
-            refuse(&"no text was found there; IDX images need the model mlp or cnn")
-        })?;
-        let (text, unit) = match model.tokenizer {
-            Tokenizer::Bytes => (Self { bytes, token_bytes: 1, context }, "bytes"),
-            Tokenizer::Learned(_) => {
-                let tokens = model.tokenizer.encode_text(&bytes).map_err(|error| refuse(&error))?;
+        Self::new(&config.data, corpus, tokens.transpose()?, model, context)
+    }
+
+    /// The text of `corpus`, which was read from `path`. Without `tokens`, its bytes are the tokens.
+    pub(super) fn new(
+        path: &Path,
+        corpus: Corpus,
+        tokens: Option<Vec<u32>>,
+        model: &Description,
+        context: usize,
+    ) -> Result<Self> {
+        let Corpus { documents, mut summary } = corpus;
+        summary.files = documents.len();
+        summary.bytes = documents.iter().map(|document| document.text.len()).sum();
+        let (bytes, token_bytes, unit) = match tokens {
+            Some(tokens) => {
+                drop(documents);
                 model.check_tokens(&tokens)?;
                 let bytes = tokens.into_iter().flat_map(u32::to_le_bytes).collect();
-                (Self { bytes, token_bytes: size_of::<u32>(), context }, "tokens")
+                (bytes, size_of::<u32>(), "tokens")
+            }
+            None => {
+                let mut texts = documents.into_iter().map(|document| document.text);
+                let mut bytes = texts.next().unwrap_or_default();
+                bytes.reserve_exact(summary.bytes - bytes.len());
+                texts.for_each(|text| bytes.extend(text));
+                (bytes, 1, "bytes")
             }
         };
+        let len = bytes.len() / token_bytes;
         let needed = 10 * (context + 1);
-        match text.len() {
-            0 => Err(refuse(&"the text is empty")),
-            len if len < needed => Err(refuse(&format_args!(
+        summary.tokens = Some(len);
+        let reason = match len {
+            _ if summary.files == 0 => {
+                "no text was found there (IDX images need the model mlp or cnn)".into()
+            }
+            0 => "the text is empty".into(),
+            _ if len < needed => format!(
                 "the text has {len} {unit}, and a context of {context} needs {needed} to hold a tenth out"
-            ))),
-            _ => Ok(text),
-        }
+            ),
+            _ => return Ok(Self { bytes, token_bytes, context, summary }),
+        };
+        Err(Error::invalid(path.display(), reason + &summary.omissions()))
     }
 
     fn len(&self) -> usize {

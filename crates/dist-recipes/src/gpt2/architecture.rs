@@ -2,8 +2,9 @@
 
 use dist_core::{Error, Result};
 use dist_nn::{Activation, Gpt};
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
+
+use super::keys::Keys;
 
 const CLASSES: [&str; 2] = ["GPT2LMHeadModel", "GPT2Model"];
 const END_OF_TEXT: u32 = 50256;
@@ -22,26 +23,10 @@ const ACTIVATIONS: [(&str, Activation); 8] = [
 #[derive(Clone)]
 pub(crate) struct Architecture {
     pub(crate) gpt: Gpt,
-    /// The token that starts a text, if the model has one.
-    pub(crate) start: Option<u32>,
-    /// The tokens that end one.
-    pub(crate) ends: Vec<u32>,
-    keys: Keys,
+    pub(super) keys: Keys,
 }
 
-#[derive(Clone)]
-struct Keys(Map<String, Value>);
-
 impl Keys {
-    /// The value under the first of `names` that is there. `default` is that of `transformers`,
-    /// whose files leave out what equals it.
-    fn get<V: DeserializeOwned>(&self, names: &[&str], default: V) -> Result<V> {
-        let found = names.iter().find_map(|name| self.0.get_key_value(*name));
-        found.map_or(Ok(default), |(name, value)| {
-            V::deserialize(value).map_err(|error| Error::invalid(name, error))
-        })
-    }
-
     fn refuse_other_models(&self) -> Result<()> {
         let unsupported = |key: &str, value: &dyn std::fmt::Display, instead: &str| {
             Err(Error::invalid(key, format_args!("{value} is not supported{instead}")))
@@ -83,19 +68,11 @@ impl Keys {
             Error::invalid("activation_function", reason)
         })
     }
-
-    /// One token, a list of them, or none. Small models often keep GPT-2's, which they lack.
-    fn tokens(&self, name: &str, vocabulary: usize) -> Vec<u32> {
-        let value = self.0.get(name).cloned().unwrap_or(END_OF_TEXT.into());
-        let listed = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
-        let tokens = listed.iter().filter_map(Value::as_u64);
-        tokens.filter(|&token| token < vocabulary as u64).map(|token| token as u32).collect()
-    }
 }
 
 impl Architecture {
     pub(crate) fn parse(text: &str) -> Result<Self> {
-        let keys = Keys(serde_json::from_str(text).map_err(Error::external)?);
+        let keys = Keys::parse(text)?;
         keys.refuse_other_models()?;
         let mut gpt = Gpt::tiny();
         gpt.vocabulary = keys.get(&["vocab_size"], 50257)?;
@@ -111,8 +88,16 @@ impl Architecture {
         gpt.embedding_dropout = Some(keys.get(&["embd_pdrop"], 0.1)?);
         gpt.attention_dropout = keys.get(&["attn_pdrop"], 0.1)?;
         gpt.validate(1)?;
-        let start = keys.tokens("bos_token_id", gpt.vocabulary).first().copied();
-        Ok(Self { gpt, start, ends: keys.tokens("eos_token_id", gpt.vocabulary), keys })
+        Ok(Self { gpt, keys })
+    }
+
+    /// The keys, with GPT-2's own first and last token where the file leaves them out.
+    pub(super) fn keys_with_default_tokens(&self) -> Keys {
+        let mut keys = self.keys.clone();
+        for name in ["bos_token_id", "eos_token_id"] {
+            keys.0.entry(name).or_insert(END_OF_TEXT.into());
+        }
+        keys
     }
 
     /// That of `gpt-tiny` at any size.

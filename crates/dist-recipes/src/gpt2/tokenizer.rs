@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use dist_core::{Error, Result, ThreadPool};
 use serde_json::{Value, json};
-use tokenizers::PreTokenizerWrapper;
+use tokenizers::{Encoding, PreTokenizerWrapper, Token};
 
 /// A long text is encoded in pieces of about this size, since encoding takes a hundred times as much.
 const PIECE_BYTES: usize = 1 << 16;
+/// How many tokens of blanks may follow an end-of-text token that a document already ends with.
+const MAX_TRAILING_BLANKS: usize = 8;
 
 pub(crate) enum Tokenizer {
     /// Each byte is its own token, so a text need not be UTF-8.
@@ -46,28 +48,77 @@ impl Tokenizer {
         Ok(Self::Learned(Box::new(tokenizer.map_err(Error::external)?)))
     }
 
-    /// The tokens of a text to train on. No special token is added.
-    pub(crate) fn encode_text(&self, text: &[u8]) -> Result<Vec<u32>> {
+    pub(crate) fn is_learned(&self) -> bool {
+        matches!(self, Self::Learned(_))
+    }
+
+    /// The tokens of each text, with no special token added.
+    pub(crate) fn encode_texts(&self, texts: &[&str]) -> Result<Vec<Vec<u32>>> {
         let Self::Learned(tokenizer) = self else {
-            return Ok(text.iter().map(|&byte| byte.into()).collect());
+            return texts.iter().map(|text| self.encode_prompt(text)).collect();
         };
-        let text = str::from_utf8(text)
-            .map_err(|error| Error::invalid("the model's tokenizer needs UTF-8", error))?;
-        let pieces = pieces(text, safe_cuts(tokenizer));
-        let mut encoded = vec![Vec::new(); pieces.len()];
-        let threads = ThreadPool::new(crate::cores().min(pieces.len()))?;
-        threads.try_for_each(pieces.into_iter().zip(&mut encoded), |(piece, tokens)| {
+        let blanks = safe_cuts(tokenizer);
+        let mut jobs = Vec::new();
+        for (index, text) in texts.iter().enumerate() {
+            jobs.extend(pieces(text, blanks).into_iter().map(|piece| (index, piece, Vec::new())));
+        }
+        let threads = ThreadPool::new(crate::cores().min(jobs.len()).max(1))?;
+        threads.try_for_each(jobs.iter_mut(), |(_, piece, tokens)| {
             *tokens =
-                tokenizer.encode_fast(piece, false).map_err(Error::external)?.get_ids().into();
+                tokenizer.encode_fast(*piece, false).map_err(Error::external)?.get_ids().into();
             Ok(())
         })?;
-        Ok(encoded.concat())
+        let mut encoded = vec![Vec::new(); texts.len()];
+        for (index, _, tokens) in jobs {
+            encoded[index].extend(tokens);
+        }
+        Ok(encoded)
+    }
+
+    /// The tokens to train on. Each document gets the special tokens that a prompt would, and ends
+    /// with one `end`, whether its text, the tokenizer or neither puts that there.
+    pub(crate) fn encode_documents(&self, texts: &[&str], end: Option<u32>) -> Result<Vec<u32>> {
+        let (before, after) = self.tokens_around_a_text()?;
+        let mut all = Vec::new();
+        for mut tokens in self.encode_texts(texts)? {
+            if let Some(end) = end {
+                self.strip_end(&mut tokens, end)?;
+            }
+            all.extend(&before);
+            all.extend(tokens);
+            all.extend(&after);
+            all.extend(end.filter(|end| after.last() != Some(end)));
+        }
+        Ok(all)
+    }
+
+    /// Removes an `end` that is followed by nothing but blanks, such as a file's last line end.
+    fn strip_end(&self, tokens: &mut Vec<u32>, end: u32) -> Result<()> {
+        let mut last = (0..tokens.len()).rev().take(MAX_TRAILING_BLANKS + 1);
+        if let Some(at) = last.find(|&at| tokens[at] == end)
+            && self.decode(&tokens[at + 1..])?.trim().is_empty()
+        {
+            tokens.truncate(at);
+        }
+        Ok(())
+    }
+
+    /// What the post-processor puts before a text, and what after it. A long text is encoded in
+    /// pieces, so the post-processor is shown one token that stands for all of it.
+    fn tokens_around_a_text(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+        const TEXT: u32 = u32::MAX;
+        let Self::Learned(tokenizer) = self else { return Ok(Default::default()) };
+        let text = Encoding::from_tokens(vec![Token::new(TEXT, "text".into(), (0, 4))], 0);
+        let processed = tokenizer.post_process(text, None, true).map_err(Error::external)?;
+        let mut sides = processed.get_ids().split(|&token| token == TEXT).map(Vec::from);
+        let before = sides.next().unwrap_or_default();
+        Ok((before, sides.next().unwrap_or_default()))
     }
 
     /// The tokens of a prompt, with any special ones that the tokenizer puts around it.
     pub(crate) fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
         match self {
-            Self::Bytes => self.encode_text(prompt.as_bytes()),
+            Self::Bytes => Ok(prompt.bytes().map(u32::from).collect()),
             Self::Learned(tokenizer) => {
                 Ok(tokenizer.encode_fast(prompt, true).map_err(Error::external)?.get_ids().into())
             }
@@ -132,7 +183,7 @@ mod tests {
             let Tokenizer::Learned(whole) = &tokenizer else { panic!("it has merges") };
             assert!(pieces(&text, safe_cuts(whole)).len() > 2);
             let expected = whole.encode_fast(&text[..], false).unwrap();
-            assert!(tokenizer.encode_text(text.as_bytes()).unwrap() == expected.get_ids());
+            assert!(tokenizer.encode_texts(&[&text]).unwrap() == [expected.get_ids()]);
         }
     }
 }

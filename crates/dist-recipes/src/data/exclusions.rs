@@ -1,0 +1,171 @@
+//! The files and folders that are never data, whatever they hold.
+
+use std::fs::Metadata;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
+
+use crate::Config;
+use crate::gpt2::is_model_file;
+
+/// The device and inode, which are the same for every name that a file or folder has.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct FileId(u64, u64);
+
+impl FileId {
+    pub(super) fn of(metadata: &Metadata) -> Self {
+        Self(metadata.dev(), metadata.ino())
+    }
+}
+
+/// One of a run's own files or folders.
+struct Own {
+    /// Absolute, and with no links in it.
+    path: PathBuf,
+    /// `None` if it does not exist yet.
+    id: Option<FileId>,
+    /// For a folder that the data lies in, as with `--export .`: which of its entries are the run's.
+    only: Option<fn(&str) -> bool>,
+    reason: &'static str,
+}
+
+/// The files and folders of one run.
+#[derive(Default)]
+pub(super) struct Exclusions {
+    own: Vec<Own>,
+    /// The files that standard output and standard error go to.
+    streams: Vec<FileId>,
+}
+
+impl Exclusions {
+    /// What the run writes, and the model that it starts from.
+    pub(super) fn of_run(config: &Config) -> Self {
+        let mut all = Self::of_outputs(config);
+        let reason = "it belongs to the model that this run starts from";
+        all.add(config, &config.init, Some(is_model_file), reason);
+        all
+    }
+
+    /// What the run writes.
+    pub(super) fn of_outputs(config: &Config) -> Self {
+        let mut all = Self { own: Vec::new(), streams: streams() };
+        all.add(config, &config.ckpt, Some(is_step), "it holds this run's checkpoints");
+        all.add(config, &config.export, Some(is_model_file), "it is this run's export");
+        all.add(config, &config.log, None, "it is this run's log");
+        all.add(config, &config.trace, None, "it is this run's trace");
+        all
+    }
+
+    /// `entries` is `None` for a file, and for a folder tells the names that the run uses in it.
+    fn add(
+        &mut self,
+        config: &Config,
+        path: &Option<PathBuf>,
+        entries: Option<fn(&str) -> bool>,
+        reason: &'static str,
+    ) {
+        let Some(path) = path.as_deref().map(resolve) else { return };
+        let id = path.metadata().ok().as_ref().map(FileId::of);
+        let holds_data = resolve(&config.data).starts_with(&path);
+        self.own.push(Own { path, id, only: entries.filter(|_| holds_data), reason });
+    }
+
+    /// Why the entry at `path`, whose links lead to `metadata`, is the run's own.
+    pub(super) fn reason(&self, path: &Path, metadata: &Metadata) -> Option<&'static str> {
+        let id = FileId::of(metadata);
+        if self.streams.contains(&id) {
+            return Some("this run's standard output or error goes to it");
+        }
+        if self.own.is_empty() {
+            return None;
+        }
+        let real = path.canonicalize().ok()?;
+        let covers = |own: &&Own| match (real.strip_prefix(&own.path), own.only) {
+            (Ok(inner), Some(is_own)) => {
+                inner.iter().next().and_then(|name| name.to_str()).is_some_and(is_own)
+            }
+            (Ok(_), None) => true,
+            (Err(_), only) => only.is_none() && own.id == Some(id),
+        };
+        self.own.iter().find(covers).map(|own| own.reason)
+    }
+}
+
+/// Where `path` leads, or will lead once its folders have been created.
+fn resolve(path: &Path) -> PathBuf {
+    let mut resolved = std::env::current_dir().unwrap_or_default();
+    for component in path.components() {
+        if component == Component::ParentDir {
+            resolved.pop();
+        } else {
+            resolved.push(component);
+            resolved = resolved.canonicalize().unwrap_or(resolved);
+        }
+    }
+    resolved
+}
+
+fn streams() -> Vec<FileId> {
+    let own = |stream: BorrowedFd<'_>| fs::File::from(stream.try_clone_to_owned()?).metadata();
+    // A launcher reads its ranks' output from pipes, and writes it to its own streams.
+    let parent = std::os::unix::process::parent_id();
+    let launchers = |number: u8| fs::metadata(format!("/proc/{parent}/fd/{number}"));
+    let all = [own(io::stdout().as_fd()), own(io::stderr().as_fd()), launchers(1), launchers(2)];
+    all.iter().flatten().filter(|stream| stream.is_file()).map(FileId::of).collect()
+}
+
+fn is_step(name: &str) -> bool {
+    name.strip_prefix("step-").is_some_and(|step| step.len() >= 8 && step.parse::<u64>().is_ok())
+}
+
+fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+pub(super) fn is_hidden(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+}
+
+/// Whether a folder is marked as a cache, as cargo's `target` is.
+pub(super) fn is_cache(folder: &Path) -> bool {
+    folder.join("CACHEDIR.TAG").exists()
+}
+
+fn holds_model(folder: &Path) -> bool {
+    let weights = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"];
+    folder.join("config.json").exists() && weights.iter().any(|name| folder.join(name).exists())
+}
+
+/// Why an entry of a data folder is something that a program left there, such as an earlier run.
+pub(super) fn why_leftover(path: &Path, metadata: &Metadata) -> Option<&'static str> {
+    if !metadata.is_dir() {
+        let is_of_model = is_model_file(name_of(path)) && path.parent().is_some_and(holds_model);
+        is_of_model.then_some("it belongs to a saved model")
+    } else if is_cache(path) {
+        Some("its CACHEDIR.TAG marks it as a cache")
+    } else if holds_model(path) {
+        Some("it is a saved model")
+    } else if is_step(name_of(path)) && path.join("manifest.dkpt").exists() {
+        Some("it is a checkpoint")
+    } else {
+        None
+    }
+}
+
+/// Why a text that starts like this is one that a program wrote, and no data.
+pub(super) fn why_generated(start: &[u8]) -> Option<&'static str> {
+    let after_step = start.strip_prefix(br#"{"step":"#).map(|rest| {
+        let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        &rest[digits..]
+    });
+    if after_step.is_some_and(|rest| rest.starts_with(br#","seconds":"#)) {
+        Some("it is the log of a run")
+    } else if start.starts_with(br#"{"traceEvents":["#) {
+        Some("it is the trace of a run")
+    } else if start.starts_with(b"version https://git-lfs") {
+        Some("it is a Git LFS pointer; `git lfs pull` fetches the real file")
+    } else {
+        None
+    }
+}

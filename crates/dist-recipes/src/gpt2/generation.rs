@@ -1,0 +1,56 @@
+//! Where `transformers`' `generate` starts and stops: a model's `generation_config.json`.
+
+use dist_core::{Error, Result};
+
+use super::keys::Keys;
+
+/// The settings that start and end a text. Those that shape the draws are not read.
+pub(crate) struct Generation {
+    /// The token that a text with no prompt starts with.
+    pub(crate) start: Option<u32>,
+    /// The tokens that end a text.
+    pub(crate) ends: Vec<u32>,
+    /// A text also ends with the token that completes one of these.
+    stop_strings: Vec<String>,
+    min_new_tokens: Option<usize>,
+    min_length: Option<usize>,
+    max_new_tokens: Option<usize>,
+    max_length: Option<usize>,
+}
+
+impl Generation {
+    /// `keys` are those of `generation_config.json`, or if there is none, of `config.json`.
+    pub(super) fn parse(keys: &Keys, vocabulary: usize) -> Result<Self> {
+        let stop_strings: Vec<String> = keys.list("stop_strings")?;
+        if stop_strings.iter().any(String::is_empty) {
+            return Err(Error::invalid("stop_strings", "one of them is empty"));
+        }
+        Ok(Self {
+            start: keys.tokens("bos_token_id", vocabulary)?.first().copied(),
+            ends: keys.tokens("eos_token_id", vocabulary)?,
+            stop_strings,
+            min_new_tokens: keys.get(&["min_new_tokens"], None)?,
+            min_length: keys.get(&["min_length"], None)?,
+            max_new_tokens: keys.get(&["max_new_tokens"], None)?,
+            max_length: keys.get(&["max_length"], None)?,
+        })
+    }
+
+    /// How many tokens must follow a prompt of this many before one of `ends` may be drawn.
+    pub(crate) fn fewest_tokens(&self, prompt: usize) -> usize {
+        self.min_new_tokens.unwrap_or(self.min_length.unwrap_or(0).saturating_sub(prompt))
+    }
+
+    /// How many tokens may follow a prompt of this many, if the model says.
+    pub(crate) fn most_tokens(&self, prompt: usize) -> Option<usize> {
+        self.max_new_tokens.or(self.max_length.map(|length| length.saturating_sub(prompt)))
+    }
+
+    /// Whether a stop string ends within the last `new` bytes of `text`.
+    pub(crate) fn completes_stop_string(&self, text: &str, new: usize) -> bool {
+        self.stop_strings.iter().any(|stop| {
+            let tail = &text.as_bytes()[(text.len() - new + 1).saturating_sub(stop.len())..];
+            tail.windows(stop.len()).any(|window| window == stop.as_bytes())
+        })
+    }
+}
