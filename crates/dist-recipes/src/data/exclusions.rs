@@ -25,8 +25,10 @@ struct Own {
     path: PathBuf,
     /// `None` if it does not exist yet.
     id: Option<FileId>,
-    /// For a folder that the data lies in, as with `--export .`: which of its entries are the run's.
-    only: Option<fn(&str) -> bool>,
+    /// For a folder: whether an entry of this name is the run's.
+    entries: Option<fn(&str) -> bool>,
+    /// Whether it is a folder that the data lies in, as with `--export .`.
+    holds_data: bool,
     reason: &'static str,
 }
 
@@ -57,7 +59,6 @@ impl Exclusions {
         all
     }
 
-    /// `entries` is `None` for a file, and for a folder tells the names that the run uses in it.
     fn add(
         &mut self,
         config: &Config,
@@ -67,8 +68,8 @@ impl Exclusions {
     ) {
         let Some(path) = path.as_deref().map(resolve) else { return };
         let id = path.metadata().ok().as_ref().map(FileId::of);
-        let holds_data = resolve(&config.data).starts_with(&path);
-        self.own.push(Own { path, id, only: entries.filter(|_| holds_data), reason });
+        let holds_data = entries.is_some() && resolve(&config.data).starts_with(&path);
+        self.own.push(Own { path, id, entries, holds_data, reason });
     }
 
     /// Why the entry at `path`, whose links lead to `metadata`, is the run's own.
@@ -81,12 +82,13 @@ impl Exclusions {
             return None;
         }
         let real = path.canonicalize().ok()?;
-        let covers = |own: &&Own| match (real.strip_prefix(&own.path), own.only) {
-            (Ok(inner), Some(is_own)) => {
-                inner.iter().next().and_then(|name| name.to_str()).is_some_and(is_own)
+        let covers = |own: &&Own| {
+            if real == own.path || own.id == Some(id) {
+                return !own.holds_data;
             }
-            (Ok(_), None) => true,
-            (Err(_), only) => only.is_none() && own.id == Some(id),
+            // A folder that is left out is not entered, but a link or the data path can lead into it.
+            let entry = real.strip_prefix(&own.path).ok().and_then(|it| it.iter().next()?.to_str());
+            entry.zip(own.entries).is_some_and(|(name, is_own)| is_own(name))
         };
         self.own.iter().find(covers).map(|own| own.reason)
     }
@@ -155,12 +157,16 @@ pub(super) fn why_leftover(path: &Path, metadata: &Metadata) -> Option<&'static 
 
 /// Why a text that starts like this is one that a program wrote, and no data.
 pub(super) fn why_generated(start: &[u8]) -> Option<&'static str> {
-    let after_step = start.strip_prefix(br#"{"step":"#).map(|rest| {
-        let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
-        &rest[digits..]
-    });
-    if after_step.is_some_and(|rest| rest.starts_with(br#","seconds":"#)) {
+    let starts_with_number_between = |before: &str, after: &str| {
+        start.strip_prefix(before.as_bytes()).is_some_and(|rest| {
+            let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
+            rest[digits..].starts_with(after.as_bytes())
+        })
+    };
+    if starts_with_number_between(r#"{"step":"#, r#","seconds":"#) {
         Some("it is the log of a run")
+    } else if starts_with_number_between(r#"{"steps":"#, r#","skipped_steps":"#) {
+        Some("it is the report of a run")
     } else if start.starts_with(br#"{"traceEvents":["#) {
         Some("it is the trace of a run")
     } else if start.starts_with(b"version https://git-lfs") {

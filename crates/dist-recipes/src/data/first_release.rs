@@ -18,7 +18,7 @@ use crate::Config;
 use crate::gpt2::Description;
 
 const NOTE: &str = "the checkpoint's run was begun by distkit 0.1.0, and goes on with the tokens \
-                    that version read; a run with a new ckpt folder reads the data anew";
+                    that it began with; a run with a new ckpt folder reads the data anew";
 
 /// The text of the run in `config.ckpt`, and the model as it was described for that run. `None`
 /// unless that run read its data in the old way, and so got other tokens than `current`.

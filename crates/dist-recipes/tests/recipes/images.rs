@@ -1,22 +1,15 @@
 use std::fs;
-use std::io::Write;
 use std::path::Path;
 
 use dist_recipes::{Config, Model, Recipe};
 
-use crate::{assert_fails, run};
+use crate::{assert_fails, gzip, run, zstd};
 
 fn idx(extents: &[u32], values: impl IntoIterator<Item = u8>) -> Vec<u8> {
     let header = [0, 0, 8, extents.len() as u8]
         .into_iter()
         .chain(extents.iter().flat_map(|extent| extent.to_be_bytes()));
     header.chain(values).collect()
-}
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
-    encoder.write_all(bytes).unwrap();
-    encoder.finish().unwrap()
 }
 
 /// Images of 4 × 6 in which the row of the label is bright. A fifth of the test labels are wrong.
@@ -59,6 +52,29 @@ fn classifiers_learn_from_plain_and_gzipped_files_alike() {
         assert_eq!((alone.val_accuracy, shared.val_accuracy), (Some(0.8), Some(0.8)), "{model:?}");
         assert_eq!(alone.weights_hash, shared.weights_hash);
     }
+}
+
+#[test]
+fn the_files_of_an_image_folder_that_are_not_read_are_named() {
+    let plain = tempfile::tempdir().unwrap();
+    write_set(plain.path(), <[u8]>::to_vec, "");
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name| folder.path().join(name);
+    write_set(folder.path(), zstd, ".zst");
+    fs::write(path("train-images-part2"), idx(&[1, 4, 6], 0..24)).unwrap();
+    std::os::unix::fs::symlink("missing", path("gone")).unwrap();
+    // Its name sorts before that of the images.
+    fs::write(path("log-train-images"), "").unwrap();
+    let mut logged = config(folder.path(), Model::Mlp);
+    logged.log = Some(path("log-train-images"));
+
+    let summary = Recipe::load(logged.clone()).unwrap().data_summary().clone();
+    assert_eq!((summary.files, summary.bytes), (4, 47 * 25));
+    assert_eq!((summary.images, summary.tokens), (Some(47), None));
+    let left_out = Vec::from_iter(summary.left_out.into_iter().map(|entry| entry.path));
+    assert_eq!(left_out, ["gone", "log-train-images", "train-images-part2"].map(path));
+    let expected = run(config(plain.path(), Model::Mlp), 1).unwrap().weights_hash;
+    assert_eq!(run(logged, 1).unwrap().weights_hash, expected);
 }
 
 #[test]

@@ -73,6 +73,22 @@ impl Model {
         self.write_as("model.safetensors", |value| value)
     }
 
+    /// `files` holds keys to add to `config` and `tokenizer`, and other whole JSON files, each under
+    /// its name without `.json`.
+    pub(super) fn write_with(mut self, files: &Value) -> Folder {
+        let mut files = files.as_object().unwrap().clone();
+        for (name, own) in [("config", &mut self.config), ("tokenizer", &mut self.tokenizer)] {
+            if let Some(Value::Object(keys)) = files.remove(name) {
+                own.as_object_mut().unwrap().extend(keys);
+            }
+        }
+        let folder = self.write();
+        for (name, json) in files {
+            folder.put(&format!("model/{name}.json"), json.to_string());
+        }
+        folder
+    }
+
     pub(super) fn write_as<T: Element>(&self, file: &str, convert: fn(f32) -> T) -> Folder {
         let folder = Folder(tempfile::tempdir().unwrap());
         std::fs::create_dir(folder.path("model")).unwrap();

@@ -4,6 +4,8 @@ mod fine_tuning;
 mod folder;
 mod refusals;
 mod sampling;
+mod stopping;
+mod tokens;
 mod transformers;
 
 use std::path::Path;

@@ -21,7 +21,7 @@ struct Verdict {
     dtype: String,
 }
 
-fn peer<R: DeserializeOwned>(arguments: impl FnOnce(&mut Command) -> &mut Command) -> R {
+pub(super) fn peer<R: DeserializeOwned>(arguments: impl FnOnce(&mut Command) -> &mut Command) -> R {
     let peers = std::env::var_os("DISTKIT_PEERS").expect("DISTKIT_PEERS is not set");
     let mut command = Command::new("timeout");
     command.arg("900").arg(Path::new(&peers).join("torch/bin/python"));
