@@ -7,6 +7,7 @@ use dist_core::DType;
 
 use super::group::MpiGroup;
 use super::raw::{Comm, byte_type, call, input, output};
+use super::runtime;
 use crate::algorithms::Reduction;
 use crate::backend::{Collective, Operation, Shares, match_call, run_portable};
 use crate::{Algorithm, Error, ReduceOp, Result};
@@ -129,7 +130,11 @@ impl MpiGroup {
         let (comm, piece_bytes) = (&self.comm, self.session().piece_bytes);
         let watched = |sent: usize, received: usize, blocking: &mut dyn FnMut() -> Result<()>| {
             self.count(sent, received);
-            self.session().watch(self.id, call.signature, blocking)
+            match self.session().watch(self.id, call.signature, blocking) {
+                // MPI does not promise to have withdrawn the receives into the caller's buffer.
+                Err(error @ Error::System { .. }) => runtime::give_up(error),
+                result => result,
+            }
         };
         let unknown = || Error::system(call.signature, "MPI has no such collective");
         let operator = |op| Operator::find(call.dtype, op).ok_or_else(unknown);

@@ -9,6 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::mailbox::{Address, INLINE_BYTES, Mailbox, Slot};
 use super::raw::Comm;
+use super::runtime;
 use super::session::{Awaited, Owner, Session};
 use crate::backend::signature::{Kind, Signature, digest};
 use crate::backend::{
@@ -31,6 +32,8 @@ pub(super) struct MpiGroup {
     /// The same on all members, and different in any other group that two of them share.
     pub(super) id: u64,
     splits: AtomicU64,
+    /// Held for the length of a collective: MPI allows one at a time on a communicator.
+    turn: Mutex<()>,
     traffic: Mutex<Traffic>,
     owner: Arc<Owner>,
 }
@@ -59,7 +62,8 @@ impl MpiGroup {
     }
 
     fn over(comm: Comm, topology: Topology, id: u64, owner: Arc<Owner>) -> Self {
-        Self { comm, topology, id, splits: 0.into(), traffic: Mutex::default(), owner }
+        let turn = Mutex::default();
+        Self { comm, topology, id, splits: 0.into(), turn, traffic: Mutex::default(), owner }
     }
 
     pub(super) fn session(&self) -> &Session {
@@ -125,9 +129,11 @@ impl MpiGroup {
         Box::new(MpiRequest { session: self.owner.session.clone(), awaited })
     }
 
-    /// Runs a collective. A timeout in it names the ranks that have not entered it, and not the
-    /// neighbour that this rank happened to wait for.
+    /// Runs a collective, alone in this group and before MPI is finalized. A timeout in it names the
+    /// ranks that have not entered it, and not the neighbour that this rank happened to wait for.
     fn enter<R>(&self, call: Signature, run: impl FnOnce() -> Result<R>) -> Result<R> {
+        let _turn = self.turn.lock();
+        let _permit = runtime::permit()?;
         *self.session().sound_mailbox()?.entered.entry((self.id, self.job_rank())).or_default() +=
             1;
         match run() {
@@ -193,10 +199,13 @@ impl ProcessGroup for MpiGroup {
     fn split(&self, members: &[usize]) -> Result<Box<dyn ProcessGroup>> {
         let topology = self.topology.subset(members)?;
         let call = Collective::new(DType::U8, Operation::Barrier).part_of(Kind::Split);
-        self.enter(call.signature, || match_call(self, &call))?;
-        let split = || self.comm.split(members[0], topology.rank());
-        let comm = self.session().watch(self.id, call.signature, split)?;
-        let id = digest([self.id, self.splits.fetch_add(1, Relaxed)].map(|word| word as usize));
+        let (comm, earlier_splits) = self.enter(call.signature, || {
+            match_call(self, &call)?;
+            let split = || self.comm.split(members[0], topology.rank());
+            let comm = self.session().watch(self.id, call.signature, split)?;
+            Ok((comm, self.splits.fetch_add(1, Relaxed)))
+        })?;
+        let id = digest([self.id, earlier_splits].map(|word| word as usize));
         Ok(Box::new(Self::over(comm, topology, id, self.owner.clone())))
     }
 

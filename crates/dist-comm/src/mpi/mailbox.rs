@@ -102,6 +102,8 @@ pub(super) struct Mailbox {
     pub(super) gone: HashSet<usize>,
     pub(super) last_heartbeat: Instant,
     pub(super) failure: Option<(Error, Instant)>,
+    /// Why the mailbox may no longer be used.
+    pub(super) closed: Option<Error>,
 }
 
 impl Mailbox {
@@ -121,6 +123,7 @@ impl Mailbox {
             gone: HashSet::new(),
             last_heartbeat: Instant::now(),
             failure: None,
+            closed: None,
         })
     }
 
@@ -234,7 +237,8 @@ impl Mailbox {
     }
 
     /// After this, nothing is received.
-    pub(super) fn close(&mut self) -> Result<()> {
+    pub(super) fn close(&mut self, reason: Error) -> Result<()> {
+        self.closed = Some(reason);
         let is_complete = self.gone.len() == self.comm.size && self.early_letters.is_empty();
         self.comm.may_get_late_messages = !is_complete || self.failure.is_some();
         self.inbox.cancel()

@@ -24,8 +24,8 @@
 //! MPI does not say what its collectives move, so [`Group::stats`] counts the buffers given to it.
 //!
 //! Mismatches, timeouts, silent ranks and aborts are errors, as on the other back ends. But `mpirun`
-//! ends the job when a rank dies. And MPI cannot give a collective up: if one stalls after all ranks
-//! have entered it, the process prints the error and exits with 1.
+//! ends the job when a rank dies. And MPI cannot give a collective up: if one stalls or fails after
+//! all ranks have entered it, the process prints the error and exits with 1.
 
 mod collectives;
 mod group;
@@ -41,10 +41,10 @@ use crate::{Environment, Error, Group, Launcher, Options, Result};
 /// Collective: a group of the ranks of `communicator`, on a copy of it, so that its traffic never
 /// crosses the application's. The type is the `mpi` crate's, version 0.8.
 ///
-/// MPI must have been started with `MPI_THREAD_MULTIPLE`. Drop the group, on every rank, before
-/// MPI is finalized.
+/// MPI must have been started with `MPI_THREAD_MULTIPLE`. Finalizing it waits for the collectives
+/// under way and closes the groups that are left, whose later calls are errors.
 pub fn wrap(communicator: &impl Communicator, options: &Options) -> Result<Group> {
-    runtime::check_usable()?;
+    let _permit = runtime::first_permit()?;
     let options = &crate::connect::checked(options)?;
     let making = || group::MpiGroup::new(communicator, options);
     runtime::within(options.timeout, "making a group of MPI's ranks", making)?.map(Group::new)

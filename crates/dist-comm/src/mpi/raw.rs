@@ -100,7 +100,9 @@ impl Comm {
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        if !self.may_get_late_messages && runtime::check_running().is_ok() {
+        if !self.may_get_late_messages
+            && let Ok(_permit) = runtime::permit()
+        {
             // SAFETY: the handle is ours, and MPI keeps it alive for any request still on it.
             unsafe { ffi::MPI_Comm_free(&mut self.handle) };
         }

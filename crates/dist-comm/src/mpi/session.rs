@@ -68,6 +68,7 @@ impl Owner {
             options: options.clone(),
             piece_bytes,
         });
+        runtime::register(&session);
         UNSETTLED.fetch_add(1, SeqCst);
         let ((stop, stopped), shared) = (bounded(0), session.clone());
         let thread =
@@ -79,21 +80,29 @@ impl Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        let all_left = self.session.say_goodbye().unwrap_or(false);
+        let session = &self.session;
+        let all_left = session.say_goodbye().and_then(|()| session.await_goodbyes()) == Ok(true);
         if let Some((stop, thread)) = self.thread.take() {
             drop(stop);
             _ = thread.join();
         }
-        if self.session.mailbox().and_then(|mut mailbox| mailbox.close()).is_ok() && all_left {
+        let dropped = Error::invalid("mpi", "the group has been dropped");
+        if session.close(dropped).is_ok() && all_left {
             UNSETTLED.fetch_sub(1, SeqCst);
         }
     }
 }
 
 impl Session {
+    /// MPI may be called for as long as this is held.
     pub(super) fn mailbox(&self) -> Result<MutexGuard<'_, Mailbox>> {
-        runtime::check_running()?;
-        Ok(self.mailbox.lock())
+        let mailbox = self.mailbox.lock();
+        mailbox.closed.clone().map_or(Ok(mailbox), Err)
+    }
+
+    /// After this the session never calls MPI, and whoever tries gets `reason`.
+    pub(super) fn close(&self, reason: Error) -> Result<()> {
+        self.mailbox()?.close(reason)
     }
 
     /// The mailbox, unless the job has failed.
@@ -115,10 +124,11 @@ impl Session {
         let Address { peer, tag, .. } = awaited.address;
         let (start, mut doomed_since, mut has_told) = (Instant::now(), None, false);
         loop {
-            let mut mailbox = self.polled()?;
+            let mailbox = self.polled();
             if let Some(data) = awaited.slot.lock().take() {
                 return Ok(data);
             }
+            let mut mailbox = mailbox?;
             // A rank that gave up matching a call too soon could strand others in MPI's collective.
             if let Some((error, _)) = mailbox.failure.as_ref().filter(|_| tag != COLLECTIVE_TAG) {
                 return Err(error.clone());
@@ -177,14 +187,18 @@ impl Session {
         result
     }
 
+    pub(super) fn say_goodbye(&self) -> Result<()> {
+        let mut mailbox = self.mailbox()?;
+        if !mailbox.gone.insert(self.rank) {
+            return Ok(());
+        }
+        let mut others = (0..self.size).filter(|&to| to != self.rank);
+        others.try_for_each(|to| mailbox.send_note(to, &Note::Goodbye))
+    }
+
     /// Waits for the other ranks' goodbyes, so that no message is left on its way. Says whether
     /// they all came.
-    fn say_goodbye(&self) -> Result<bool> {
-        let mut mailbox = self.mailbox()?;
-        mailbox.gone.insert(self.rank);
-        let mut others = (0..self.size).filter(|&to| to != self.rank);
-        others.try_for_each(|to| mailbox.send_note(to, &Note::Goodbye))?;
-        drop(mailbox);
+    pub(super) fn await_goodbyes(&self) -> Result<bool> {
         let start = Instant::now();
         loop {
             let mailbox = self.polled()?;

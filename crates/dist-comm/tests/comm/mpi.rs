@@ -1,6 +1,9 @@
 //! The MPI back end under a real `mpirun`. Each test starts this binary again on every rank, and
 //! runs its own body there.
 
+mod ordering;
+mod shared_back_end;
+
 use std::process::{Command, Output, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
