@@ -54,6 +54,14 @@ impl Host {
         self.links.topology()
     }
 
+    /// The group's other ranks, as the job numbers them.
+    #[cfg(feature = "nccl")]
+    pub(crate) fn other_job_ranks(&self) -> Vec<usize> {
+        let topology = self.topology();
+        let others = (0..topology.size()).filter(|&other| other != topology.rank());
+        others.map(|other| topology.job_rank(other)).collect()
+    }
+
     /// Returns when every rank is in this call.
     pub(crate) fn match_call(&self, signature: Signature) -> Result<()> {
         self.on_links(signature, Operation::Barrier)
@@ -131,6 +139,9 @@ pub(crate) struct LibraryGroup<L> {
     /// First, so that it closes while the job can still tell a rank that left from one that died.
     pub(crate) library: L,
     pub(crate) host: Host,
+    /// Held from the matching of a call to its end. The library trusts that the ranks give it the
+    /// call that they matched, and several `Group`s can share one back end.
+    pub(crate) one_call: Mutex<()>,
 }
 
 impl<L: Library> LibraryGroup<L> {
@@ -138,7 +149,8 @@ impl<L: Library> LibraryGroup<L> {
         let host = Host { links, traffic: Mutex::default(), scratch: Mutex::default() };
         // There is no `Group` yet to tell the other ranks.
         let tell = |error: &Error| _ = host.job().fail_locally(error.clone());
-        Ok(Self { library: L::connect(&host, parent).inspect_err(tell)?, host })
+        let library = L::connect(&host, parent).inspect_err(tell)?;
+        Ok(Self { library, host, one_call: Mutex::default() })
     }
 }
 
@@ -164,6 +176,7 @@ impl<L: Library> ProcessGroup for LibraryGroup<L> {
     }
 
     fn split(&self, members: &[usize]) -> Result<Box<dyn ProcessGroup>> {
+        let _alone = self.one_call.lock();
         Ok(Box::new(Self::new(self.host.links.subgroup(members)?, Some(&self.library))?))
     }
 
@@ -173,6 +186,7 @@ impl<L: Library> ProcessGroup for LibraryGroup<L> {
 
     fn collective(&self, call: Collective<'_>) -> Result<()> {
         call.check(self.topology())?;
+        let _alone = self.one_call.lock();
         if self.topology().size() == 1 || matches!(call.operation, Operation::Barrier) {
             return self.host.links.collective(call);
         }

@@ -37,6 +37,8 @@ kinds! {
 
 /// In the first word of a call on device buffers, which never matches one on slices.
 const ON_DEVICE: u64 = 1 << 24;
+/// Beside it, for a call that returns before it has run.
+const WITHOUT_WAITING: u64 = 1 << 25;
 const NO_OP: u8 = u8::MAX;
 const NO_ROOT: u32 = u32::MAX;
 
@@ -97,6 +99,12 @@ impl Signature {
         Self([head(kind, dtype, op, root) | ON_DEVICE, bytes as u64, 0])
     }
 
+    #[cfg(feature = "nccl")]
+    pub(crate) fn without_waiting(mut self) -> Self {
+        self.0[0] |= WITHOUT_WAITING;
+        self
+    }
+
     pub(crate) fn renamed(mut self, kind: Kind) -> Self {
         self.0[0] = self.0[0] & !0xff | kind as u64;
         self
@@ -139,6 +147,9 @@ impl fmt::Display for Signature {
         }
         if digest != 0 {
             write!(f, ", layout {digest:016x}")?;
+        }
+        if head & WITHOUT_WAITING != 0 {
+            f.write_str(", without waiting")?;
         }
         f.write_str(if head & ON_DEVICE == 0 { ")" } else { ", on the GPU)" })
     }

@@ -12,8 +12,11 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use crate::{Error, ReduceOp, Result};
 
+/// Older ones keep a non-blocking call's state in the storage of the thread that made it, which the
+/// watchdog's calls on the same communicator would reset, or use after that thread has ended.
+const OLDEST_VERSION: c_int = 2_27_00;
 /// The version whose `ncclConfig_t` is [`Config`]. Later ones read it by this number.
-const OLDEST_VERSION: c_int = 2_17_00;
+const CONFIG_VERSION: c_int = 2_17_00;
 const IN_PROGRESS: c_int = 7;
 
 /// An `ncclComm_t`.
@@ -106,7 +109,6 @@ macro_rules! functions {
 }
 
 functions! {
-    ncclGetVersion(*mut c_int) -> c_int;
     ncclGetErrorString(c_int) -> *const c_char;
     ncclGetLastError(Handle) -> *const c_char;
     ncclGetUniqueId(*mut UniqueId) -> c_int;
@@ -146,17 +148,23 @@ impl Api {
     /// Looks for the driver too, since cudarc panics without it.
     pub(super) fn load() -> Result<Self> {
         open("libcuda.so.1", "it needs an NVIDIA GPU and its driver")?;
-        let remedy = "install NCCL 2.17 or later, or put its folder in LD_LIBRARY_PATH";
-        let api = Self::find_in(&open("libnccl.so.2", remedy)?)
-            .map_err(|error| unavailable(format_args!("{}; {remedy}", said(&error))))?;
+        let remedy = "install NCCL 2.27 or later, or put its folder in LD_LIBRARY_PATH";
+        let library = open("libnccl.so.2", remedy)?;
+        let lacking = |error| unavailable(format_args!("{}; {remedy}", said(&error)));
+        // First, since an old one lacks some of the other functions.
         let mut version = 0;
-        // SAFETY: it only writes the number.
-        api.check(unsafe { (api.ncclGetVersion)(&mut version) })?;
-        if version < OLDEST_VERSION {
-            let (major, minor) = (version / 10_000, version / 100 % 100);
-            return Err(unavailable(format_args!("this is NCCL {major}.{minor}; {remedy}")));
+        // SAFETY: this is the type that nccl.h gives it, and it only writes the number.
+        unsafe {
+            let get = library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("ncclGetVersion");
+            get.map_err(lacking)?(&mut version);
         }
-        Ok(api)
+        if version < OLDEST_VERSION {
+            // Up to 2.8, the minor version had one digit.
+            let unit = if version < 10_000 { 1_000 } else { 10_000 };
+            let name = format_args!("NCCL {}.{}", version / unit, version % unit / 100);
+            return Err(unavailable(format_args!("this is {name}; {remedy}")));
+        }
+        Self::find_in(&library).map_err(lacking)
     }
 
     /// Whether the call is complete, and not going on in the background.
@@ -184,7 +192,7 @@ impl Api {
         let mut config = Config {
             size: size_of::<Config>(),
             magic: 0xcafe_beef,
-            version: OLDEST_VERSION,
+            version: CONFIG_VERSION,
             blocking: 0,
             left_to_nccl: [c_int::MIN; 3],
             network: ptr::null(),
@@ -193,7 +201,11 @@ impl Api {
         // SAFETY: it writes the handle, and copies the configuration before it returns.
         let code =
             unsafe { (self.ncclCommInitRankConfig)(&mut handle, size, id, rank, &mut config) };
-        self.check(code).map(|_| handle)
+        match self.check(code) {
+            Err(error) if handle.0.is_null() => Err(error),
+            // One that failed in the background at once must be aborted, and keeps its error.
+            _ => Ok(handle),
+        }
     }
 }
 

@@ -1,161 +1,129 @@
-//! One group's communicator, and the turns that keep a rank's communicators from deadlock.
-//!
-//! NCCL's kernels wait for their peers, so two communicators on one GPU deadlock unless all ranks
-//! run their calls in one order. Groups on different threads have no such order, so one is made:
-//! a collective is launched only while each of its ranks holds the turn on its GPU, and each launch
-//! waits on the stream for the one before it. Turns are asked for only once every rank has entered
-//! the call, so a holder never waits for anybody's own code.
+//! One communicator: how it is made, how a call is put on a stream, and how it closes.
 
+use std::cell::Cell;
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
-use cudarc::driver::{CudaSlice, CudaStream};
-use parking_lot::{Mutex, MutexGuard};
 
 use super::api::{Handle, Transfer, UniqueId};
 use super::gpu::{CLOSING_LIMIT, Call, Gpu, Launch, cuda_error};
-use crate::backend::signature::Signature;
-use crate::backend::{Collective, Operation};
-use crate::library::{Host, Library};
-use crate::net::TICK;
-use crate::service::Service;
-use crate::{Backend, Error, ReduceOp, Result};
+use super::settings;
+use super::turns::{Shared, Turn, all_agree};
+use crate::backend::Operation;
+use crate::library::Host;
+use crate::{Error, Result};
 
 /// `CU_STREAM_PER_THREAD`, which is candle's stream.
 const PER_THREAD_STREAM: CUstream = std::ptr::without_provenance_mut(2);
+/// How much longer than other aborts one may last while NCCL has a caller's buffers, at most.
+const HOLDING_LIMIT: Duration = Duration::from_secs(30);
 
-/// The right to launch on a rank's GPU, with the memory through which slices are staged.
-pub(super) type Turn<'a> = MutexGuard<'a, Option<CudaSlice<u8>>>;
-
-/// What a rank's groups share.
-struct Shared {
-    gpu: Arc<Gpu>,
-    turn: Mutex<Option<CudaSlice<u8>>>,
-    _watchdog: Service,
-}
-
-pub(crate) struct Nccl {
-    shared: Arc<Shared>,
+pub(super) struct Communicator {
+    pub(super) shared: Arc<Shared>,
     handle: Handle,
-    /// The group's other ranks, as the job numbers them.
-    peers: Arc<[usize]>,
+    /// Whom a timeout names: its other ranks, as the job numbers them, or else its only one.
+    pub(super) peers: Arc<[usize]>,
 }
 
-impl Shared {
-    fn open(host: &Host) -> Result<Self> {
-        let gpu = Arc::new(Gpu::open(host.job().clone())?);
-        let watched = gpu.clone();
-        let _watchdog = Service::start("dist-nccl", move |stop| watched.watch(stop))?;
-        Ok(Self { gpu, turn: Mutex::new(None), _watchdog })
-    }
-
-    /// Whoever holds it has a deadline.
-    fn own_turn(&self) -> Result<Turn<'_>> {
-        loop {
-            self.gpu.job.health.check()?;
-            if let Some(turn) = self.turn.try_lock_for(TICK) {
-                return Ok(turn);
-            }
-        }
-    }
-
-    fn take_turn(&self, host: &Host, signature: Signature) -> Result<Turn<'_>> {
-        let (topology, turn) = (host.topology(), self.turn.try_lock());
-        let mut all_have_it = [u8::from(turn.is_some())];
-        host.on_links(
-            signature,
-            Operation::AllReduce { data: &mut all_have_it, op: ReduceOp::Min },
-        )?;
-        if let Some(turn) = turn.filter(|_| all_have_it == [1]) {
-            return Ok(turn);
-        }
-        // One by one, in an order that all groups share, so that no two wait for each other.
-        let job_ranks = || (0..topology.size()).map(|rank| topology.job_rank(rank));
-        let earlier = job_ranks().filter(|&rank| rank < host.job().rank()).count();
-        (0..earlier).try_for_each(|_| host.match_call(signature))?;
-        let turn = self.own_turn()?;
-        (earlier..topology.size()).try_for_each(|_| host.match_call(signature))?;
-        Ok(turn)
-    }
+/// One call, to be launched.
+pub(super) struct Work<'a> {
+    pub(super) call: Call,
+    /// The other ranks in it, as the job numbers them.
+    pub(super) peers: &'a Arc<[usize]>,
+    pub(super) transfers: &'a [Transfer],
+    pub(super) memory: Memory,
 }
 
-impl Library for Nccl {
-    const BACKEND: Backend = Backend::Nccl;
+/// Whose buffers a call uses.
+#[derive(Clone, Copy)]
+pub(super) enum Memory {
+    Staging,
+    Borrowed,
+}
 
-    fn connect(host: &Host, parent: Option<&Self>) -> Result<Self> {
-        let shared = match parent {
-            Some(parent) => parent.shared.clone(),
-            None => Arc::new(Shared::open(host)?),
-        };
-        let (gpu, signature) = (&shared.gpu, Host::connecting());
-        let (rank, size) = (host.topology().rank(), host.topology().size());
+impl Communicator {
+    /// Collective: an earlier communicator of `host`'s ranks if they all still have it, else a new
+    /// one. They add one only while they all hold the turn, so they mean the same one.
+    pub(super) fn share_or_make(
+        shared: &Arc<Shared>,
+        host: &Host,
+        turn: &mut Turn<'_>,
+    ) -> Result<Arc<Self>> {
+        let topology = host.topology();
+        let members: Vec<_> = (0..topology.size()).map(|rank| topology.job_rank(rank)).collect();
+        turn.communicators.retain(|_, earlier| earlier.strong_count() > 0);
+        let earlier = turn.communicators.get(&members).and_then(|earlier| earlier.upgrade());
+        let all_have_it = all_agree(host, Host::connecting(), earlier.is_some())?;
+        if let Some(earlier) = earlier.filter(|_| all_have_it) {
+            return Ok(earlier);
+        }
+        let made = Arc::new(Self::make(shared, host)?);
+        turn.communicators.insert(members, Arc::downgrade(&made));
+        Ok(made)
+    }
+
+    fn make(shared: &Arc<Shared>, host: &Host) -> Result<Self> {
+        let gpu = &shared.gpu;
+        let signature = Host::connecting();
+        let rank = host.topology().rank();
         gpu.context().bind_to_thread().map_err(cuda_error)?;
         let mut id = if rank == 0 { gpu.api.unique_id()? } else { UniqueId([0; _]) };
+        // NCCL reads its files of settings at its first real call, which differs by rank.
+        settings::check()?;
         host.on_links(signature, Operation::Broadcast { data: &mut id.0, root: 0 })?;
-
-        let _turn = shared.take_turn(host, signature)?;
-        let handle = gpu.adopt(|api| api.start(id, rank, size))?;
-        let others = (0..size).filter(|&other| other != rank);
-        let peers = others.map(|other| host.topology().job_rank(other)).collect();
-        let nccl = Self { shared: shared.clone(), handle, peers };
-        nccl.settle(Call::Collective(signature), &nccl.peers).map_err(|error| gpu.fail(error))?;
-        Ok(nccl)
+        let handle = gpu.adopt(|api| api.start(id, rank, host.topology().size()))?;
+        let others = host.other_job_ranks();
+        let peers = if others.is_empty() { [gpu.job.rank()].into() } else { others.into() };
+        let made = Self { shared: shared.clone(), handle, peers };
+        let connect = || made.await_host_part(Call::Collective(signature), &made.peers, || ());
+        settings::check().and_then(|()| connect()).map_err(|error| gpu.fail(error))?;
+        Ok(made)
     }
 
-    fn run(&self, host: &Host, call: Collective<'_>) -> Result<()> {
-        super::staged::run(self, host, call)
-    }
-}
-
-impl Nccl {
     pub(super) fn gpu(&self) -> &Gpu {
         &self.shared.gpu
     }
 
-    pub(super) fn peers(&self) -> &Arc<[usize]> {
-        &self.peers
-    }
-
-    /// Collective: the turn on every rank's GPU, for a call that all have entered.
-    pub(super) fn take_turn(&self, host: &Host, signature: Signature) -> Result<Turn<'_>> {
-        self.shared.take_turn(host, signature)
-    }
-
-    /// The turn on this rank's GPU alone.
-    pub(super) fn own_turn(&self) -> Result<Turn<'_>> {
-        self.shared.own_turn()
-    }
-
-    /// Puts `transfers` on `stream`, after every earlier launch of this rank.
+    /// Puts `work` on `stream`, after every earlier launch of this rank. Even if this fails, NCCL
+    /// uses the buffers no later than what `stream` has been given by the time that it returns.
     ///
     /// # Safety
-    /// Their buffers are on this GPU, are as long as they say, and are neither freed nor otherwise
-    /// used until `stream` has run what it has been given by the time that this returns.
+    /// The buffers are on this GPU, are as long as they say, and are neither freed nor otherwise
+    /// used until `stream` has run that much.
     pub(super) unsafe fn launch(
         &self,
-        _turn: &Turn<'_>,
-        (call, peers): (Call, &Arc<[usize]>),
-        transfers: &[Transfer],
+        turn: &mut Turn<'_>,
+        work: &Work<'_>,
         stream: &CudaStream,
     ) -> Result<()> {
+        let &Work { call, peers, transfers, memory } = work;
         if transfers.iter().all(Transfer::is_empty) {
             return Ok(());
         }
-        let (gpu, handle) = (self.gpu(), self.handle);
+        let gpu = self.gpu();
+        let handle = self.handle;
         // NCCL launches from a thread of its own, where that name means another stream.
         let is_bridged = stream.cu_stream() == PER_THREAD_STREAM;
         let carrier = if is_bridged { &gpu.stream } else { stream };
-        let last = gpu.launches.lock().back().cloned();
+        // While this is set, that thread has the buffers and no stream knows of it.
+        let is_in_nccl = Cell::new(false);
         let launch = || {
             let reached = stream.record_event(None).map_err(cuda_error)?;
             if is_bridged {
                 carrier.wait(&reached).map_err(cuda_error)?;
             }
-            last.as_ref().map_or(Ok(()), |last| carrier.wait(&last.done)).map_err(cuda_error)?;
-            // SAFETY: `with` gives the communicator, and the caller vouches for the buffers.
-            gpu.with(handle, |api| unsafe { api.enqueue(handle, transfers, carrier.cu_stream()) })?;
-            self.settle(call, peers)?;
+            if let Some(last) = gpu.last_launch() {
+                carrier.wait(&last.done).map_err(cuda_error)?;
+            }
+            gpu.with(handle, |api| {
+                is_in_nccl.set(true);
+                // SAFETY: `with` gives the communicator, and the caller vouches for the buffers.
+                unsafe { api.enqueue(handle, transfers, carrier.cu_stream()) }
+            })?;
+            self.await_host_part(call, peers, || is_in_nccl.set(false))?;
             let done = carrier.record_event(None).map_err(cuda_error)?;
             if is_bridged {
                 stream.wait(&done).map_err(cuda_error)?;
@@ -166,16 +134,49 @@ impl Nccl {
         };
         launch().map_err(|error| {
             let error = gpu.fail(error);
-            // NCCL's thread must not launch after the caller has its buffers back.
             gpu.abort();
+            if is_in_nccl.get() {
+                self.outlast_nccl(turn, memory, &error);
+            }
+            if is_bridged {
+                _ = stream.join(carrier);
+            }
             error
         })
     }
 
+    /// Only the end of an abort shows that NCCL's thread will launch nothing more. Until then the
+    /// buffers must last: our own can be leaked, but a caller frees its own once it has them back.
+    fn outlast_nccl(&self, turn: &mut Turn<'_>, memory: Memory, error: &Error) {
+        let gpu = self.gpu();
+        match memory {
+            Memory::Staging if !gpu.await_abort(Duration::ZERO) => {
+                std::mem::forget(turn.staging.take());
+            }
+            Memory::Borrowed if !gpu.await_abort(gpu.job.options.timeout.min(HOLDING_LIMIT)) => {
+                let reason = "NCCL does not give back the call's buffers, so this process ends";
+                _ = io::stderr().write_all(format!("error: {error}; {reason}\n").as_bytes());
+                // SAFETY: `_exit` has no preconditions. It runs no exit handler, which could wait
+                // for NCCL too.
+                unsafe { libc::_exit(1) }
+            }
+            _ => {}
+        }
+    }
+
     /// Waits for the host's part of a call, in which NCCL connects ranks at their first use.
-    fn settle(&self, call: Call, peers: &[usize]) -> Result<()> {
-        let (gpu, limit) = (self.gpu(), self.gpu().job.options.timeout);
-        if gpu.poll(limit, || gpu.is_settled(self.handle))? {
+    /// `ended` is called if that part ends, even if the job has failed meanwhile.
+    fn await_host_part(&self, call: Call, peers: &[usize], ended: impl Fn()) -> Result<()> {
+        let gpu = self.gpu();
+        let limit = gpu.job.options.timeout;
+        let has_ended = || {
+            let has_ended = gpu.is_settled(self.handle)?;
+            if has_ended {
+                ended();
+            }
+            Ok(has_ended)
+        };
+        if gpu.poll(limit, has_ended)? {
             return Ok(());
         }
         let operation = format!("{call}, while NCCL connected,");
@@ -184,16 +185,16 @@ impl Nccl {
 
     /// Whether all that this rank sent has left it within `limit`.
     fn flush(&self, limit: Duration) -> Result<bool> {
-        let (gpu, handle) = (self.gpu(), self.handle);
+        let gpu = self.gpu();
         gpu.context().bind_to_thread().map_err(cuda_error)?;
         gpu.synchronize()?;
         // SAFETY: `with` is what the call asks for.
-        gpu.with(handle, |api| unsafe { api.finalize(handle) })?;
-        gpu.poll(limit, || gpu.is_settled(handle))
+        gpu.with(self.handle, |api| unsafe { api.finalize(self.handle) })?;
+        gpu.poll(limit, || gpu.is_settled(self.handle))
     }
 }
 
-impl Drop for Nccl {
+impl Drop for Communicator {
     fn drop(&mut self) {
         let is_finalized = self.flush(CLOSING_LIMIT) == Ok(true);
         match self.gpu().job.health.check() {

@@ -4,57 +4,35 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 use dist_core::{DType, Number};
 
 use super::Nccl;
 use super::api::{Operator, Transfer};
+use super::communicator::{Memory, Work};
 use super::gpu::Call;
+use super::lent::Lent;
+use super::through_host::nccl_drops_nan;
+use super::turns::Turn;
 use crate::backend::signature::{Kind, Signature};
 use crate::library::LibraryGroup;
 use crate::{Error, Group, ReduceOp, Result};
 
-/// A group's calls on CUDA buffers, which never pass through the host. Each is described at the
+/// A group's calls on CUDA buffers, whose data stays on the GPUs. Each is described at the
 /// [`Group`] method of the same name, and takes its place among that group's collectives.
 ///
-/// A call returns once every rank has made it and it is on `stream`, where it runs after the work
-/// that is there already. If the job fails before it has run, it is aborted and leaves garbage, so
-/// call [`DeviceGroup::synchronize`] before a result leaves the GPU.
+/// A call runs on `stream`, after the work that is there already, and returns once it has run on
+/// every rank. [`DeviceGroup::without_waiting`] gives calls that return sooner.
 ///
-/// Reductions are NCCL's own. Every rank gets the same bits, but they depend on the layout, 16-bit
-/// floats may be rounded at each hop, and a minimum or maximum drops NaN. 16-bit integers and
-/// integer means are refused.
+/// Sums, products and means are NCCL's own. Every rank gets the same bits, but they depend on the
+/// layout, and 16-bit floats may be rounded at each hop. A minimum or maximum of floats is the one
+/// call that goes through the host, since NCCL's would drop NaN. 16-bit integers and integer
+/// means are refused.
 #[derive(Clone)]
 pub struct DeviceGroup {
     pub(super) group: Group,
     pub(super) backend: Arc<LibraryGroup<Nccl>>,
-}
-
-/// A buffer on loan to a stream. Dropping this makes the buffer's next use wait for the stream.
-pub(super) struct Lent<'a> {
-    pub(super) at: CUdeviceptr,
-    pub(super) len: usize,
-    bytes: usize,
-    _until: SyncOnDrop<'a>,
-}
-
-impl Lent<'_> {
-    /// The address and bytes of `rank`'s share, of `size` equal ones.
-    fn share(&self, rank: usize, size: usize) -> (CUdeviceptr, usize) {
-        let bytes = self.bytes / size;
-        (self.at + (rank * bytes) as CUdeviceptr, bytes)
-    }
-
-    fn send(&self, share: usize, shares: usize, to: usize) -> Transfer {
-        let (data, bytes) = self.share(share, shares);
-        Transfer::Send { data, bytes, to }
-    }
-
-    fn recv(&self, share: usize, shares: usize, from: usize) -> Transfer {
-        let (data, bytes) = self.share(share, shares);
-        Transfer::Recv { data, bytes, from }
-    }
+    pub(super) waits: bool,
 }
 
 impl DeviceGroup {
@@ -66,7 +44,18 @@ impl DeviceGroup {
                 format_args!("they need the nccl back end itself, not {}", group.backend());
             group.failed(Error::invalid("calls on device buffers", reason))
         })?;
-        Ok(Self { group: group.clone(), backend })
+        Ok(Self { group: group.clone(), backend, waits: true })
+    }
+
+    /// A handle whose calls return as soon as every rank has made them and they are on their
+    /// streams, so that the host can run ahead. The ranks of a call must all use such a handle.
+    ///
+    /// Such a call cannot report a failure that comes later: it is aborted, its buffers hold
+    /// garbage, and its stream goes on. So call [`DeviceGroup::synchronize`] before using a result
+    /// on the host.
+    #[must_use]
+    pub fn without_waiting(&self) -> Self {
+        Self { waits: false, ..self.clone() }
     }
 
     /// The number of this rank's GPU, for `CudaContext::new` or candle's `Device::new_cuda`: its
@@ -88,7 +77,13 @@ impl DeviceGroup {
         op: ReduceOp,
         stream: &CudaStream,
     ) -> Result<()> {
-        let (by, data) = (self.operator(T::DTYPE, op)?, self.write("all_reduce", data, stream)?);
+        let by = self.operator(T::DTYPE, op)?;
+        let data = self.write("all_reduce", data, stream)?;
+        if nccl_drops_nan(T::DTYPE, op) {
+            return self.through_host::<T>(&data, &data, stream, |mut values| {
+                self.group.all_reduce(&mut values, op).map(|()| values)
+            });
+        }
         let call = Signature::on_device(Kind::AllReduce, T::DTYPE, Some(op), None, data.bytes);
         let transfer = Transfer::AllReduce { data: data.at, count: data.len, by };
         self.collective(call, [data.bytes; 2], &[transfer], stream)
@@ -103,7 +98,13 @@ impl DeviceGroup {
         stream: &CudaStream,
     ) -> Result<()> {
         let is_root = self.is_root("reduce", root)?;
-        let (by, data) = (self.operator(T::DTYPE, op)?, self.write("reduce", data, stream)?);
+        let by = self.operator(T::DTYPE, op)?;
+        let data = self.write("reduce", data, stream)?;
+        if nccl_drops_nan(T::DTYPE, op) {
+            return self.through_host::<T>(&data, &data, stream, |mut values| {
+                self.group.reduce(&mut values, op, root).map(|()| values)
+            });
+        }
         let call = Signature::on_device(Kind::Reduce, T::DTYPE, Some(op), Some(root), data.bytes);
         let transfer = Transfer::Reduce { data: data.at, count: data.len, by, root };
         let moved = if is_root { [0, data.bytes] } else { [data.bytes, 0] };
@@ -151,6 +152,12 @@ impl DeviceGroup {
         let (name, by) = ("reduce_scatter", self.operator(T::DTYPE, op)?);
         let (all, mine) = (self.read(name, all, stream)?, self.write(name, mine, stream)?);
         self.check_all(name, &mine, &all)?;
+        if nccl_drops_nan(T::DTYPE, op) {
+            return self.through_host::<T>(&all, &mine, stream, |values| {
+                let mut share = vec![T::default(); mine.len];
+                self.group.reduce_scatter(&values, &mut share, op).map(|()| share)
+            });
+        }
         let call = Signature::on_device(Kind::ReduceScatter, T::DTYPE, Some(op), None, all.bytes);
         let transfer = Transfer::ReduceScatter { all: all.at, mine: mine.at, count: mine.len, by };
         self.collective(call, [all.bytes, mine.bytes], &[transfer], stream)
@@ -223,14 +230,34 @@ impl DeviceGroup {
         transfers: &[Transfer],
         stream: &CudaStream,
     ) -> Result<()> {
-        let (nccl, host) = (&self.backend.library, &self.backend.host);
+        let LibraryGroup { library: nccl, host, one_call } = &*self.backend;
+        let signature = if self.waits { signature } else { signature.without_waiting() };
         self.group.in_turn(|_| {
+            let _alone = one_call.lock();
             host.match_call(signature)?;
             host.count(sent, received);
-            let (turn, call) = (nccl.take_turn(host, signature)?, Call::Collective(signature));
+            let mut turn = nccl.shared().take_turn(host, signature)?;
+            let communicator = nccl.communicator(host, &mut turn)?;
+            let call = Call::Collective(signature);
+            let work =
+                Work { call, peers: &communicator.peers, transfers, memory: Memory::Borrowed };
             // SAFETY: each caller has checked the lengths, and keeps its loans until this returns.
-            unsafe { nccl.launch(&turn, (call, nccl.peers()), transfers, stream) }
+            unsafe { communicator.launch(&mut turn, &work, stream) }?;
+            self.finish(turn, || host.match_call(signature))
         })
+    }
+
+    /// Ends the turn of a call that has been launched, and waits for the call if this handle does.
+    /// A rank that was aborted may have sent garbage, but it never comes to the `barrier`.
+    pub(super) fn finish(
+        &self,
+        turn: Turn<'_>,
+        barrier: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let gpu = self.backend.library.gpu();
+        let last = gpu.last_launch();
+        drop(turn);
+        if self.waits { gpu.await_launches(last).and_then(|()| barrier()) } else { Ok(()) }
     }
 
     fn operator(&self, dtype: DType, op: ReduceOp) -> Result<Operator> {
@@ -246,43 +273,6 @@ impl DeviceGroup {
 
     fn check_all(&self, operation: &str, mine: &Lent<'_>, all: &Lent<'_>) -> Result<()> {
         self.group.check_len(operation, "`all`", mine.len * self.group.size(), all.len)
-    }
-
-    fn check_place(&self, operation: &str, owner: &CudaStream, stream: &CudaStream) -> Result<()> {
-        let own = self.backend.library.gpu().context();
-        for (what, context) in [("buffer", owner.context()), ("stream", stream.context())] {
-            if context != own {
-                let reason = format_args!(
-                    "the {what} belongs to a context on GPU {}, not to the primary one of GPU {}",
-                    context.ordinal(),
-                    own.ordinal(),
-                );
-                return Err(self.group.failed(Error::invalid(operation, reason)));
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn read<'a, T: Number>(
-        &self,
-        operation: &str,
-        buffer: &'a impl DevicePtr<T>,
-        stream: &'a CudaStream,
-    ) -> Result<Lent<'a>> {
-        self.check_place(operation, buffer.stream(), stream)?;
-        let (len, (at, _until)) = (buffer.len(), buffer.device_ptr(stream));
-        Ok(Lent { at, len, bytes: len * size_of::<T>(), _until })
-    }
-
-    pub(super) fn write<'a, T: Number>(
-        &self,
-        operation: &str,
-        buffer: &'a mut impl DevicePtrMut<T>,
-        stream: &'a CudaStream,
-    ) -> Result<Lent<'a>> {
-        self.check_place(operation, buffer.stream(), stream)?;
-        let (len, (at, _until)) = (buffer.len(), buffer.device_ptr_mut(stream));
-        Ok(Lent { at, len, bytes: len * size_of::<T>(), _until })
     }
 }
 

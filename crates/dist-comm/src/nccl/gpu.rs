@@ -7,11 +7,13 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::{Receiver, RecvTimeoutError};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
 use parking_lot::Mutex;
 
 use super::api::{Api, Handle, unavailable};
 use super::messages::Message;
+use super::settings;
 use crate::backend::signature::Signature;
 use crate::job::Job;
 use crate::net::{self, TICK};
@@ -54,14 +56,18 @@ pub(super) struct Launch {
     pub(super) done: CudaEvent,
 }
 
+/// Disconnects once NCCL has freed some communicators.
+type Freeing = Receiver<()>;
+
 pub(super) struct Gpu {
     pub(super) job: Arc<Job>,
     pub(super) api: Api,
     pub(super) stream: Arc<CudaStream>,
     /// Every call on a communicator is made under this lock, so none overlaps its abort.
     alive: Mutex<Vec<Handle>>,
-    /// Held for the length of an abort, so that a second one returns only after the first.
-    aborting: Mutex<()>,
+    /// Held for the length of an abort, so that a second one returns only after the first. It
+    /// keeps what tells when an abort that outlasted its wait has ended.
+    aborting: Mutex<Option<Freeing>>,
     /// Oldest first. Each waits for the one before it.
     pub(super) launches: Mutex<VecDeque<Arc<Launch>>>,
 }
@@ -77,6 +83,7 @@ fn describe(error: DriverError) -> String {
 
 impl Gpu {
     pub(super) fn open(job: Arc<Job>) -> Result<Self> {
+        settings::check()?;
         let api = Api::load()?;
         let no_gpu = |reason| unavailable(format_args!("it found no GPU: {reason}"));
         let count = CudaContext::device_count().map_err(|error| no_gpu(describe(error)))?;
@@ -135,14 +142,22 @@ impl Gpu {
         }
     }
 
-    /// Waits for every launch so far. The watchdog keeps their deadlines.
+    pub(super) fn last_launch(&self) -> Option<Arc<Launch>> {
+        self.launches.lock().back().cloned()
+    }
+
+    /// Waits for every launch so far.
     pub(super) fn synchronize(&self) -> Result<()> {
-        let last = self.launches.lock().back().cloned();
+        self.await_launches(self.last_launch())
+    }
+
+    /// Waits for the launches up to `last`. The watchdog keeps their deadlines.
+    pub(super) fn await_launches(&self, last: Option<Arc<Launch>>) -> Result<()> {
         let is_done = || last.as_ref().map_or(Ok(true), |last| self.has_passed(&last.done));
         self.poll(Duration::MAX, is_done).map(drop)
     }
 
-    fn has_passed(&self, event: &CudaEvent) -> Result<bool> {
+    pub(super) fn has_passed(&self, event: &CudaEvent) -> Result<bool> {
         self.context().bind_to_thread().and_then(|()| event.try_is_complete()).map_err(cuda_error)
     }
 
@@ -193,14 +208,20 @@ impl Gpu {
         Err(Error::Timeout { operation: format!("{}, {place},", oldest.call), ranks, limit })
     }
 
-    /// Aborts every communicator of a job that has failed.
+    /// Aborts every communicator of a job that has failed. It may go on after this returns.
     pub(super) fn abort(&self) {
-        let _alone = self.aborting.lock();
+        let mut aborting = self.aborting.lock();
         let handles = std::mem::take(&mut *self.alive.lock());
         if !handles.is_empty() {
             thread::sleep(ABORT_DELAY);
+            *aborting = Some(self.free(handles, false));
         }
-        self.free(handles, false);
+    }
+
+    /// After [`Gpu::abort`]: whether it has ended, or does so within `limit`.
+    pub(super) fn await_abort(&self, limit: Duration) -> bool {
+        let freeing = self.aborting.lock().clone();
+        freeing.is_none_or(|it| it.recv_timeout(limit) == Err(RecvTimeoutError::Disconnected))
     }
 
     /// Frees a communicator unless it has been aborted.
@@ -211,19 +232,26 @@ impl Gpu {
 
     /// Each on a thread of its own: freeing one waits for the whole GPU, and so for the kernels
     /// that only the abort of another ends, and for a caller's kernel that may never end.
-    fn free(&self, handles: Vec<Handle>, is_finalized: bool) {
-        let (working, finished) = crossbeam_channel::bounded::<()>(0);
+    fn free(&self, handles: Vec<Handle>, is_finalized: bool) -> Freeing {
+        let (working, freeing) = crossbeam_channel::bounded::<()>(0);
         for handle in handles {
-            let (api, context, working) =
-                (self.api.clone(), self.context().clone(), working.clone());
-            _ = thread::Builder::new().name("dist-nccl-close".into()).spawn(move || {
-                _ = context.bind_to_thread();
+            let api = self.api.clone();
+            // NCCL may yet launch on it.
+            let stream = self.stream.clone();
+            let still_working = working.clone();
+            let started = thread::Builder::new().name("dist-nccl-close".into()).spawn(move || {
+                _ = stream.context().bind_to_thread();
                 // SAFETY: the handle has left `alive`, so nothing else will use it.
                 unsafe { api.free(handle, is_finalized) };
-                drop((context, working));
+                drop((stream, still_working));
             });
+            if started.is_err() {
+                // It is never freed, and nobody may think that it was.
+                std::mem::forget(working.clone());
+            }
         }
         drop(working);
-        _ = finished.recv_timeout(CLOSING_LIMIT);
+        _ = freeing.recv_timeout(CLOSING_LIMIT);
+        freeing
     }
 }

@@ -4,23 +4,27 @@
 use std::fmt;
 use std::sync::Arc;
 
-use bytemuck::{bytes_of, bytes_of_mut};
+use bytemuck::{Pod, bytes_of, bytes_of_mut};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 use dist_core::{DType, Number};
 
 use super::DeviceGroup;
-use super::api::Transfer;
+use super::communicator::{Memory, Work};
 use super::gpu::Call;
+use super::lent::Lent;
 use crate::backend::signature::dtype_of;
 use crate::backend::{COLLECTIVE_TAG, Envelope, ProcessGroup};
+use crate::library::{Host, LibraryGroup};
 use crate::{Error, Result};
 
 /// A peer's number in the job, and a length in elements.
 type Half = [u64; 2];
 const ABSENT: Half = [u64::MAX, 0];
+/// Beside the type, for a call that returns before it has run.
+const WITHOUT_WAITING: u64 = 1 << 8;
 
 /// A call as it travels: the tag and the type, what is sent, and what is received.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Message([Half; 3]);
 
 impl Message {
@@ -45,8 +49,8 @@ impl Message {
 
 impl fmt::Display for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [[tag, dtype], sent, received] = self.0;
-        let dtype = dtype_of(dtype as u8).unwrap_or(DType::U8);
+        let [[tag, kind], sent, received] = self.0;
+        let dtype = dtype_of(kind as u8).unwrap_or(DType::U8);
         f.write_str(match (sent, received) {
             (_, ABSENT) => "send(",
             (ABSENT, _) => "recv(",
@@ -57,16 +61,34 @@ impl fmt::Display for Message {
                 write!(f, "{dtype} x {len}, {way} rank {peer}, ")?;
             }
         }
-        write!(f, "tag {tag}, on the GPU)")
+        let mode = if kind & WITHOUT_WAITING == 0 { "" } else { ", without waiting" };
+        write!(f, "tag {tag}{mode}, on the GPU)")
     }
+}
+
+/// Gives `mine` to `peer` on the job's own links, and returns what that rank gave.
+fn swap<T: Pod>(host: &Host, peer: usize, mine: T) -> Result<T> {
+    // The links' collectives do not use this tag, and callers cannot.
+    let envelope = Envelope::new(peer, COLLECTIVE_TAG, DType::U8);
+    let mut theirs = T::zeroed();
+    host.links.send_recv(Some((envelope, bytes_of(&mine))), None)?;
+    host.links.send_recv(None, Some((envelope, bytes_of_mut(&mut theirs))))?;
+    Ok(theirs)
+}
+
+/// A rank with two peers serves one after the other. Any order of the pairs that all ranks share
+/// prevents deadlock. In this one, a ring takes two or three rounds and not one per rank: with four
+/// ranks, 0-1 and 2-3 come before 1-2.
+fn place_of_pair(one: usize, other: usize) -> [usize; 3] {
+    let lower = one.min(other);
+    let distance = one.abs_diff(other);
+    [lower / distance.max(1) % 2, lower, distance]
 }
 
 /// Messages. A rank's next such call with a peer meets that peer's next with it, whatever their
 /// tags: a `send` must meet a `recv` with its tag, type and length, and a `send_recv` with one peer
-/// on both sides must meet another. Each waits until its peers have made their calls.
-///
-/// Unlike collectives, messages take no place in an order that all ranks share. Do not make one
-/// while another thread of the rank is in a call on any of its groups that uses NCCL.
+/// on both sides must meet another. Each waits until its peers have made their calls, and one
+/// with two peers serves them one after the other.
 impl DeviceGroup {
     /// Sends `data`.
     pub fn send<T: Number>(
@@ -77,7 +99,7 @@ impl DeviceGroup {
         stream: &CudaStream,
     ) -> Result<()> {
         let data = self.read("send", data, stream)?;
-        self.message(T::DTYPE, tag, [Some((to, data.at, data.len)), None], stream)
+        self.message(T::DTYPE, tag, Some((to, &data)), None, stream)
     }
 
     /// Receives into `data`.
@@ -89,7 +111,7 @@ impl DeviceGroup {
         stream: &CudaStream,
     ) -> Result<()> {
         let data = self.write("recv", data, stream)?;
-        self.message(T::DTYPE, tag, [None, Some((from, data.at, data.len))], stream)
+        self.message(T::DTYPE, tag, None, Some((from, &data)), stream)
     }
 
     /// Sends and receives at once, so that ranks can swap or shift messages.
@@ -104,50 +126,54 @@ impl DeviceGroup {
     ) -> Result<()> {
         let sent = self.read("send_recv", sent, stream)?;
         let received = self.write("send_recv", received, stream)?;
-        let halves = [(to, sent.at, sent.len), (from, received.at, received.len)];
-        self.message(T::DTYPE, tag, halves.map(Some), stream)
+        self.message(T::DTYPE, tag, Some((to, &sent)), Some((from, &received)), stream)
     }
 
-    /// `halves` are the send and the receive: a peer, and the address and length of a lent buffer.
+    /// Each half is a peer, and a buffer that is lent to `stream`.
     fn message(
         &self,
         dtype: DType,
         tag: u32,
-        halves: [Option<(usize, u64, usize)>; 2],
+        send: Option<(usize, &Lent<'_>)>,
+        recv: Option<(usize, &Lent<'_>)>,
         stream: &CudaStream,
     ) -> Result<()> {
-        let (nccl, host) = (&self.backend.library, &self.backend.host);
-        let mut peers: Vec<_> = halves.iter().flatten().map(|&(peer, ..)| peer).collect();
+        let LibraryGroup { library: nccl, host, one_call } = &*self.backend;
+        let mut peers: Vec<_> = send.iter().chain(&recv).map(|&(peer, _)| peer).collect();
         peers.dedup();
         peers.iter().try_for_each(|&peer| self.group.check_rank("a message", peer))?;
+        peers.sort_by_key(|&peer| place_of_pair(self.group.rank(), peer));
         let job_rank = |peer| host.topology().job_rank(peer);
-        let [sent, received] = halves
-            .map(|half| half.map_or(ABSENT, |(peer, _, len)| [job_rank(peer) as u64, len as u64]));
-        let mine = Message([[tag.into(), dtype as u64], sent, received]);
+        let [sent, received] = [send, recv].map(|half| {
+            half.map_or(ABSENT, |(peer, data)| [job_rank(peer) as u64, data.len as u64])
+        });
+        let kind = dtype as u64 | if self.waits { 0 } else { WITHOUT_WAITING };
+        let mine = Message([[tag.into(), kind], sent, received]);
 
-        let [(to, sent, sent_bytes), (from, received, received_bytes)] = halves
-            .map(Option::unwrap_or_default)
-            .map(|(peer, at, len)| (peer, at, len * dtype.size()));
-        let transfers = [
-            Transfer::Send { data: sent, bytes: sent_bytes, to },
-            Transfer::Recv { data: received, bytes: received_bytes, from },
-        ];
-        // The links' collectives do not use this tag, and callers cannot.
-        let envelope = |peer| Envelope::new(peer, COLLECTIVE_TAG, DType::U8);
-        self.group.in_turn(|_| {
-            for &peer in &peers {
-                host.links.send_recv(Some((envelope(peer), bytes_of(&mine.0))), None)?;
-            }
-            for &peer in &peers {
-                let mut theirs = Message::default();
-                host.links.send_recv(None, Some((envelope(peer), bytes_of_mut(&mut theirs.0))))?;
-                mine.check(host.job().rank(), job_rank(peer), theirs)?;
-            }
-            host.count(sent_bytes, received_bytes);
-            let peers: Arc<[_]> = peers.iter().map(|&peer| job_rank(peer)).collect();
-            let call = (Call::Message(mine), &peers);
+        let serve = |peer: usize| {
+            // The job's communicator carries it.
+            let other = job_rank(peer);
+            mine.check(host.job().rank(), other, Message(swap(host, peer, mine.0)?))?;
+            let sending = send.filter(|&(to, _)| to == peer).map(|(_, it)| it.send(0, 1, other));
+            let receiving =
+                recv.filter(|&(from, _)| from == peer).map(|(_, it)| it.recv(0, 1, other));
+            let work = Work {
+                call: Call::Message(mine),
+                peers: &Arc::from([other]),
+                transfers: &Vec::from_iter(sending.into_iter().chain(receiving)),
+                memory: Memory::Borrowed,
+            };
+            let both_agree = |mine: bool| Ok(swap(host, peer, u8::from(mine))? == 1 && mine);
+            let mut turn = nccl.shared().take_turn_with(work.peers, both_agree)?;
             // SAFETY: the transfers are the whole of buffers that are lent to `stream`.
-            unsafe { nccl.launch(&nccl.own_turn()?, call, &transfers, stream) }
+            unsafe { nccl.world.launch(&mut turn, &work, stream) }?;
+            self.finish(turn, || both_agree(true).map(drop))
+        };
+        self.group.in_turn(|_| {
+            let _alone = one_call.lock();
+            let [sent, received] = [send, recv].map(|half| half.map_or(0, |(_, data)| data.bytes));
+            host.count(sent, received);
+            peers.iter().copied().try_for_each(serve)
         })
     }
 }

@@ -4,9 +4,11 @@ use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaSlice, DevicePtr};
 use dist_core::DType;
 
+use super::Nccl;
 use super::api::{Operator, Transfer};
-use super::communicator::{Nccl, Turn};
+use super::communicator::{Communicator, Memory, Work};
 use super::gpu::{Call, cuda_error};
+use super::turns::Turn;
 use crate::backend::signature::Signature;
 use crate::backend::{Collective, Operation};
 use crate::library::Host;
@@ -19,8 +21,9 @@ pub(super) fn run(nccl: &Nccl, host: &Host, call: Collective<'_>) -> Result<()> 
     let signature = call.signature;
     let piece_bytes = host.job().options.chunk_bytes.unwrap_or(PIECE_BYTES);
     let piece_bytes = piece_bytes.min(PIECE_BYTES).next_multiple_of(size_of::<u64>());
-    let turn = nccl.take_turn(host, signature)?;
-    Stage { nccl, turn, signature, piece_bytes }.run(host, call)?;
+    let mut turn = nccl.shared().take_turn(host, signature)?;
+    let communicator = nccl.communicator(host, &mut turn)?;
+    Stage { communicator, turn, signature, piece_bytes }.run(host, call)?;
     // A rank that was aborted does not come here, so nobody keeps what its kernel sent.
     host.match_call(signature)
 }
@@ -36,7 +39,7 @@ fn operator(dtype: DType, op: ReduceOp) -> Option<Operator> {
 }
 
 struct Stage<'a> {
-    nccl: &'a Nccl,
+    communicator: &'a Communicator,
     turn: Turn<'a>,
     signature: Signature,
     piece_bytes: usize,
@@ -95,14 +98,15 @@ impl Stage<'_> {
 
     /// Two pieces, made at first use.
     fn memory(&mut self) -> Result<&mut CudaSlice<u8>> {
-        let zeros = || self.nccl.gpu().stream.alloc_zeros(2 * self.piece_bytes).map_err(cuda_error);
-        let memory = self.turn.take().map_or_else(zeros, Ok)?;
-        Ok(self.turn.insert(memory))
+        let stream = &self.communicator.gpu().stream;
+        let zeros = || stream.alloc_zeros(2 * self.piece_bytes).map_err(cuda_error);
+        let memory = self.turn.staging.take().map_or_else(zeros, Ok)?;
+        Ok(self.turn.staging.insert(memory))
     }
 
     /// Copies `piece` to the start of the memory, and returns that address.
     fn upload(&mut self, piece: &[u8]) -> Result<CUdeviceptr> {
-        let gpu = self.nccl.gpu();
+        let gpu = self.communicator.gpu();
         // The copy would wait for earlier launches too, but with no deadline.
         gpu.synchronize()?;
         let memory = self.memory()?;
@@ -112,19 +116,22 @@ impl Stage<'_> {
         Ok(memory.device_ptr(&gpu.stream).0)
     }
 
-    fn transfer(&self, transfers: &[Transfer]) -> Result<()> {
-        let (nccl, call) = (self.nccl, Call::Collective(self.signature));
+    fn transfer(&mut self, transfers: &[Transfer]) -> Result<()> {
+        let gpu = self.communicator.gpu();
+        let call = Call::Collective(self.signature);
+        let work =
+            Work { call, peers: &self.communicator.peers, transfers, memory: Memory::Staging };
         // SAFETY: each transfer lies within the memory, which is only ever used, and freed, on
         // this stream.
-        unsafe { nccl.launch(&self.turn, (call, nccl.peers()), transfers, &nccl.gpu().stream) }?;
-        nccl.gpu().synchronize()
+        unsafe { self.communicator.launch(&mut self.turn, &work, &gpu.stream) }?;
+        gpu.synchronize()
     }
 
     fn download(&mut self, offset: usize, piece: &mut [u8]) -> Result<()> {
         if piece.is_empty() {
             return Ok(());
         }
-        let stream = &self.nccl.gpu().stream;
+        let stream = &self.communicator.gpu().stream;
         let part = self.memory()?.slice(offset..offset + piece.len());
         stream.memcpy_dtoh(&part, piece).and_then(|()| stream.synchronize()).map_err(cuda_error)
     }

@@ -109,6 +109,15 @@ impl Ranks {
         }
     }
 
+    /// How `rank` ends, which it must do without saying more.
+    #[cfg(feature = "nccl")]
+    pub(super) fn await_silent_exit(&mut self, rank: usize) -> std::process::ExitStatus {
+        let (child, said) = self.ranks[rank].as_mut().unwrap();
+        let heard = said.recv_timeout(Duration::from_secs(90));
+        assert_eq!(heard, Err(std::sync::mpsc::RecvTimeoutError::Disconnected));
+        child.wait().unwrap()
+    }
+
     pub(super) fn id(&self, rank: usize) -> u32 {
         self.ranks[rank].as_ref().unwrap().0.id()
     }

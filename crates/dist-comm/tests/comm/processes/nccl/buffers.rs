@@ -10,6 +10,7 @@ use dist_comm::nccl::cudarc::driver::{CudaContext, CudaSlice, CudaStream, sys};
 use dist_comm::{Group, ReduceOp, Result};
 use dist_core::{Number, bf16, f16};
 
+use super::Place;
 use crate::conformance::{assert_same, sums, values};
 
 /// A rank's device calls, and a stream of the caller's own.
@@ -26,9 +27,16 @@ impl Caller {
     }
 
     fn on(group: &Group, stream: fn(&Arc<CudaContext>) -> Arc<CudaStream>) -> Result<Self> {
-        let gpus = DeviceGroup::new(group)?;
-        let stream = stream(&CudaContext::new(gpus.ordinal()).unwrap());
-        Ok(Self { gpus, stream, rank: group.rank(), size: group.size() })
+        let context = CudaContext::new(DeviceGroup::new(group)?.ordinal()).unwrap();
+        Self::with_stream(group, stream(&context))
+    }
+
+    pub(super) fn with_stream(group: &Group, stream: Arc<CudaStream>) -> Result<Self> {
+        Ok(Self { gpus: DeviceGroup::new(group)?, stream, rank: group.rank(), size: group.size() })
+    }
+
+    pub(super) fn without_waiting(self) -> Self {
+        Self { gpus: self.gpus.without_waiting(), ..self }
     }
 
     pub(super) fn upload(&self, values: &[u32]) -> CudaSlice<u32> {
@@ -50,7 +58,7 @@ impl Caller {
 
     /// Relies on the stream's order alone.
     #[track_caller]
-    fn check(&self, what: &str, actual: &CudaSlice<u32>, expected: &[u32]) {
+    pub(super) fn check(&self, what: &str, actual: &CudaSlice<u32>, expected: &[u32]) {
         assert_same(what, &self.stream.clone_dtoh(actual).unwrap(), expected);
     }
 }
@@ -64,10 +72,13 @@ pub(super) fn sum_on_device(group: &Group, values: &[u32]) -> Result<Vec<u32>> {
 }
 
 pub(super) fn run(group: &Group) -> Result<()> {
-    let caller = &Caller::new(group)?;
+    let waiting = &Caller::new(group)?;
+    let caller = &Caller::new(group)?.without_waiting();
     for len in [0, 1, group.size() + 1, 70_001] {
-        collectives(caller, len)?;
-        messages(caller, len)?;
+        for caller in [waiting, caller] {
+            collectives(caller, len)?;
+            messages(caller, len)?;
+        }
     }
     macro_rules! every_operator_on {
         ($ops:expr, $($name:ident),*) => { $(operators(caller, &$ops, |value| value as $name)?;)* };
@@ -77,8 +88,9 @@ pub(super) fn run(group: &Group) -> Result<()> {
     operators(caller, ReduceOp::ALL, f16::from_f64)?;
     operators(caller, ReduceOp::ALL, bf16::from_f64)?;
     keeps_its_place_on_the_stream(caller)?;
-    keeps_its_place_on_the_stream(&Caller::on(group, CudaContext::default_stream)?)?;
-    keeps_its_place_on_the_stream(&Caller::on(group, CudaContext::per_thread_stream)?)?;
+    for stream in [CudaContext::default_stream, CudaContext::per_thread_stream] {
+        keeps_its_place_on_the_stream(&Caller::on(group, stream)?.without_waiting())?;
+    }
     caller.gpus.synchronize()
 }
 
@@ -181,4 +193,30 @@ fn keeps_its_place_on_the_stream(caller: &Caller) -> Result<()> {
     gpus.all_reduce(&mut data.slice_mut(2..), Sum, stream)?;
     caller.check("a call after slow work", &data, &[&[0; 4], &sums(0..size, 9)[4..]].concat());
     Ok(())
+}
+
+/// Element `i` is NaN on rank `i` alone, and the last three are numbers on every rank.
+pub(super) fn a_minimum_or_maximum_keeps_nan(place: Place) {
+    place.succeeds(&[3], |group| {
+        let Caller { gpus, stream, rank, .. } = Caller::new(&group)?;
+        let term = |index| if index == rank { f32::NAN } else { (index * 10 + rank) as f32 };
+        let mine: Vec<_> = (0..6).map(term).collect();
+        let check = |what, actual: &CudaSlice<f32>, expected: &[f32]| {
+            let actual = stream.clone_dtoh(actual).unwrap();
+            assert_eq!(format!("{actual:?}"), format!("{expected:?}"), "{what}");
+        };
+        for (op, numbers) in [(Min, [30.0, 40.0, 50.0]), (Max, [32.0, 42.0, 52.0])] {
+            let expected = [[f32::NAN; 3], numbers].concat();
+            let mut data = stream.clone_htod(&mine).unwrap();
+            let mut share = stream.clone_htod(&[0.0; 2]).unwrap();
+            gpus.reduce_scatter(&data, &mut share, op, &stream)?;
+            check("reduce_scatter", &share, &expected[2 * rank..][..2]);
+            gpus.reduce(&mut data, op, 1, &stream)?;
+            check("reduce", &data, if rank == 1 { &expected } else { &mine });
+            let mut data = stream.clone_htod(&mine).unwrap();
+            gpus.all_reduce(&mut data, op, &stream)?;
+            check("all_reduce", &data, &expected);
+        }
+        Ok(())
+    });
 }

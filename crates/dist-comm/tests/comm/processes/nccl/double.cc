@@ -5,6 +5,7 @@
 // runs at a time, launches come from another thread, and freeing a communicator waits for them all.
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <poll.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -15,8 +16,10 @@
 #include <cstdint>
 #include <cstring>
 #include <deque>
+#include <fstream>
 #include <functional>
 #include <future>
+#include <map>
 #include <string>
 #include <thread>
 #include <vector>
@@ -56,6 +59,35 @@ Done enqueue(Stream* stream, std::function<void()> work) {
   return stream->tasks.emplace_back(std::move(work)).get_future();
 }
 
+int number(const char* variable, int otherwise) {
+  return getenv(variable) ? atoi(getenv(variable)) : otherwise;
+}
+
+// Where launches are late, freed memory is only marked, so that a kernel that uses it can say so.
+std::mutex freed_mutex;
+std::map<char*, size_t> freed;
+
+void release(char* at) {
+  if (!number("DOUBLE_LAUNCH_SECONDS", 0)) return free(at);
+  std::lock_guard lock(freed_mutex);
+  freed[at] = malloc_usable_size(at);
+}
+
+void check_not_freed(const char* at) {
+  std::lock_guard lock(freed_mutex);
+  for (auto [start, bytes] : freed) {
+    if (start <= at && at < start + bytes) dprintf(1, "rank says: a kernel used freed memory\n");
+  }
+}
+
+// As NCCL does when it is first used, it adds the file's variables to the environment.
+void read_settings() {
+  std::ifstream file(getenv("NCCL_CONF_FILE") ? getenv("NCCL_CONF_FILE") : "");
+  for (std::string name, value; getline(file, name, '=') && getline(file, value);) {
+    setenv(name.c_str(), value.c_str(), 0);
+  }
+}
+
 struct Communicator {
   int rank, size;
   std::vector<int> to, from;
@@ -85,6 +117,7 @@ struct Kernel {
   void run() {
     static std::mutex gpu;
     std::lock_guard alone(gpu);
+    for (auto& flow : flows) check_not_freed(flow.at);
     for (std::vector<pollfd> open; !comm->aborted; open.clear()) {
       for (auto& [pipe, is_send, at, left] : flows) {
         ssize_t moved = !left ? 0 : is_send ? write(pipe, at, left) : read(pipe, at, left);
@@ -153,10 +186,6 @@ int add_reduction(const char* in, size_t stride, char* out, size_t count, int ty
   return 0;
 }
 
-int number(const char* variable, int otherwise) {
-  return getenv(variable) ? atoi(getenv(variable)) : otherwise;
-}
-
 struct UniqueId {
   char text[128];
 };
@@ -197,7 +226,7 @@ int cuStreamWaitEvent(Stream* stream, Done* event, unsigned) {
 }
 
 int cuMemAllocAsync(void** at, size_t bytes, Stream*) { return *at = malloc(bytes), 0; }
-int cuMemFreeAsync(void* at, Stream* stream) { return enqueue(stream, [=] { free(at); }), 0; }
+int cuMemFreeAsync(char* at, Stream* stream) { return enqueue(stream, [=] { release(at); }), 0; }
 int cuMemsetD8Async(void* at, unsigned char value, size_t bytes, Stream* stream) {
   return enqueue(stream, [=] { memset(at, value, bytes); }), 0;
 }
@@ -214,10 +243,12 @@ const char* ncclGetLastError(void*) { return "the double says no"; }
 
 int ncclGetUniqueId(UniqueId* id) {
   static std::atomic<int> made{0};
+  read_settings();
   return snprintf(id->text, sizeof id->text, "%d-%d", getpid(), made++), 0;
 }
 
 int ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int rank, const int* config) {
+  read_settings();
   bool is_blocking = config[4];
   if (is_blocking || !current_context || number("DOUBLE_REFUSES", -1) == rank) return INVALID_USAGE;
   auto open_pipe = [&](int from, int to) {
@@ -255,6 +286,7 @@ int ncclGroupEnd() {
   if (comm->aborted || comm->launching.exchange(true)) return INVALID_USAGE;
   comm->kernels++, all_kernels++;
   std::thread([comm, kernel = building] {
+    sleep(number("DOUBLE_LAUNCH_SECONDS", 0));
     enqueue(kernel.stream, [comm, kernel = kernel]() mutable {
       kernel.run();
       comm->kernels--, all_kernels--;

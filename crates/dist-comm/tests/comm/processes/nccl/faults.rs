@@ -47,6 +47,16 @@ const CASES: &[(Call, Call, &str)] = &[
         |it, _| recv(it, 4, 8),
         "tag 7, on the GPU), but rank 1 called recv(u32 x 4, from rank 0, tag 8, on the GPU)",
     ),
+    (
+        |it, _| sum(it, 1),
+        |it, _| it.gpus.without_waiting().all_reduce(&mut it.upload(&[1]), Sum, &it.stream),
+        "rank 1 called all_reduce(u32 x 1, sum, without waiting, on the GPU)",
+    ),
+    (
+        |it, _| it.gpus.without_waiting().send(&it.upload(&[1; 4]), 1, 7, &it.stream),
+        |it, _| recv(it, 4, 7),
+        "rank 0 called send(u32 x 4, to rank 1, tag 7, without waiting, on the GPU)",
+    ),
     (|it, _| send(it, 1, 7), |it, _| recv(it, 3, 7), "rank 0 called send(u32 x 4, to rank 1,"),
     (|it, _| send(it, 1, 7), |it, _| send(it, 0, 7), "deadlock: ranks 0 and 1"),
     (
@@ -80,7 +90,8 @@ pub(super) fn calls_on_device_buffers_are_matched_and_checked(place: Place) {
 pub(super) fn a_rank_that_finishes_early_is_no_fault(place: Place) {
     place.succeeds(&[3], |group| {
         let rest = group.split(usize::from(group.rank() > 0), 0)?;
-        let (caller, parting) = (Caller::new(&group)?, values(0, 1_000));
+        let caller = Caller::new(&group)?.without_waiting();
+        let parting = values(0, 1_000);
         let mut data = caller.upload(&values(group.rank(), parting.len()));
         if group.rank() == 1 {
             caller.stream.synchronize().unwrap();
@@ -100,8 +111,9 @@ pub(super) fn a_rank_that_finishes_early_is_no_fault(place: Place) {
 
 /// Starts kernels in two groups that wait for rank 1. Says "running", the error, and "drained".
 fn wait_for_rank_one(group: &Group) -> Result<()> {
-    let twin = group.split(0, 0)?;
-    let callers = [Caller::new(group)?, Caller::new(&twin)?];
+    // With its ranks in another order, it has a communicator of its own.
+    let twin = group.split(0, group.size() - group.rank())?;
+    let callers = [Caller::new(group)?, Caller::new(&twin)?].map(Caller::without_waiting);
     let mut buffers = callers.each_ref().map(|caller| caller.upload(&[1; 1_000]));
     for is_late in [false, group.rank() == 1] {
         callers[0].gpus.synchronize()?;
@@ -135,6 +147,28 @@ pub(super) fn a_rank_killed_inside_a_kernel_is_named_and_the_kernels_end(place: 
     });
 }
 
+pub(super) fn a_call_that_is_aborted_returns_the_failure(place: Place) {
+    let script = Script::of_test(place.test, |group| {
+        let caller = Caller::new(&group)?;
+        let mut data = caller.upload(&[1; 1_000]);
+        caller.gpus.all_reduce(&mut data, Sum, &caller.stream)?;
+        caller.gpus.synchronize()?;
+        if group.rank() == 1 {
+            caller.delay(ENDLESS);
+        }
+        say("running");
+        let result = caller.gpus.all_reduce(&mut data, Sum, &caller.stream);
+        say(result.map_or_else(|error| error.to_string(), |()| "it has a result".into()));
+        Ok(())
+    });
+    let started = place.start(&script, 2);
+    started.ranks.expect(None, "running");
+    // Time enough for both to put the call on their streams.
+    std::thread::sleep(Duration::from_secs(1));
+    started.ranks.signal(1, Signal::KILL);
+    started.ranks.expect(Some(1), "lost rank 1:");
+}
+
 pub(super) fn a_rank_killed_while_slices_are_reduced_is_named(place: Place) {
     let script = Script::of_test(place.test, |group| {
         assert_eq!(group.backend(), Backend::Nccl);
@@ -161,7 +195,8 @@ pub(super) fn a_timeout_names_the_rank_whose_stream_is_late_and_the_kernels_end(
     });
     let started = place.start(&script, 3);
     started.ranks.expect(None, "running");
-    let call = "all_reduce(u32 x 1000, sum, on the GPU), behind other work on its stream,";
+    let call = "all_reduce(u32 x 1000, sum, without waiting, on the GPU)";
+    let call = format!("{call}, behind other work on its stream,");
     started.ranks.expect(None, &format!("{call} timed out after 4s waiting for rank 1"));
     started.ranks.expect(Some(1), "drained");
 }

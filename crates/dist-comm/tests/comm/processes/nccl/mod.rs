@@ -2,6 +2,7 @@
 
 mod buffers;
 mod faults;
+mod lifetimes;
 mod loading;
 mod timing;
 
@@ -45,6 +46,11 @@ scenarios! {
     nccl::slices_conform,
     nccl::device_buffers_conform,
     nccl::groups_on_several_threads_do_not_deadlock,
+    nccl::messages_on_several_threads_do_not_deadlock_or_cross,
+    buffers::a_minimum_or_maximum_keeps_nan,
+    lifetimes::a_buffer_s_own_stream_is_ordered_around_the_call,
+    loading::a_setting_that_defeats_the_back_end_is_refused,
+    faults::a_call_that_is_aborted_returns_the_failure,
     faults::a_rank_that_finishes_early_is_no_fault,
     faults::calls_on_device_buffers_are_matched_and_checked,
     faults::a_rank_killed_inside_a_kernel_is_named_and_the_kernels_end,
@@ -62,17 +68,27 @@ struct Place {
 /// Ranks, and the folder of their double.
 struct Started {
     ranks: Ranks,
-    _folder: Option<TempDir>,
+    folder: Option<TempDir>,
 }
 
 impl Place {
     fn start(self, script: &Script, size: usize) -> Started {
+        self.start_with(script, size, &[])
+    }
+
+    fn start_with(
+        self,
+        script: &Script,
+        size: usize,
+        variables: &[(&'static str, &'static str)],
+    ) -> Started {
         if self.is_double {
-            return start_on_double(script, size, &[], |_| ());
+            return start_on_double(script, size, variables, |_| ());
         }
+        let variables = [&GPU_VARIABLES, variables].concat();
         let ranks =
-            script.start_with(size, Backend::Nccl, |_| Some((Vec::new(), GPU_VARIABLES.into())));
-        Started { ranks, _folder: None }
+            script.start_with(size, Backend::Nccl, |_| Some((Vec::new(), variables.clone())));
+        Started { ranks, folder: None }
     }
 
     fn succeeds(self, sizes: &[usize], work: impl Fn(Group) -> Result<()>) {
@@ -111,7 +127,7 @@ fn start_on_double(
     let wrapper = vec!["env".into(), set("LD_LIBRARY_PATH"), set("DOUBLE_FOLDER")];
     let ranks =
         script.start_with(size, Backend::Nccl, |_| Some((wrapper.clone(), variables.into())));
-    Started { ranks, _folder: Some(folder) }
+    Started { ranks, folder: Some(folder) }
 }
 
 /// A further job of the same processes.
@@ -163,6 +179,38 @@ fn groups_on_several_threads_do_not_deadlock(place: Place) {
             let joined = pairs.iter().enumerate().filter(|&(outsider, _)| outsider != rank);
             let start = |(outsider, pair)| scope.spawn(move || repeat(outsider, pair));
             joined.map(start).collect::<Vec<_>>().into_iter().try_for_each(|it| it.join().unwrap())
+        })
+    });
+}
+
+/// Two threads shift messages of one tag and length round a ring, and a third makes collectives.
+fn messages_on_several_threads_do_not_deadlock_or_cross(place: Place) {
+    place.succeeds(&[3], |group| {
+        let rank = group.rank();
+        let next = (rank + 1) % 3;
+        let previous = (rank + 2) % 3;
+        let shift = |lane: usize, ring: &Group| {
+            let caller = buffers::Caller::new(ring)?;
+            let gpus = if lane == 0 { caller.gpus.without_waiting() } else { caller.gpus.clone() };
+            for round in 0..10 {
+                std::thread::sleep(Duration::from_micros(((lane + rank + round) % 3 * 300) as u64));
+                let message = |from| conformance::values(from + 3 * lane + 6 * round, 50_000);
+                let sent = caller.upload(&message(rank));
+                let mut received = caller.upload(&[0; 50_000]);
+                gpus.send_recv(&sent, next, &mut received, previous, 0, &caller.stream)?;
+                caller.check("a shift", &received, &message(previous));
+            }
+            Ok(())
+        };
+        let rings = [group.split(0, 0)?, group.split(0, 0)?];
+        std::thread::scope(|scope| {
+            let rings = &rings;
+            let threads = [0, 1].map(|lane| scope.spawn(move || shift(lane, &rings[lane])));
+            for round in 0..10 {
+                let sum = buffers::sum_on_device(&group, &[rank as u32 + round])?;
+                assert_eq!(sum, [3 + 3 * round]);
+            }
+            threads.into_iter().try_for_each(|thread| thread.join().unwrap())
         })
     });
 }

@@ -25,7 +25,8 @@ fn median(mut values: Vec<f64>) -> f64 {
 
 /// Rank 0 says the microseconds per call at each size.
 fn time_ours(group: Group) -> Result<()> {
-    let Caller { gpus, stream, .. } = Caller::new(&group)?;
+    // PyTorch's calls do not wait either.
+    let Caller { gpus, stream, .. } = Caller::new(&group)?.without_waiting();
     for bytes in SIZES {
         let mut data = stream.clone_htod(&vec![group.rank() as f32; bytes / 4]).unwrap();
         gpus.all_reduce(&mut data, ReduceOp::Sum, &stream)?;
