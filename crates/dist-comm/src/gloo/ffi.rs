@@ -9,7 +9,7 @@ use crate::job::Stall;
 use crate::library::Host;
 use crate::{Error, Result};
 
-/// Gloo's bound on the length of an address.
+/// The room for an address. It mirrors the constant in shim.cc, which refuses a longer one.
 pub(super) const ADDRESS_BYTES: usize = 192;
 
 /// The shim's group.

@@ -8,6 +8,8 @@
 #include <gloo/transport/tcp/pair.h>
 #include <gloo/transport/tcp/unbound_buffer.h>
 
+#include <optional>
+
 namespace shim {
 
 namespace tcp = gloo::transport::tcp;
@@ -32,6 +34,33 @@ void await(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
     lock.lock();
   }
 }
+
+// A connection that catches what Gloo throws on its background thread, as it does if the peer dies
+// between asking for data and being sent it. The arguments of `handleEvents` differ by version.
+template <typename HandleEvents>
+class Catching;
+
+template <typename... Arguments>
+class Catching<void (tcp::Pair::*)(Arguments...)> : public tcp::Pair {
+ public:
+  using tcp::Pair::Pair;
+
+  void handleEvents(Arguments... arguments) override {
+    try {
+      if (!thrown_) return tcp::Pair::handleEvents(arguments...);
+    } catch (const std::exception& error) {
+      thrown_ = error.what();
+    }
+    // Whoever holds the lock may be waiting for this thread. The event will come again.
+    std::unique_lock lock(m_, std::try_to_lock);
+    if (lock && !ex_) signalException(*thrown_);
+  }
+
+ private:
+  std::optional<std::string> thrown_;
+};
+
+using CatchingPair = Catching<decltype(&tcp::Pair::handleEvents)>;
 
 // One group's connections.
 class Links final : public tcp::Context {
@@ -60,10 +89,10 @@ class Links final : public tcp::Context {
   }
 
  private:
-  class Link final : public tcp::Pair {
+  class Link final : public CatchingPair {
    public:
     Link(Links* links, int peer)
-        : tcp::Pair(links, links->device_.get(), peer, links->getTimeout()), links_(links) {}
+        : CatchingPair(links, links->device_.get(), peer, links->getTimeout()), links_(links) {}
 
     ~Link() override { close_gently(); }
 
@@ -81,15 +110,6 @@ class Links final : public tcp::Context {
     bool is_busy() {
       std::lock_guard lock(m_);
       return !localPendingSend_.empty() || !localPendingRecv_.empty() || !tx_.empty() || rx_.nread;
-    }
-
-    // It throws if the peer dies between asking for data and being sent it.
-    void handleEvents(int events) override {
-      try {
-        tcp::Pair::handleEvents(events);
-      } catch (const std::exception& error) {
-        signalExceptionExternal(error.what());
-      }
     }
 
    private:

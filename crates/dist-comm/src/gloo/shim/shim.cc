@@ -13,7 +13,8 @@
 namespace shim {
 namespace {
 
-constexpr size_t ADDRESS_BYTES = gloo::transport::Address::kMaxByteSize;
+// The room that Rust gives an address. It mirrors the constant in ffi.rs.
+constexpr size_t ADDRESS_BYTES = 192;
 // Gloo's collectives keep their kind in a slot's top byte, and none has this one.
 constexpr uint64_t EXCHANGE_SLOT = uint64_t{0xff} << 56;
 
@@ -30,6 +31,7 @@ struct Group final : gloo::Context {
 
   const std::shared_ptr<Links> links;
   size_t address_bytes = 0;
+  std::shared_ptr<Group> connecting;
 };
 
 using Handle = std::shared_ptr<Group>;
@@ -83,17 +85,24 @@ bool dist_gloo_open(Handle** made, Caller* caller, const Handle* parent, const c
 
 bool dist_gloo_connect(const Handle* group, Caller* caller, const char* addresses) noexcept {
   return guarded(group, caller, [&] {
+    // A recent Gloo keeps a plain pointer to a connection that is being made, and calls it whenever
+    // the peer turns up. So a group that gives up here owns itself, and is never freed.
+    (*group)->connecting = *group;
     for (int peer = 0; peer < (*group)->size; peer++) {
       if (peer == (*group)->rank) continue;
       const char* address = addresses + peer * ADDRESS_BYTES;
       (*group)->getPair(peer)->connect({address, address + (*group)->address_bytes});
     }
+    (*group)->connecting.reset();
   });
 }
 
 void dist_gloo_close(const Handle* group) noexcept { (*group)->links->close(); }
 
-void dist_gloo_free(Handle* group) noexcept { delete group; }
+void dist_gloo_free(Handle* group) noexcept {
+  dist_gloo_close(group);
+  delete group;
+}
 
 bool dist_gloo_all_reduce(const Handle* group, Caller* caller, void* data, size_t bytes,
                           size_t element_bytes) noexcept {

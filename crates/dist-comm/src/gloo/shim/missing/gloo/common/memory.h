@@ -1,5 +1,5 @@
-// Debian 12 installs headers that include this one, but not this one. They need only the sizes of
-// its types, each of which is one smart pointer; the library alone makes and uses them.
+// Gloo installs headers that include this one, but not this one. They need only the sizes of its
+// types, each of which is one smart pointer; the library alone makes and uses them.
 
 #pragma once
 
