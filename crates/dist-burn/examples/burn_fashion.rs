@@ -10,12 +10,14 @@ mod cnn;
 #[path = "shared/fashion.rs"]
 mod fashion;
 
+use std::process::ExitCode;
+
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::prelude::{Device, Module};
-use dist_burn::{Config, DataParallel, Group, Mesh, Model, Options};
+use dist_burn::{Config, DataParallel, Group, Mesh, Model, Options, StopSignal};
 use dist_ckpt::Directory;
 
-fn main() -> anyhow::Result<()> {
+fn main() -> anyhow::Result<ExitCode> {
     let (train, test) = (fashion::Fashion::read("train")?, fashion::Fashion::read("t10k")?);
     let device = Device::flex().autodiff();
     let (net, loss) = (cnn::Cnn::new(16, &device), CrossEntropyLossConfig::new().init(&device));
@@ -28,18 +30,24 @@ fn main() -> anyhow::Result<()> {
     if let Some(checkpoints) = &mut checkpoints {
         checkpoints.resume(&mut trainer)?;
     }
+    let stop = StopSignal::catch()?;
     for step in trainer.steps()..1875 {
         trainer.step(&train.batch(step), |net, micro| {
             let (images, labels) = train.get(micro.samples, &device);
             net.backward(micro, loss.forward(net.forward(images), labels))
         })?;
-        if let Some(checkpoints) = checkpoints.as_mut().filter(|_| trainer.steps() % 125 == 0) {
+        let is_stopped = stop.has_come(&group)?;
+        let is_due = is_stopped || trainer.steps() % 125 == 0;
+        if let Some(checkpoints) = checkpoints.as_mut().filter(|_| is_due) {
             checkpoints.save(trainer.steps(), &trainer)?;
+        }
+        if is_stopped {
+            return Ok(stop.exit_code());
         }
     }
     if group.rank() == 0 {
         let net = trainer.model().valid();
         println!("accuracy {:.4}", test.accuracy(|images| net.forward(images)));
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }

@@ -10,12 +10,14 @@ mod cnn;
 #[path = "shared/fashion.rs"]
 mod fashion;
 
+use std::process::ExitCode;
+
 use candle_core::{DType, Device, ModuleT};
 use candle_nn::{VarBuilder, VarMap, loss::cross_entropy};
-use dist_candle::{Config, DataParallel, Group, Mesh, Model, Options};
+use dist_candle::{Config, DataParallel, Group, Mesh, Model, Options, StopSignal};
 use dist_ckpt::Directory;
 
-fn main() -> anyhow::Result<()> {
+fn main() -> anyhow::Result<ExitCode> {
     let (train, test) = (fashion::Fashion::read("train")?, fashion::Fashion::read("t10k")?);
     let vars = VarMap::new();
     let net = cnn::Cnn::new(16, VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu))?;
@@ -28,17 +30,23 @@ fn main() -> anyhow::Result<()> {
     if let Some(checkpoints) = &mut checkpoints {
         checkpoints.resume(&mut trainer)?;
     }
+    let stop = StopSignal::catch()?;
     for step in trainer.steps()..1875 {
         trainer.step(&train.batch(step), |model, micro| {
             let (images, labels) = train.get(micro.samples)?;
             model.backward(micro, cross_entropy(&net.forward_t(&images, true)?, &labels)?)
         })?;
-        if let Some(checkpoints) = checkpoints.as_mut().filter(|_| trainer.steps() % 125 == 0) {
+        let is_stopped = stop.has_come(&group)?;
+        let is_due = is_stopped || trainer.steps() % 125 == 0;
+        if let Some(checkpoints) = checkpoints.as_mut().filter(|_| is_due) {
             checkpoints.save(trainer.steps(), &trainer)?;
+        }
+        if is_stopped {
+            return Ok(stop.exit_code());
         }
     }
     if group.rank() == 0 {
         println!("accuracy {:.4}", test.accuracy(&net)?);
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }

@@ -28,6 +28,7 @@ mod gpt2;
 mod median;
 mod memory;
 mod outputs;
+mod paths;
 mod recipe;
 mod report;
 mod run;

@@ -7,6 +7,7 @@ use dist_core::{Error, Layer, Result};
 use dist_nn::Gpt;
 use dist_train::Dataset;
 
+use crate::checkpoints::newest_step;
 use crate::data::{DataSummary, Images, Text, fingerprint, first_release};
 use crate::gpt2::{Description, Pretrained};
 use crate::{Config, Diverged, Event, Model, Report, memory};
@@ -34,6 +35,12 @@ impl Language {
         };
         let gpt = config.trained_as(description.architecture.gpt)?;
         let pretrained = config.init.as_ref().map(|it| Pretrained::open(it, &gpt)).transpose()?;
+        if let Some((folder, weights)) = config.init.as_deref().zip(pretrained.as_ref()) {
+            // A resume is held to the weights that its run began with.
+            if config.ckpt.as_deref().map_or(Ok(None), newest_step)?.is_none() {
+                weights.require_no_newer_step(folder)?;
+            }
+        }
         let context = config.context.unwrap_or(gpt.context);
         let text = Text::read(config, &description, context);
         let (text, description) =

@@ -2,6 +2,8 @@ use dist_core::Summary;
 use dist_train::Stats;
 use serde::Serialize;
 
+use crate::DataSummary;
+
 /// What a run tells its caller on the way, on every rank.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -74,6 +76,8 @@ pub struct Report {
     pub peak_activation_mb: f64,
     /// BLAKE3 of the whole `f32` weights, little-endian, in name order.
     pub weights_hash: String,
+    /// How much data was read, and what was left out.
+    pub data: DataSummary,
     /// Text that a GPT wrote at the end. Only rank 0 has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sample: Option<String>,

@@ -364,6 +364,7 @@ impl<'a> Run<'a> {
             peak_rss_mb: peaks[0] as f64 / MIB,
             peak_activation_mb: peaks[1] as f64 / MIB,
             weights_hash: hash.finalize().to_hex().to_string(),
+            data: self.recipe.data_summary().clone(),
             sample: None,
             stats,
             profile,

@@ -9,6 +9,7 @@ use dist_core::state::{Placement, Restore};
 use dist_core::{Error, RandomKey, Result, ThreadPool};
 use dist_nn::{Decoder, Gpt};
 
+use crate::checkpoints::newest_step;
 use crate::gpt2::{CONFIG, Description, Pretrained, Tokenizer, WEIGHTS_FILE};
 use crate::recipe::shapes;
 
@@ -101,7 +102,9 @@ impl Generator {
     /// run's [folder of checkpoints](crate::Config::ckpt), or one step of it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        if [CONFIG, WEIGHTS_FILE].iter().any(|name| path.join(name).exists()) {
+        let has_model = [CONFIG, WEIGHTS_FILE].iter().any(|name| path.join(name).exists());
+        // A run saves before it exports, so an export among its steps is never the newer.
+        if has_model && newest_step(path)?.is_none() {
             let description = Description::read(path)?;
             let gpt = description.architecture.gpt;
             let weights = read_weights(&gpt, &Restore::new(&Pretrained::open(path, &gpt)?))?;

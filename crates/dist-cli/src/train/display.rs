@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Write};
 
 use dist_comm::Group;
 use dist_core::{Error, Result};
-use dist_recipes::{Config, Event, Model, Progress, Report};
+use dist_recipes::{Config, DataSummary, Event, Model, Progress, Report};
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::sample::printable;
@@ -15,18 +15,24 @@ const PLAIN_LINES: u64 = 10;
 
 pub(super) struct Display<'a> {
     config: &'a Config,
+    data: &'a DataSummary,
     ranks: String,
     json: bool,
     bar: Option<ProgressBar>,
 }
 
 impl<'a> Display<'a> {
-    pub(super) fn new(config: &'a Config, group: &Group, json: bool) -> Self {
+    pub(super) fn new(
+        config: &'a Config,
+        data: &'a DataSummary,
+        group: &Group,
+        json: bool,
+    ) -> Self {
         let ranks = match group.size() {
             1 => "1 rank".into(),
             size => format!("{size} ranks over {}", group.backend()),
         };
-        Self { config, ranks, json, bar: None }
+        Self { config, data, ranks, json, bar: None }
     }
 
     fn unit(&self) -> &'static str {
@@ -44,6 +50,7 @@ impl<'a> Display<'a> {
     pub(super) fn show(&mut self, event: &Event) {
         match event {
             Event::Started { parameters, step, .. } => {
+                self.say(&self.data.to_string());
                 let resumed =
                     if *step > 0 { format!(", resuming after step {step}") } else { String::new() };
                 let parameters = HumanCount(*parameters as u64);

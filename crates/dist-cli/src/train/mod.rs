@@ -42,7 +42,8 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
 
     let stop = StopSignal::catch()?;
     let train = |group: Group| -> dist_core::Result<Report> {
-        let mut display = (group.rank() == 0).then(|| Display::new(&config, &group, args.json));
+        let mut display = (group.rank() == 0)
+            .then(|| Display::new(&config, recipe.data_summary(), &group, args.json));
         let report = recipe.run(&group, stop.flag(), &mut |event| {
             display.iter_mut().for_each(|display| display.show(event));
             Ok(())

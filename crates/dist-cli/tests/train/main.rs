@@ -1,5 +1,6 @@
 //! `distkit train`, as real processes.
 
+mod data;
 mod divergence;
 mod layouts;
 mod mistakes;

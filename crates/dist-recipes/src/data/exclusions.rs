@@ -1,23 +1,11 @@
 //! The files and folders that are never data, whatever they hold.
 
 use std::fs::Metadata;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
-use std::{fs, io};
+use std::path::{Path, PathBuf};
 
 use crate::Config;
 use crate::gpt2::is_model_file;
-
-/// The device and inode, which are the same for every name that a file or folder has.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct FileId(u64, u64);
-
-impl FileId {
-    pub(super) fn of(metadata: &Metadata) -> Self {
-        Self(metadata.dev(), metadata.ino())
-    }
-}
+use crate::paths::{FileId, holds_step, is_step_name, redirections, resolve};
 
 /// One of a run's own files or folders.
 struct Own {
@@ -51,8 +39,8 @@ impl Exclusions {
 
     /// What the run writes.
     pub(super) fn of_outputs(config: &Config) -> Self {
-        let mut all = Self { own: Vec::new(), streams: streams() };
-        all.add(config, &config.ckpt, Some(is_step), "it holds this run's checkpoints");
+        let mut all = Self { own: Vec::new(), streams: redirections() };
+        all.add(config, &config.ckpt, Some(is_step_name), "it holds this run's checkpoints");
         all.add(config, &config.export, Some(is_model_file), "it is this run's export");
         all.add(config, &config.log, None, "it is this run's log");
         all.add(config, &config.trace, None, "it is this run's trace");
@@ -67,7 +55,7 @@ impl Exclusions {
         reason: &'static str,
     ) {
         let Some(path) = path.as_deref().map(resolve) else { return };
-        let id = path.metadata().ok().as_ref().map(FileId::of);
+        let id = FileId::at(&path);
         let holds_data = entries.is_some() && resolve(&config.data).starts_with(&path);
         self.own.push(Own { path, id, entries, holds_data, reason });
     }
@@ -92,33 +80,6 @@ impl Exclusions {
         };
         self.own.iter().find(covers).map(|own| own.reason)
     }
-}
-
-/// Where `path` leads, or will lead once its folders have been created.
-fn resolve(path: &Path) -> PathBuf {
-    let mut resolved = std::env::current_dir().unwrap_or_default();
-    for component in path.components() {
-        if component == Component::ParentDir {
-            resolved.pop();
-        } else {
-            resolved.push(component);
-            resolved = resolved.canonicalize().unwrap_or(resolved);
-        }
-    }
-    resolved
-}
-
-fn streams() -> Vec<FileId> {
-    let own = |stream: BorrowedFd<'_>| fs::File::from(stream.try_clone_to_owned()?).metadata();
-    // A launcher reads its ranks' output from pipes, and writes it to its own streams.
-    let parent = std::os::unix::process::parent_id();
-    let launchers = |number: u8| fs::metadata(format!("/proc/{parent}/fd/{number}"));
-    let all = [own(io::stdout().as_fd()), own(io::stderr().as_fd()), launchers(1), launchers(2)];
-    all.iter().flatten().filter(|stream| stream.is_file()).map(FileId::of).collect()
-}
-
-fn is_step(name: &str) -> bool {
-    name.strip_prefix("step-").is_some_and(|step| step.len() >= 8 && step.parse::<u64>().is_ok())
 }
 
 fn name_of(path: &Path) -> &str {
@@ -148,7 +109,7 @@ pub(super) fn why_leftover(path: &Path, metadata: &Metadata) -> Option<&'static 
         Some("its CACHEDIR.TAG marks it as a cache")
     } else if holds_model(path) {
         Some("it is a saved model")
-    } else if is_step(name_of(path)) && path.join("manifest.dkpt").exists() {
+    } else if is_step_name(name_of(path)) && holds_step(path) {
         Some("it is a checkpoint")
     } else {
         None

@@ -181,7 +181,7 @@ impl Description {
 /// Whether a model's folder has, or an export writes, a file of this name.
 pub(crate) fn is_model_file(name: &str) -> bool {
     let is_weights = name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
-    is_weights || [CONFIG, TOKENIZER].contains(&name) || COMPANIONS.contains(&name)
+    is_weights || export::side_files().any(|it| it == name)
 }
 
 pub(crate) fn read_architecture(folder: &Path) -> Result<Architecture> {

@@ -8,6 +8,7 @@ use dist_core::state::{Piece, Placement, Restore, Source, TensorInfo};
 use dist_core::{DType, Error, Float, Result, bf16, f16};
 use dist_nn::Gpt;
 
+use crate::checkpoints::newest_step;
 use crate::recipe::shapes;
 
 pub(crate) const FILE: &str = "model.safetensors";
@@ -91,6 +92,27 @@ impl Pretrained {
             }
         }
         Ok(())
+    }
+
+    /// Fails if `folder` also holds checkpoints, and training has gone on since these weights were
+    /// exported. The last norm's bias shows that, since every update moves it.
+    pub(crate) fn require_no_newer_step(&self, folder: &Path) -> Result<()> {
+        const BIAS: &str = "ln_f.bias";
+        let Some(step) = newest_step(folder)? else { return Ok(()) };
+        let shape = &self.parameters[BIAS].shape;
+        let read = |from: &Restore<'_>| {
+            let mut values = vec![0.0f32; shape.iter().product()];
+            from.tensor(BIAS, shape, &Placement::Replicated, &mut values).map(|()| values)
+        };
+        let saved = read(&Restore::new(&Checkpoint::open(folder)?).nest("model"));
+        if saved.ok() == Some(read(&Restore::new(self))?) {
+            return Ok(());
+        }
+        let reason = format_args!(
+            "its exported weights are older than step {step} beside them; repeat that run's command \
+             with --steps {step} and --export to export that step"
+        );
+        Err(Error::invalid(folder.display(), reason))
     }
 
     /// Of the values alone, however they are stored.

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use dist_ckpt::{Checkpoint, Directory, SaveOptions};
+use dist_ckpt::{Checkpoint, SaveOptions};
 use dist_core::state::{Placement, Restore, Snapshot};
 use dist_core::{Error, Result};
 
 use crate::Recipe;
+use crate::checkpoints::newest_step;
 use crate::gpt2::export::side_files;
 use crate::gpt2::{WEIGHTS_FILE, exported_name};
+use crate::paths::FileId;
 use crate::recipe::shapes;
 use crate::sample::Weights;
 
@@ -52,8 +54,8 @@ pub(super) fn check(recipe: &Recipe, folder: &Path) -> Result<()> {
         return Ok(());
     }
     let ckpt = recipe.config.ckpt.as_deref().filter(|ckpt| ckpt.is_dir());
-    let is_ckpt = ckpt.is_some_and(|ckpt| ckpt.canonicalize().ok() == folder.canonicalize().ok());
-    if !is_ckpt && has_steps(folder)? {
+    let is_ckpt = ckpt.is_some_and(|ckpt| FileId::at(ckpt) == FileId::at(folder));
+    if !is_ckpt && newest_step(folder)?.is_some() {
         return refuse(format_args!("it holds the checkpoints of another run"));
     }
     if let Some(name) = side_files().chain([WEIGHTS_FILE]).find(|it| folder.join(it).is_dir()) {
@@ -63,13 +65,12 @@ pub(super) fn check(recipe: &Recipe, folder: &Path) -> Result<()> {
         return refuse(format_args!("{} is another model", pickle.display()));
     }
     let Some(path) = present(folder, [WEIGHTS_FILE, "model.safetensors.index.json"]) else {
-        return match present(folder, side_files()).filter(|_| recipe.data.language().is_some()) {
-            Some(path) => refuse(format_args!(
-                "the export would overwrite {}, and no {WEIGHTS_FILE} lies beside it",
-                path.display()
-            )),
-            None => Ok(()),
-        };
+        let other = present(folder, side_files()).filter(|_| recipe.data.language().is_some());
+        return other.map_or(Ok(()), |path| {
+            let reason =
+                format_args!("the export would overwrite it, and no {WEIGHTS_FILE} lies beside it");
+            Err(Error::invalid(path.display(), reason))
+        });
     };
     let there = match Checkpoint::open(&path) {
         Ok(there) => there,
@@ -93,10 +94,6 @@ pub(super) fn check(recipe: &Recipe, folder: &Path) -> Result<()> {
 
 fn present<'a>(folder: &Path, names: impl IntoIterator<Item = &'a str>) -> Option<PathBuf> {
     names.into_iter().map(|name| folder.join(name)).find(|path| path.exists())
-}
-
-fn has_steps(folder: &Path) -> Result<bool> {
-    Ok(!Directory::new(folder).steps()?.is_empty())
 }
 
 /// Whether the first release began the run in `ckpt`. Its exports name no step, and its command

@@ -1,9 +1,8 @@
 //! The log and the trace: files that a run writes beside its real work, or streams in their place.
 
-use std::fs::{File, Metadata};
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use dist_core::{Error, Result};
@@ -11,6 +10,7 @@ use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
 
 use crate::at_path;
+use crate::paths::{FileId, redirections};
 
 /// How much of a file is read to tell whether a run wrote it.
 const HEAD_BYTES: u64 = 1 << 16;
@@ -50,11 +50,7 @@ impl Kind {
 /// are only ever appended to.
 pub(super) fn is_stream(path: &Path) -> bool {
     let Ok(entry) = path.metadata() else { return false };
-    let is_same = |other: Metadata| (other.dev(), other.ino()) == (entry.dev(), entry.ino());
-    let outputs =
-        [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
-    let mut outputs = outputs.into_iter().flatten().flat_map(|it| File::from(it).metadata());
-    !entry.is_dir() && (!entry.is_file() || outputs.any(is_same))
+    !entry.is_dir() && (!entry.is_file() || redirections().contains(&FileId::of(&entry)))
 }
 
 /// A log or a trace, open for appending.

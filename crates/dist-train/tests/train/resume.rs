@@ -32,6 +32,33 @@ fn leg(
 }
 
 #[test]
+fn a_step_from_before_a_divergence_outlives_the_pruning_and_is_resumed() {
+    for precision in ["f32", "f16"] {
+        let folder = tempfile::tempdir().unwrap();
+        let run = |words: &str, last: u64| {
+            let config = config(&format!("precision={precision} optimizer=sgd {words}"));
+            let ranks = on_ranks(2, |group| {
+                let mut trainer = gpt_trainer(&group, &config)?;
+                let mut directory = Directory::shared(folder.path(), &group)?.keep_last(2);
+                directory.resume(&mut trainer)?;
+                for step in trainer.steps()..last {
+                    train(&mut trainer, step..step + 1)?;
+                    directory.save(step + 1, &trainer)?;
+                }
+                Ok((directory.steps()?, weights(&mut trainer)?))
+            });
+            agreed(ranks.unwrap())
+        };
+        run("", 8);
+        assert_eq!(run("clip=0 lr=1e4", 20).0, [8, 19, 20]);
+        let (steps, resumed) = run("", 10);
+        assert_eq!(steps, [9, 10]);
+        std::fs::remove_dir_all(folder.path()).unwrap();
+        assert!(resumed == run("", 10).1);
+    }
+}
+
+#[test]
 fn a_run_that_changes_its_layout_at_every_step_ends_with_the_same_bits() {
     let mut layouts = vec![
         (2, ""),

@@ -1,0 +1,25 @@
+//! `distkit train` says what it read, and never reads what it wrote.
+
+use serde_json::json;
+
+use crate::Workplace;
+
+#[test]
+fn the_start_and_the_report_say_what_was_read_and_what_was_left_out() {
+    let place = Workplace::new();
+    let script = "mkdir d other && cp text.txt d/a.txt && echo linked > other/b.txt && \
+                  ln -s ../other d/linked && echo packed | gzip > d/c.txt.gz && \
+                  printf 'one zero \\000 byte in a line of text\\n' > d/z.txt && head -c 99 /dev/zero > d/blob";
+    assert_eq!(place.shell(script).wait().code, Some(0));
+    let bytes = place.path("text.txt").metadata().unwrap().len() + 7 + 7 + 34;
+    let words = "train --data d --layers 1 --width 16 --context 8 --json --ranks 2 \
+                 --log d/log.jsonl --export d/out --ckpt d/run --steps";
+    for steps in [1, 2] {
+        let ended = place.start_exactly(&format!("{words} {steps}")).wait();
+        let counts = format!("read 4 files: {bytes} bytes, {bytes} tokens\nleft out d/blob: ");
+        assert!(ended.stderr.starts_with(&counts), "{}", ended.stderr);
+        let data = &ended.report()["data"];
+        assert_eq!(json!([data["files"], data["bytes"], data["tokens"]]), json!([4, bytes, bytes]));
+        assert_eq!(data["left_out"][0]["path"], "d/blob");
+    }
+}
