@@ -91,7 +91,8 @@ impl Node {
         }
         let mut root = Group::default();
         for (name, json) in checkpoint.values() {
-            root.insert(name, Self::from_json(parse(name, json)?));
+            let node = Self::from_value(parse(name, json)?).ok_or_else(|| malformed(name))?;
+            root.insert(name, node);
         }
         for tensor in checkpoint.tensors() {
             root.insert(tensor.name, Self::Array(tensor.name.into()));
@@ -101,6 +102,15 @@ impl Node {
 
     pub(super) fn signed(value: i128) -> Self {
         u128::try_from(value).map_or(Self::Negative(value), Self::Unsigned)
+    }
+
+    /// A `State`'s small value, which is a tree of its own where plain JSON cannot hold it.
+    fn from_value(mut json: Value) -> Option<Self> {
+        let only_field = json.as_object_mut().filter(|fields| fields.len() == 1);
+        match only_field.and_then(|fields| fields.remove(TREE)) {
+            Some(tree) => Self::from_tree(tree),
+            None => Some(Self::from_json(json)),
+        }
     }
 
     fn from_json(json: Value) -> Self {

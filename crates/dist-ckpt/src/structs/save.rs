@@ -1,5 +1,7 @@
 //! The serializer: serde's calls, turned into steps of a [`Walk`].
 
+use std::borrow::Cow;
+use std::collections::HashSet;
 use std::mem;
 
 use dist_core::DType;
@@ -21,6 +23,10 @@ pub(super) struct Compound<'w, 'a> {
     /// The nodes to close at the end: an enum's variant adds one.
     levels: usize,
     children: usize,
+    /// The names so far, if the keys are a struct's fields.
+    fields: HashSet<Cow<'static, str>>,
+    /// The node is a struct with a flattened field, which serde hands over as a map.
+    is_flattened: bool,
 }
 
 impl<'w, 'a> Compound<'w, 'a> {
@@ -35,7 +41,24 @@ impl<'w, 'a> Compound<'w, 'a> {
         let (start, own_path) = (walk.tree.len(), walk.path.len());
         walk.open(tag)?;
         let levels = 1 + usize::from(variant.is_some());
-        Ok(Self { walk, start, outer_path, own_path, levels, children: 0 })
+        Ok(Self {
+            walk,
+            start,
+            outer_path,
+            own_path,
+            levels,
+            children: 0,
+            fields: HashSet::new(),
+            is_flattened: false,
+        })
+    }
+
+    /// Refuses a second field of one name, which serde would not load.
+    fn add_field_name(&mut self, name: Cow<'static, str>) -> Step {
+        match self.fields.replace(name) {
+            Some(name) => Err(Failure::new(format_args!("it has the field `{name}` twice"))),
+            None => Ok(()),
+        }
     }
 
     fn item(&mut self, value: &(impl Serialize + ?Sized)) -> Step {
@@ -56,6 +79,7 @@ impl<'w, 'a> Compound<'w, 'a> {
             self.walk.tree.extend(br#"["array","#);
             return self.walk.json(&name);
         }
+        self.add_field_name(name.into())?;
         self.walk.child(name)?;
         self.walk.child_at(name, value)
     }
@@ -247,8 +271,19 @@ impl<'w, 'a> Serializer for &'w mut Walk<'a> {
         Compound::new(self, "seq", Some(variant))
     }
 
-    fn serialize_map(self, _: Option<usize>) -> Result<Compound<'w, 'a>, Failure> {
-        Compound::new(self, "map", None)
+    fn collect_map<K: Serialize, V: Serialize, I: IntoIterator<Item = (K, V)>>(
+        self,
+        entries: I,
+    ) -> Step {
+        let mut map = Compound::new(self, "map", None)?;
+        for (key, value) in entries {
+            ser::SerializeMap::serialize_entry(&mut map, &key, &value)?;
+        }
+        map.finish()
+    }
+
+    fn serialize_map(self, len: Option<usize>) -> Result<Compound<'w, 'a>, Failure> {
+        Ok(Compound { is_flattened: len.is_none(), ..Compound::new(self, "map", None)? })
     }
 
     fn serialize_struct(self, _: &'static str, _: usize) -> Result<Compound<'w, 'a>, Failure> {
@@ -296,7 +331,12 @@ impl ser::SerializeMap for Compound<'_, '_> {
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Step {
         let start = self.walk.tree.len() + 1;
         self.walk.child_at(format_args!("{}.key", self.children), key)?;
-        match self.walk.segment_since(start) {
+        let segment = self.walk.segment_since(start);
+        if self.is_flattened {
+            let unloadable = || Failure::new("serde cannot load a flattened map with such keys");
+            self.add_field_name(segment.clone().ok_or_else(unloadable)?.into())?;
+        }
+        match segment {
             Some(segment) => self.walk.extend_path(segment),
             None => self.walk.extend_path(self.children),
         }

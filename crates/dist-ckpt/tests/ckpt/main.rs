@@ -5,6 +5,7 @@ mod interchange;
 mod python;
 mod refusals;
 mod structs;
+mod values;
 
 use std::path::PathBuf;
 

@@ -28,6 +28,7 @@
 mod placement;
 mod restore;
 mod snapshot;
+mod value;
 
 pub use placement::{Piece, Placement};
 pub use restore::{Restore, Source, TensorInfo};

@@ -2,6 +2,7 @@ use std::fmt;
 
 use serde::de::DeserializeOwned;
 
+use super::value::from_json;
 use super::{Placement, qualified};
 use crate::{DType, Element, Error, Result};
 
@@ -68,7 +69,7 @@ impl<'a> Restore<'a> {
     /// A small value, if it is there.
     pub fn optional_value<V: DeserializeOwned>(&self, name: &str) -> Result<Option<V>> {
         let name = qualified(&self.prefix, name);
-        let parsed = self.source.value(&name)?.map(|json| serde_json::from_str(&json)).transpose();
+        let parsed = self.source.value(&name)?.map(|json| from_json(&json)).transpose();
         parsed.map_err(|error| Error::invalid(format_args!("loading value `{name}`"), error))
     }
 

@@ -3,6 +3,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::value::to_json;
 use super::{Placement, Source, State, TensorInfo, qualified};
 use crate::{DType, Element, Error, Result};
 
@@ -46,15 +47,15 @@ impl<'a> Snapshot<'a> {
         result
     }
 
-    /// Adds a small value that is the same on every rank. It is kept as JSON, which has no NaN or
-    /// infinity: keep those, and what differs by rank, in a tensor.
+    /// Adds a small value that is the same on every rank. It comes back exactly, with its NaNs and
+    /// infinities. What differs by rank belongs in a tensor.
     pub fn value(&mut self, name: &str, value: &(impl Serialize + ?Sized)) -> Result<()> {
         let name = qualified(&self.prefix, name);
         let refuse = |reason: String| Error::invalid(format_args!("saving value `{name}`"), reason);
         if self.values.contains_key(&name) {
             return Err(refuse("the name is already taken".into()));
         }
-        let json = serde_json::to_string(value).map_err(|error| refuse(error.to_string()))?;
+        let json = to_json(value).map_err(|error| refuse(error.to_string()))?;
         self.values.insert(name, json);
         Ok(())
     }
