@@ -4,6 +4,7 @@
 mod bench;
 mod harness;
 mod launchers;
+mod left_out;
 mod network;
 mod one_host;
 mod several_hosts;

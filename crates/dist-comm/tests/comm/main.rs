@@ -4,6 +4,7 @@ mod backends;
 mod conformance;
 mod costs;
 mod failures;
+mod left_out;
 mod messages;
 mod mismatches;
 #[cfg(feature = "mpi")]
