@@ -43,7 +43,8 @@ mod safetensors;
 mod sink;
 mod storage;
 mod structs;
-#[cfg(all(test, feature = "comm"))]
+mod target;
+#[cfg(test)]
 mod tests;
 
 use std::path::Path;

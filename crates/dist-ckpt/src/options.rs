@@ -9,6 +9,7 @@ use crate::format::index::Label;
 use crate::format::{CHUNK_BYTES, writer};
 use crate::sink::{self, Contents, Pieces, Sink};
 use crate::storage::{Replacement, Storage};
+use crate::target::Target;
 use crate::{Checkpoint, Encoding, Result, safetensors, structs};
 
 /// Each thread holds a few chunks, so their number bounds the memory of a save or a read.
@@ -36,6 +37,9 @@ type EncodingRule = dyn Fn(&str) -> Encoding + Send + Sync;
 /// leaves the old file or the new one. A path that ends in `.safetensors` gets that format, one that
 /// ends in `.safetensors.index.json` gets Hugging Face's index with its shards, and any other gets
 /// distkit's format.
+///
+/// `NAME.safetensors` and `NAME.safetensors.index.json` with its shards are one name: saving either
+/// removes the other. A path in a step's folder, or of a shard that an index lists, is refused.
 ///
 /// ```
 /// use dist_ckpt::{ByteOrder, Codec, Encoding, SaveOptions};
@@ -105,23 +109,32 @@ impl SaveOptions {
 
     /// Saves anything that serde can. See [`save`](crate::save).
     pub fn save(&self, path: impl AsRef<Path>, value: &(impl Serialize + ?Sized)) -> Result<()> {
-        self.write(path.as_ref(), &|sink| structs::emit(value, sink))
+        self.write(path.as_ref(), None, &|sink| structs::emit(value, sink))
     }
 
     /// Saves a [`State`](dist_core::State) that this process holds all of. Pieces are put
     /// together, and a gap is an error.
     pub fn save_snapshot(&self, path: impl AsRef<Path>, snapshot: &Snapshot<'_>) -> Result<()> {
-        self.write(path.as_ref(), &|sink| sink::emit_snapshot(snapshot, Pieces::Joined, sink))
+        self.write(path.as_ref(), None, &|sink| sink::emit_snapshot(snapshot, Pieces::Joined, sink))
     }
 
-    /// Saves all that another checkpoint holds, a few MiB at a time. `path` may be its own file.
+    /// Saves all that another checkpoint holds, a few MiB at a time.
+    ///
+    /// If `from` is a single file, `path` may be that file. Any other `path` that would replace or
+    /// remove a file of `from` is refused, and so is an existing file that is not a checkpoint.
     pub fn convert(&self, from: &Checkpoint, path: impl AsRef<Path>) -> Result<()> {
-        self.write(path.as_ref(), &|sink| from.emit(sink))
+        self.write(path.as_ref(), Some(from), &|sink| from.emit(sink))
     }
 
-    fn write(&self, path: &Path, contents: Contents<'_>) -> Result<()> {
+    fn write(
+        &self,
+        path: &Path,
+        source: Option<&Checkpoint>,
+        contents: Contents<'_>,
+    ) -> Result<()> {
+        let target = Target::new(&self.storage, path, source)?;
         if safetensors::is_named(path) {
-            return safetensors::write(path, contents, self);
+            return safetensors::write(&target, contents, self);
         }
         let replacement = Replacement::begin(&self.storage, path)?;
         let written = writer::write_chunks(replacement.file(), None, contents, self)?;

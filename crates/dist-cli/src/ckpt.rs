@@ -1,5 +1,6 @@
 //! `distkit ckpt`.
 
+use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -15,6 +16,8 @@ use crate::Usage;
 const VALUE_CHARS: usize = 100;
 /// Formats that we do not write, so that a file of ours under such a name would mislead.
 const FOREIGN_EXTENSIONS: [&str; 7] = ["pt", "pth", "npy", "npz", "gguf", "onnx", "h5"];
+/// The weights that may lie beside a run's steps, in the order in which a reader looks for them.
+const EXPORTS: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
 
 #[derive(clap::Args)]
 #[command(after_help = "A path to read may be a run's directory, one step in it, a checkpoint \
@@ -91,6 +94,14 @@ fn progress_bar() -> Result<impl Fn(Progress) + Send + Sync + 'static> {
         }
         bar.set_position(progress.done);
     })
+}
+
+/// Prints a line. A reader that has gone away, as `head` does, changes no result.
+fn print_line(line: impl Display) -> io::Result<()> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
 }
 
 /// The committed steps, if `path` is a run's directory.
@@ -177,29 +188,37 @@ fn describe(checkpoint: &Checkpoint, steps: &[u64]) -> Result<serde_json::Value>
     }))
 }
 
-fn verify_one(path: &Path) -> Result<()> {
+/// The line that says that the checkpoint is sound.
+fn verify_one(path: &Path) -> Result<String> {
     let checkpoint = Checkpoint::open(path)?;
     checkpoint.verify(progress_bar()?)?;
     let verdict = match checkpoint.has_checksums() {
         true => "ok",
         false => "ok as far as can be told (safetensors has no checksums)",
     };
-    Ok(writeln!(io::stdout(), "{}: {verdict}: {}", path.display(), summary(&checkpoint))?)
+    Ok(format!("{}: {verdict}: {}", path.display(), summary(&checkpoint)))
 }
 
 fn verify(path: &Path) -> Result<()> {
     let steps = steps_in(path)?;
     if steps.is_empty() {
-        return verify_one(path);
+        return Ok(print_line(verify_one(path)?)?);
     }
     let (directory, mut failed) = (Directory::new(path), Vec::new());
     for &step in &steps {
-        if let Err(error) = verify_one(&directory.step_path(step)) {
-            eprintln!("step {step}: {error}");
-            failed.push(step);
+        match verify_one(&directory.step_path(step)) {
+            Ok(line) => print_line(line)?,
+            Err(error) => {
+                // The exit code still tells of the damage if nobody reads this.
+                writeln!(io::stderr(), "step {step}: {error}").ok();
+                failed.push(step);
+            }
         }
     }
     ensure!(failed.is_empty(), "of steps {steps:?}, these are not sound: {failed:?}");
+    if let Some(export) = EXPORTS.iter().map(|name| path.join(name)).find(|file| file.exists()) {
+        print_line(verify_one(&export)?)?;
+    }
     Ok(())
 }
 
@@ -235,5 +254,5 @@ fn convert(conversion: &Conversion) -> Result<()> {
     let source = from.path().to_owned();
     drop(from);
     let written = summary(&Checkpoint::open(&conversion.to)?);
-    Ok(writeln!(io::stdout(), "{} -> {}: {written}", source.display(), conversion.to.display())?)
+    Ok(print_line(format_args!("{} -> {}: {written}", source.display(), conversion.to.display()))?)
 }

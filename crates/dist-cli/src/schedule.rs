@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -47,6 +48,11 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     let usage = |error: dist_core::Error| Usage(error.to_string());
+    if let (Some(file), Some(svg)) = (&args.file, &args.svg)
+        && is_same_regular_file(file, svg)
+    {
+        return Err(Usage(format!("--svg {} would replace --file", svg.display())).into());
+    }
     let schedule = match (&args.file, args.stages, args.micro_batches) {
         (Some(path), ..) => read(path)?,
         (None, Some(ranks @ 1..), Some(micro_batches @ 1..)) => {
@@ -91,6 +97,12 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     }
 }
 
+/// Whether both paths lead to one file, by any spelling or link. A terminal may be read and written.
+fn is_same_regular_file(a: &Path, b: &Path) -> bool {
+    let (Ok(a), Ok(b)) = (fs::metadata(a), fs::metadata(b)) else { return false };
+    a.is_file() && a.dev() == b.dev() && a.ino() == b.ino()
+}
+
 fn read(path: &Path) -> anyhow::Result<Schedule> {
     // One byte more than the limit, for the parser to refuse.
     let (mut bytes, limit) = (Vec::new(), Schedule::MAX_TEXT_BYTES as u64 + 1);
@@ -98,7 +110,8 @@ fn read(path: &Path) -> anyhow::Result<Schedule> {
         .and_then(|file| file.take(limit).read_to_end(&mut bytes))
         .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
     String::from_utf8_lossy(&bytes).parse().map_err(|error: ScheduleError| {
-        eprint!("{}", error.grid());
+        // The error below still gives the exit code if nobody reads this.
+        write!(io::stderr(), "{}", error.grid()).ok();
         anyhow!("{}: {error}", path.display())
     })
 }

@@ -106,3 +106,49 @@ fn wrong_usage_exits_with_2_and_a_wrong_file_with_1() {
         assert!(text.contains(expected), "{text}");
     }
 }
+
+#[test]
+fn convert_refuses_to_write_into_its_source() {
+    let folder = folder_with_a_run();
+    let shard = Checkpoint::open(folder.path().join("run")).unwrap().shards().next().unwrap();
+    let shard = shard.strip_prefix(&folder).unwrap().to_str().unwrap();
+    for to in [shard, "run/step-00000010/manifest.dkpt", "run/step-00000020/a.safetensors"] {
+        let text = ckpt(&folder, &format!("convert run {to}"), 1);
+        assert!(text.contains("a step's folder"), "{text}");
+    }
+    for step in [10, 20] {
+        let path = folder.path().join(format!("run/step-{step:08}"));
+        assert!(dist_ckpt::load::<Model>(path).unwrap() == model(step));
+    }
+}
+
+#[test]
+fn an_export_beside_the_steps_hides_none_and_is_verified_too() {
+    let folder = folder_with_a_run();
+    ckpt(&folder, "convert run/step-00000010 run/model.safetensors", 0);
+    ckpt(&folder, "convert run newest.dkpt", 0);
+    assert!(dist_ckpt::load::<Model>(folder.path().join("newest.dkpt")).unwrap() == model(20));
+    assert_eq!(ckpt(&folder, "verify run", 0).matches(": ok").count(), 3);
+    let export = fs::File::options().write(true).open(folder.path().join("run/model.safetensors"));
+    export.unwrap().set_len(1000).unwrap();
+    assert!(ckpt(&folder, "verify run", 1).contains("model.safetensors is damaged"));
+    assert!(ckpt(&folder, "inspect run", 0).contains("step-00000020"));
+}
+
+#[test]
+fn closed_outputs_change_no_exit_code() {
+    let folder = folder_with_a_run();
+    let exit_code = |arguments: &str| {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = Command::new(env!("CARGO_BIN_EXE_distkit"));
+        command.current_dir(&folder).arg("ckpt").args(arguments.split(' '));
+        command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap().code()
+    };
+    for arguments in ["inspect run", "verify run", "convert run a.dkpt"] {
+        assert_eq!(exit_code(arguments), Some(0), "{arguments}");
+    }
+    fs::write(folder.path().join("run/step-00000010/manifest.dkpt"), "damaged").unwrap();
+    assert_eq!(exit_code("verify run"), Some(1));
+    assert_eq!(exit_code("convert run a.pt"), Some(2));
+}

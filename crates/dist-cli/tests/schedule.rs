@@ -109,3 +109,30 @@ fn wrong_usage_exits_with_2_and_other_failures_with_1() {
         assert!(errors.contains(reason), "{arguments}: {errors}");
     }
 }
+
+#[test]
+fn the_drawing_never_replaces_the_schedule_that_it_shows() {
+    let folder = tempfile::tempdir().unwrap();
+    let actions = printed(folder.path(), "--stages 2 --micro-batches 2 --actions");
+    fs::write(folder.path().join("mine"), &actions).unwrap();
+    fs::hard_link(folder.path().join("mine"), folder.path().join("link")).unwrap();
+    for svg in ["./mine", "link"] {
+        let (code, _, errors) = schedule(folder.path(), &format!("--file mine --svg {svg}"));
+        assert!(code == 2 && errors.contains("would replace"), "{errors}");
+    }
+    assert_eq!(fs::read_to_string(folder.path().join("mine")).unwrap(), actions);
+}
+
+#[test]
+fn closed_outputs_change_no_exit_code() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("wrong"), "not a schedule").unwrap();
+    for (arguments, expected) in [("--stages 2 --micro-batches 2", 0), ("--file wrong", 1)] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = Command::new(env!("CARGO_BIN_EXE_distkit"));
+        command.current_dir(&folder).arg("schedule").args(arguments.split(' '));
+        let status = command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap();
+        assert_eq!(status.code(), Some(expected), "{arguments}");
+    }
+}

@@ -95,6 +95,9 @@ impl<'a> StoredTensor<'a> {
 impl Checkpoint {
     /// Opens a checkpoint file, one step of a [`Directory`](crate::Directory), the newest step of
     /// a whole one, a safetensors file, a Hugging Face index, or a model's folder that has either.
+    ///
+    /// In a folder, `model.safetensors` wins over an index. Beside steps, either is read only if
+    /// its value `step` is later than the newest of them.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         open::open(&Storage::default(), path.as_ref())
     }

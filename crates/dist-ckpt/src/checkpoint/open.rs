@@ -22,14 +22,32 @@ pub(super) fn open(storage: &Storage, path: &Path) -> Result<Checkpoint> {
 fn find_in_folder(storage: &Storage, folder: &Path) -> Result<PathBuf> {
     let layout = Layout { storage, root: folder };
     if let Some(&newest) = layout.committed_steps()?.last() {
-        return Ok(layout.manifest(newest));
+        return Ok(match find_export(storage, folder)? {
+            Some(export) if step_of(storage, &export).is_some_and(|step| step > newest) => export,
+            _ => layout.manifest(newest),
+        });
     }
-    for name in [MANIFEST, "model.safetensors.index.json", "model.safetensors"] {
+    if storage.kind(&folder.join(MANIFEST))? != Kind::Missing {
+        return Ok(folder.join(MANIFEST));
+    }
+    let nothing = "a folder with no finished checkpoint and no model.safetensors";
+    find_export(storage, folder)?.ok_or_else(|| Error::foreign(folder, nothing))
+}
+
+/// A folder's weights in safetensors. The single file wins, as it does in `transformers`.
+fn find_export(storage: &Storage, folder: &Path) -> Result<Option<PathBuf>> {
+    for name in ["model.safetensors", "model.safetensors.index.json"] {
         if storage.kind(&folder.join(name))? != Kind::Missing {
-            return Ok(folder.join(name));
+            return Ok(Some(folder.join(name)));
         }
     }
-    Err(Error::foreign(folder, "a folder with no finished checkpoint and no model.safetensors"))
+    Ok(None)
+}
+
+/// The step that an export says it is from. One that cannot be read must not hide the steps.
+fn step_of(storage: &Storage, export: &Path) -> Option<u64> {
+    let export = open_file(storage, storage.open(export).ok()?).ok()?;
+    export.index.values.get("step")?.parse().ok()
 }
 
 pub(super) fn open_file(storage: &Storage, file: OpenFile) -> Result<Checkpoint> {

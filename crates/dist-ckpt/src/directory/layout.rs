@@ -20,7 +20,7 @@ pub(super) fn shard_name(rank: usize, save_id: u64) -> String {
 }
 
 /// The save that a file of this name is a shard of.
-fn save_of_shard(name: &str) -> Option<u64> {
+pub(crate) fn save_of_shard(name: &str) -> Option<u64> {
     let (rank, id) = name.strip_prefix("shard-")?.strip_suffix(".dkpt")?.split_once('-')?;
     parse_save_id(id).filter(|&id| rank.parse().is_ok_and(|rank| shard_name(rank, id) == name))
 }

@@ -8,7 +8,7 @@ mod write;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use read::{read_file, read_index};
+pub(crate) use read::{listed_files, read_file, read_index};
 pub(crate) use write::{is_named, write};
 
 /// The limit of the reference library.

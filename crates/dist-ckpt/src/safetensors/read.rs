@@ -1,6 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::io::BufReader;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
@@ -112,7 +113,8 @@ pub(crate) fn read_file(file: &OpenFile) -> Result<Index> {
     arranged(index, file)
 }
 
-pub(crate) fn read_index(storage: &Storage, file: &OpenFile) -> Result<Index> {
+/// The name of each tensor's file, as a Hugging Face index gives it.
+fn read_weight_map(file: &OpenFile) -> Result<BTreeMap<String, String>> {
     #[derive(Deserialize)]
     struct Listing {
         weight_map: BTreeMap<String, String>,
@@ -125,6 +127,19 @@ pub(crate) fn read_index(storage: &Storage, file: &OpenFile) -> Result<Index> {
         .map_err(|why| {
             Error::foreign(path, format_args!("JSON, but no Hugging Face index: {why}"))
         })?;
+    Ok(weight_map)
+}
+
+/// The files in its own folder that a Hugging Face index lists, whether or not they exist.
+pub(crate) fn listed_files(storage: &Storage, index: &Path) -> Result<Vec<PathBuf>> {
+    let names: BTreeSet<String> = read_weight_map(&storage.open(index)?)?.into_values().collect();
+    let inside = names.iter().filter(|name| check_file_name(name, index).is_ok());
+    Ok(inside.map(|name| index.with_file_name(name)).collect())
+}
+
+pub(crate) fn read_index(storage: &Storage, file: &OpenFile) -> Result<Index> {
+    let path = file.path();
+    let weight_map = read_weight_map(file)?;
     let mut index = Index::default();
     for name in weight_map.values().collect::<BTreeSet<_>>() {
         check_file_name(name, path)?;

@@ -13,6 +13,7 @@ use crate::format::index::Label;
 use crate::format::{CHUNK_BYTES, codec};
 use crate::sink::{Contents, Sink};
 use crate::storage::{Kind, OpenFile, Replacement};
+use crate::target::Target;
 use crate::{ByteOrder, Codec, Error, Result, SaveOptions};
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
@@ -212,19 +213,31 @@ fn write_files(
     placer.next_file()
 }
 
-pub(crate) fn write(path: &Path, contents: Contents<'_>, options: &SaveOptions) -> Result<()> {
+pub(crate) fn write(
+    target: &Target<'_>,
+    contents: Contents<'_>,
+    options: &SaveOptions,
+) -> Result<()> {
+    let path = target.path;
     let mut listing = Listing::default();
     contents(&mut listing)?;
     listing.check(path, options)?;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let Some(stem) = name.strip_suffix(INDEX_SUFFIX) else {
         let only = (path.to_owned(), 0..listing.tensors.len());
-        return write_files(&[only], &listing, contents, options);
+        let outdated = target.older_index_files()?;
+        write_files(&[only], &listing, contents, options)?;
+        return target.remove_outdated(&outdated);
     };
     if options.storage.kind(path)? != Kind::Missing {
         let reason = "it exists, and a set of files cannot be replaced at once; use a new folder";
         return Err(refusal(path, reason));
     }
+    if listing.tensors.is_empty() && !listing.metadata.is_empty() {
+        let reason = "with no tensor, an index lists no file to hold the values; use a single file";
+        return Err(refusal(path, reason));
+    }
+    let outdated = target.older_single_file()?;
     let shards = listing.shards(options.max_shard_bytes);
     let (mut weight_map, mut files) = (BTreeMap::new(), Vec::new());
     let names: Vec<String> = (1..=shards.len())
@@ -234,6 +247,7 @@ pub(crate) fn write(path: &Path, contents: Contents<'_>, options: &SaveOptions) 
         weight_map.extend(listing.tensors[range.clone()].iter().map(|label| (&label.name, name)));
         files.push((path.with_file_name(name), range));
     }
+    files.iter().try_for_each(|(shard, _)| target.check_replaceable(shard))?;
     write_files(&files, &listing, contents, options)?;
 
     #[derive(serde::Serialize)]
@@ -246,5 +260,6 @@ pub(crate) fn write(path: &Path, contents: Contents<'_>, options: &SaveOptions) 
     let text = serde_json::to_vec_pretty(&index).expect("the keys are strings");
     let replacement = Replacement::begin(&options.storage, path)?;
     replacement.file().write_at(0, &text)?;
-    replacement.commit()
+    replacement.commit()?;
+    target.remove_outdated(outdated.as_slice())
 }

@@ -189,3 +189,27 @@ fn a_hugging_face_index_appears_only_with_all_its_shards() {
     }
     assert!(complete > 0);
 }
+
+#[test]
+fn power_loss_while_a_file_and_an_index_replace_each_other_leaves_the_old_or_the_new() {
+    let old = vec![vec![1u32; 4], vec![2; 4]];
+    let new = vec![vec![3u32; 4], vec![4; 4]];
+    let single = "/model.safetensors";
+    let index = "/model.safetensors.index.json";
+    let outcomes = |image: &Image| {
+        image.after_power_loss().into_iter().map(|outcome| {
+            let storage = Disk::new(outcome).storage();
+            let file = storage.open(Path::new(single)).or_else(|_| storage.open(Path::new(index)));
+            Checkpoint::open_file(&storage, file.unwrap()).unwrap().load::<Vec<Vec<u32>>>().unwrap()
+        })
+    };
+    for (first, second, files) in [(index, single, 1), (single, index, 3)] {
+        let before = Disk::default();
+        small_chunks(before.storage()).with_max_shard_bytes(16).save(first, &old).unwrap();
+        let disk = Disk::new(before.image());
+        small_chunks(disk.storage()).with_max_shard_bytes(16).save(second, &new).unwrap();
+        assert!(disk.history().iter().flat_map(outcomes).all(|held| held == old || held == new));
+        assert!(outcomes(&disk.image()).all(|held| held == new));
+        assert!(disk.image().after_power_loss().iter().all(|image| image.file_count() == files));
+    }
+}

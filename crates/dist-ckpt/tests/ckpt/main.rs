@@ -5,6 +5,7 @@ mod interchange;
 mod python;
 mod refusals;
 mod structs;
+mod targets;
 mod values;
 
 use std::path::PathBuf;
