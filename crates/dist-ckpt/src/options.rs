@@ -38,8 +38,9 @@ type EncodingRule = dyn Fn(&str) -> Encoding + Send + Sync;
 /// ends in `.safetensors.index.json` gets Hugging Face's index with its shards, and any other gets
 /// distkit's format.
 ///
-/// `NAME.safetensors` and `NAME.safetensors.index.json` with its shards are one name: saving either
-/// removes the other. A path in a step's folder, or of a shard that an index lists, is refused.
+/// Saving `NAME.safetensors` removes an older `NAME.safetensors.index.json` and its shards. Saving
+/// `model.safetensors.index.json` removes the `model.safetensors` that would hide it. A path in a
+/// step's folder, or of a shard that an index lists, is refused.
 ///
 /// ```
 /// use dist_ckpt::{ByteOrder, Codec, Encoding, SaveOptions};

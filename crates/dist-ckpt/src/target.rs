@@ -155,9 +155,13 @@ impl<'a> Target<'a> {
         Ok(files)
     }
 
-    /// The older single file that would hide the target, which is an index.
+    /// The older single file that would hide the target, which is an index. Readers choose between
+    /// the two only under the name that they look for in a folder, so a file of another name stays.
     pub(crate) fn older_single_file(&self) -> Result<Option<PathBuf>> {
         let single = self.path.with_extension("").with_extension("");
+        if !single.ends_with("model.safetensors") {
+            return Ok(None);
+        }
         self.check_replaceable(&single)?;
         Ok((self.storage.kind(&single)? == Kind::File).then_some(single))
     }

@@ -166,6 +166,8 @@ fn a_conversion_leaves_its_source_and_other_files_alone() {
     symlink("blobs/1", scratch.path(SHARD)).unwrap();
     fs::hard_link(scratch.path("blobs/1"), scratch.path("hard.safetensors")).unwrap();
     scratch.write("config.json", "{}");
+    fs::create_dir(scratch.path("whole")).unwrap();
+    save(scratch.path("whole").join(SINGLE), &model(3)).unwrap();
     let before = files(&scratch.path(""));
     for (from, to, expected) in [
         (INDEX, SHARD, "source"),
@@ -174,13 +176,14 @@ fn a_conversion_leaves_its_source_and_other_files_alone() {
         (INDEX, SINGLE, "source"),
         (SHARD, SINGLE, "source"),
         ("listing", "listing", "source"),
-        ("one.safetensors", "one.safetensors.index.json", "source"),
+        ("whole/model.safetensors", "whole/model.safetensors.index.json", "source"),
         (INDEX, "config.json", "not a checkpoint"),
     ] {
         assert_refused(convert(scratch.path(from), scratch.path(to)), expected);
     }
     assert!(files(&scratch.path("")) == before);
     convert(scratch.path("one.safetensors"), scratch.path("./one.safetensors")).unwrap();
+    convert(scratch.path("one.safetensors"), scratch.path("one.safetensors.index.json")).unwrap();
     assert_eq!(load::<Model>(scratch.path("one.safetensors")).unwrap(), model(2));
 }
 
