@@ -37,6 +37,7 @@
 #![forbid(unsafe_code)]
 
 mod boundary;
+mod buffers;
 mod census;
 mod host;
 mod loss;

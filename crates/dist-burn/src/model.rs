@@ -5,12 +5,13 @@ use std::ops::Deref;
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::prelude::{Device, Tensor};
 use dist_core::{
-    BoxError, Error, LossSum, Parameter, Parameters, RandomKey, Result, Role, Visitor,
+    BoxError, BufferVisitor, Error, LossSum, Parameter, Parameters, RandomKey, Result, Role,
+    Visitor,
 };
 use dist_train::MicroBatch;
 
 use crate::census::{self, Census, Known};
-use crate::{MeanLoss, host};
+use crate::{MeanLoss, buffers, host};
 
 const PRESENT: &str = "the module is away only during a visit, unless that panicked";
 
@@ -18,7 +19,8 @@ const PRESENT: &str = "the module is away only during a visit, unless that panic
 ///
 /// f32 parameters on the CPU are updated where they lie, unless you hold a clone of them. Those on
 /// another device go through the host, and so do f16 and bf16 ones, behind which the trainer keeps
-/// f32 values. Integer, boolean and quantized parameters are neither synchronised nor saved.
+/// f32 values. Integer, boolean and quantized parameters are not trained: all ranks start with
+/// rank 0's, and a checkpoint has them.
 #[derive(Debug)]
 pub struct Model<M> {
     /// `Module::map` takes the module, and a clone would make it copy every tensor.
@@ -99,6 +101,12 @@ impl<M: Module> Parameters for Model<M> {
 
     fn visit_roles(&mut self, roles: &[Role], visitor: Visitor<'_>) -> Result<()> {
         self.visit_if(&|role| roles.contains(&role), visitor)
+    }
+
+    fn visit_buffers(&mut self, visitor: BufferVisitor<'_>) -> Result<()> {
+        let (module, outcome) = buffers::visit(self.module.take().expect(PRESENT), visitor);
+        self.module = Some(module);
+        outcome
     }
 
     fn seed(&mut self, key: RandomKey) {

@@ -42,6 +42,15 @@ pub(crate) fn lend(var: &Var, writer: &mut dyn FnMut(&mut [f32]) -> Result<()>) 
     changed.and_then(|it| var.set(&it.to_dtype(var.dtype())?.to_device(var.device())?)).external()
 }
 
+/// Lets `writer` change the little-endian bytes of a variable of any type.
+pub(crate) fn lend_bytes(var: &Var, writer: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+    let mut bytes = Vec::new();
+    var.write_bytes(&mut bytes).external()?;
+    writer(&mut bytes)?;
+    let changed = Tensor::from_raw_buffer(&bytes, var.dtype(), var.dims(), var.device());
+    var.set(&changed.external()?).external()
+}
+
 /// The writer, and what it returned.
 struct InPlace<W>(RefCell<(W, Result<()>)>);
 

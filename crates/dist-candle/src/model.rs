@@ -5,7 +5,9 @@ use std::sync::{Arc, PoisonError};
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Var};
 use candle_nn::VarMap;
-use dist_core::{BoxError, DType, Error, LossSum, Parameter, Parameters, Result, Role, Visitor};
+use dist_core::{
+    BoxError, BufferVisitor, DType, Error, LossSum, Parameter, Parameters, Result, Role, Visitor,
+};
 use dist_train::MicroBatch;
 
 use crate::{MeanLoss, host};
@@ -40,6 +42,7 @@ impl Variable {
 impl Model {
     /// Takes the floating-point variables of `vars`, once the model has been built. Those named
     /// `running_mean` and `running_var` are [statistics](Role::Statistic), and the rest are trained.
+    /// Integer variables are not trained: all ranks start with rank 0's, and a checkpoint has them.
     pub fn new(vars: &VarMap) -> Result<Self> {
         let map = vars.data().lock().unwrap_or_else(PoisonError::into_inner);
         let mut floats: Vec<_> = map.iter().filter(|(_, var)| var.dtype().is_float()).collect();
@@ -141,6 +144,12 @@ impl Parameters for Model {
 
     fn visit_roles(&mut self, roles: &[Role], visitor: Visitor<'_>) -> Result<()> {
         self.visit_if(|role| roles.contains(&role), visitor)
+    }
+
+    fn visit_buffers(&mut self, visitor: BufferVisitor<'_>) -> Result<()> {
+        let map = self.map.data().lock().unwrap_or_else(PoisonError::into_inner);
+        let mut integers = map.iter().filter(|(_, var)| var.dtype().is_int());
+        integers.try_for_each(|(name, var)| host::lend_bytes(var, |bytes| visitor(name, bytes)))
     }
 }
 

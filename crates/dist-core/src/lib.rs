@@ -45,7 +45,9 @@ pub use health::Health;
 pub use layer::{Context, Layer, Mode};
 pub use loss::{Loss, LossSum};
 pub use ndarray;
-pub use parameter::{Init, Parameter, ParameterSpec, Parameters, Role, Split, Visitor};
+pub use parameter::{
+    BufferVisitor, Init, Parameter, ParameterSpec, Parameters, Role, Split, Visitor,
+};
 pub use profiler::{Profiler, Scope, ScopeTotal, Summary, Trace};
 pub use random::RandomKey;
 pub use stash::Stash;

@@ -152,6 +152,9 @@ impl<'a, T: Real> Parameter<'a, T> {
 /// What [`Parameters`] shows each parameter to.
 pub type Visitor<'a, T = f32> = &'a mut dyn FnMut(Parameter<'_, T>) -> Result<()>;
 
+/// What [`Parameters`] shows the name and the bytes of each buffer to.
+pub type BufferVisitor<'a> = &'a mut dyn FnMut(&str, &mut [u8]) -> Result<()>;
+
 /// A model that keeps its own storage and runs its own backward pass.
 pub trait Parameters<T: Real = f32> {
     /// Calls `visitor` once on every parameter. Any order will do, a hash map's too: parameters
@@ -163,6 +166,14 @@ pub trait Parameters<T: Real = f32> {
     fn visit_roles(&mut self, roles: &[Role], visitor: Visitor<'_, T>) -> Result<()> {
         let _ = roles;
         self.visit(visitor)
+    }
+
+    /// Calls `visitor` once on every tensor that is not floating-point, such as a table of indices,
+    /// a mask or a quantized weight. What the visitor leaves in its bytes is the model's from then
+    /// on. A trainer starts all ranks with rank 0's, and saves rank 0's.
+    fn visit_buffers(&mut self, visitor: BufferVisitor<'_>) -> Result<()> {
+        let _ = visitor;
+        Ok(())
     }
 
     /// Comes before each forward pass, with a key that does not depend on the rank. Implement it

@@ -1,6 +1,6 @@
-use burn::module::Param;
+use burn::module::{Param, ParamId};
 use burn::nn::{BatchNormConfig, LinearConfig};
-use burn::prelude::{Device, Module, Tensor};
+use burn::prelude::{Bool, Device, Int, Module, Tensor};
 use burn::tensor::DType;
 use dist_burn::{DataParallel, Model, Role};
 use dist_core::{Parameters, Result};
@@ -77,5 +77,38 @@ fn sixteen_bit_parameters_have_full_precision_behind_them() {
             Ok((weight.dtype(), weight.into_scalar::<f32>()))
         });
         assert_eq!(crept.unwrap(), (dtype, 1.0 - 0.5f32.powi(7)));
+    }
+}
+
+#[test]
+fn other_kinds_of_parameter_start_as_rank_0s_and_come_back_from_a_checkpoint() {
+    fn constant<T: burn::module::Parameter>(tensor: T) -> Param<T> {
+        Param::initialized(ParamId::new(), tensor)
+    }
+    let build = |number: i32| {
+        let order = Tensor::<1, Int>::from_data([number, 1, 2, -number], &Device::flex());
+        let mask = order.clone().greater_elem(5);
+        let quantized = order.clone().float().quantize_dynamic(&Default::default());
+        (one(DType::F32), constant(order), constant(mask), constant(quantized))
+    };
+    let contents = |(_, order, mask, quantized): &(
+        _,
+        Param<Tensor<1, Int>>,
+        Param<Tensor<1, Bool>>,
+        Param<Tensor<1>>,
+    )| {
+        [order.val().into_data(), mask.val().into_data(), quantized.val().dequantize().into_data()]
+    };
+    let folder = tempfile::tempdir().unwrap();
+    for (ranks, first) in [(2, 5), (3, 70)] {
+        let held = on_ranks(ranks, "", |group, mesh| -> Result<_> {
+            let model = Model::new(build(first + group.rank() as i32))?;
+            let mut trainer = DataParallel::new(mesh, model)?;
+            let mut directory = dist_ckpt::Directory::shared(folder.path(), group)?;
+            directory.resume(&mut trainer)?;
+            directory.save(0, &trainer)?;
+            Ok(contents(trainer.model()))
+        });
+        assert_eq!(held.unwrap(), contents(&build(5)));
     }
 }

@@ -142,3 +142,23 @@ fn mistakes_in_cutting_are_named() {
     assert_fails(step(right, "loss"), "`last.bias`: the loss uses it");
     assert_fails(step(right, "shape"), "the loss: expected one number, got [2, 1]");
 }
+
+#[test]
+fn an_integer_variable_starts_as_rank_0s_and_comes_back_from_a_checkpoint() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |ranks, first: i64| {
+        on_ranks(ranks, "", |group, mesh| -> Result<_> {
+            let (_, vars) = single(DType::F32);
+            let order = [first + group.rank() as i64, i64::MAX - first];
+            let order = Var::new(&order, &Device::Cpu).unwrap();
+            vars.data().lock().unwrap().insert("order".into(), order.clone());
+            let mut trainer = DataParallel::new(mesh, Model::new(&vars)?)?;
+            let mut directory = dist_ckpt::Directory::shared(folder.path(), group)?;
+            directory.resume(&mut trainer)?;
+            directory.save(0, &trainer)?;
+            Ok(order.to_vec1::<i64>().unwrap())
+        })
+    };
+    assert_eq!(run(2, 5).unwrap(), [5, i64::MAX - 5]);
+    assert_eq!(run(3, 70).unwrap(), [5, i64::MAX - 5]);
+}

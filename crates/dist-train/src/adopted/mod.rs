@@ -1,6 +1,7 @@
 //! A model that keeps its own storage, as a trainer holds it: its parameters numbered, checked on
 //! every visit, and kept equal on all ranks.
 
+mod buffers;
 mod master;
 mod statistics;
 
@@ -33,6 +34,8 @@ pub(crate) struct Adopted<M, T> {
     numbers: BTreeMap<String, usize>,
     /// The statistics, by number, as all ranks last had them.
     agreed: BTreeMap<usize, Vec<T>>,
+    /// Whether this is rank 0, whose buffers are the ones that are saved.
+    saves_buffers: bool,
 }
 
 pub(crate) fn parameter_error(name: &str, reason: impl std::fmt::Display) -> Error {
@@ -95,7 +98,7 @@ impl<M: Parameters<T>, T: Real> Adopted<M, T> {
                 return Err(parameter_error(&spec.name, "the model lists it twice"));
             }
         }
-        Ok(Self { model, entries, numbers, agreed: BTreeMap::new() })
+        Ok(Self { model, entries, numbers, agreed: BTreeMap::new(), saves_buffers: false })
     }
 
     /// The parameters that have one of these roles, in the order of their numbers.
@@ -108,6 +111,8 @@ impl<M: Parameters<T>, T: Real> Adopted<M, T> {
     pub(crate) fn start_equal(&mut self, mesh: &Mesh) -> Result<Vec<Vec<T>>> {
         let shapes = self.specs(STATISTICS).map(|it| (it.name.clone(), format!("{:?}", it.shape)));
         same_everywhere(&mesh.world, "running statistics", &shapes.collect())?;
+        buffers::start_equal(&mut self.model, &mesh.world)?;
+        self.saves_buffers = mesh.world.rank() == 0;
         // Ranks may visit in different orders, so no collective can run inside a visit.
         let mut all = vec![Vec::new(); self.entries.len()];
         self.visit(ALL, |number, _, values| {
@@ -163,6 +168,9 @@ impl<M: Parameters<T>, T: Real> Adopted<M, T> {
     }
 
     pub(crate) fn save(&mut self, roles: &[Role], to: &mut Snapshot<'_>) -> Result<()> {
+        if self.saves_buffers {
+            buffers::save(&mut self.model, to)?;
+        }
         to.nest("model", |to| {
             self.visit(roles, |_, spec, values| {
                 to.tensor(&spec.name, &spec.shape, Placement::Replicated, values.to_vec())
@@ -172,7 +180,9 @@ impl<M: Parameters<T>, T: Real> Adopted<M, T> {
 
     /// `roles` must include the statistics.
     pub(crate) fn load(&mut self, roles: &[Role], from: &Restore<'_>) -> Result<()> {
-        let (from, mut agreed) = (from.nest("model"), BTreeMap::new());
+        buffers::load(&mut self.model, from)?;
+        let from = from.nest("model");
+        let mut agreed = BTreeMap::new();
         self.visit(roles, |number, spec, values| {
             from.tensor(&spec.name, &spec.shape, &Placement::Replicated, values)?;
             agreed.extend((spec.role == Role::Statistic).then(|| (number, values.to_vec())));
