@@ -47,6 +47,11 @@ impl FileSystem for Disk {
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        // A file that its owner keeps private must not become readable by being saved again.
+        if let Ok(replaced) = fs::metadata(to) {
+            // A file system that refuses this has no permissions to keep.
+            fs::set_permissions(from, replaced.permissions()).ok();
+        }
         fs::rename(from, to)
     }
 

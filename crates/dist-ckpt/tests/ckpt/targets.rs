@@ -193,3 +193,15 @@ fn values_with_no_tensor_are_refused_by_an_index() {
     assert_refused(save(scratch.path(INDEX), &(1, "two")), "no tensor");
     assert!(names(&scratch).is_empty());
 }
+
+#[test]
+fn a_private_file_stays_private_when_it_is_saved_again() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.dkpt");
+    dist_ckpt::save(&path, &vec![1.0f32]).unwrap();
+    std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o600)).unwrap();
+    dist_ckpt::save(&path, &vec![2.0f32]).unwrap();
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
