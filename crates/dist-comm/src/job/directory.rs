@@ -51,6 +51,10 @@ impl Shared {
         Ok(Self { region: Arc::new(Region::map(&file)?), file: Some(Arc::new(file)) })
     }
 
+    pub(crate) fn file(&self) -> Option<&OwnedFd> {
+        self.file.as_deref()
+    }
+
     pub(crate) fn reserve(&self, bytes: Range<usize>) -> io::Result<()> {
         self.file.as_ref().map_or(Ok(()), |file| linux::reserve(file, bytes))
     }

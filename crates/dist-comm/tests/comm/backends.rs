@@ -32,6 +32,12 @@ fn memory_conforms() {
     conforms(options(Backend::Memory));
 }
 
+/// Short enough to run under a sanitizer.
+#[test]
+fn three_threads_conform() {
+    run_ranks(3, &options(Backend::Memory), |group| conformance::run(&group)).unwrap();
+}
+
 #[test]
 fn shm_conforms() {
     conforms(options(Backend::Shm));

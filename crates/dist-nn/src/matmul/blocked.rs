@@ -310,7 +310,7 @@ unsafe fn pack_strip<T>(a: Strided<T>, depth: usize, to: *mut T, fetch: bool) ->
 #[cfg(test)]
 mod tests {
     use dist_core::RandomKey;
-    use ndarray::Array2;
+    use ndarray::{Array2, ShapeBuilder};
 
     use super::*;
 
@@ -334,6 +334,32 @@ mod tests {
             Product::<f32>::new(a.view(), b.t(), c.view_mut(), Start::Bias(bias))
                 .with_room::<LARGE_BLOCK_ROWS>(set, DEPTH);
             assert_eq!(c, expected, "{set:?}, fetching ahead");
+        }
+    }
+
+    /// Each matrix fills its allocation, so that AddressSanitizer sees any access past its edge.
+    #[test]
+    fn no_shape_or_layout_reaches_past_its_matrices() {
+        let matrix = |shape: (usize, usize), column_major: bool| {
+            let value = |(i, j)| ((3 * i + 5 * j) % 17) as f32 - 8.0;
+            Array2::from_shape_fn(shape.set_f(column_major), value)
+        };
+        let edges = (1..=17).flat_map(|rows| [1, 7, 16, 33, 64, 113].map(|n| (rows, 9, n)));
+        let blocks = [(9, 0, 5), (15, 70, 65), (16, 70, 64), (9, 520, 17), (57, 260, 300)];
+        for (rows, depth, columns) in edges.chain(blocks) {
+            for layout in 0..4 {
+                let a = matrix((rows, depth), layout & 1 != 0);
+                let b = matrix((depth, columns), layout & 2 != 0);
+                let bias = matrix((1, columns), false);
+                // Sums of these small whole numbers are exact in any order.
+                let expected = a.dot(&b) + &bias;
+                for set in crate::matmul::instruction_sets() {
+                    let mut c = Array2::from_elem((rows, columns), f32::NAN);
+                    let start = Start::Bias(bias.as_slice().unwrap());
+                    Product::<f32>::new(a.view(), b.view(), c.view_mut(), start).run(set);
+                    assert_eq!(c, expected, "{set:?}, depth {depth}, layout {layout}");
+                }
+            }
         }
     }
 }

@@ -133,3 +133,26 @@ unsafe fn transpose_blocks_avx<T>(from: Strided<T>, rows: usize, columns: usize,
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ndarray::{Array2, ShapeBuilder};
+
+    use super::*;
+
+    /// Both sides fill their allocations, so that AddressSanitizer sees any access past their ends.
+    #[test]
+    fn rows_are_copied_and_padded_from_either_layout() {
+        for (rows, columns, width) in [(1, 1, 1), (8, 8, 8), (7, 9, 16), (24, 16, 16), (35, 21, 32)]
+        {
+            for column_major in [false, true] {
+                let value = |(i, j)| (100 * i + j + 1) as f32;
+                let from = Array2::from_shape_fn((rows, columns).set_f(column_major), value);
+                let mut to = vec![f32::NAN; rows * width];
+                copy_padded(from.view(), &mut to, width);
+                let padded = |at| from.get((at / width, at % width)).copied().unwrap_or(0.0);
+                assert_eq!(to, Vec::from_iter((0..rows * width).map(padded)));
+            }
+        }
+    }
+}

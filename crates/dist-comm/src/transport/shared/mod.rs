@@ -5,7 +5,9 @@
 //! rank's staging. The links carry only the barriers. The bytes that cross between ranks are
 //! counted, and are a ring's.
 
+mod allocation;
 mod buffers;
+mod detach;
 mod in_place;
 mod share;
 mod staged;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::slice;
 
 use super::Task;
-use super::buffers::Allocation;
+use super::allocation::Allocation;
 use super::share::{Share, cut};
 use crate::Result;
 use crate::algorithms::{Runner, even_share, take_and_refill};

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "gloo")]
 mod gloo;
+mod group_buffers;
 mod harness;
 mod namespaces;
 #[cfg(feature = "nccl")]
