@@ -3,6 +3,7 @@
 mod fuzz;
 mod gpu;
 mod packages;
+mod sanitizer;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -10,6 +11,7 @@ use std::process::{Command, ExitCode};
 const USAGE: &str = "\
 usage: cargo xtask test                   the tests that need only Rust and a C compiler
        cargo xtask test --system          those that need root, MPI, Gloo, Slurm, PyTorch or data sets
+       cargo xtask test --sanitizer       those that reach `unsafe` code, under ASan and TSan
        cargo xtask test --gpu             those that need a GPU, as one program that can be carried
        cargo xtask test --packages        the last commit's crates, used from outside the checkout
        cargo xtask soak [FAULTS [SEED]]   random faults on random layouts (500), and a long run
@@ -161,6 +163,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["test"] => test(FEATURES, ""),
         ["test", "--system"] => system_tests(),
+        ["test", "--sanitizer"] => sanitizer::test(),
         ["test", "--gpu"] => gpu::test(),
         ["test", "--packages"] => packages::check(),
         ["soak"] => soak("500", "0", "20000"),
