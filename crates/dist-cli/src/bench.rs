@@ -19,7 +19,7 @@ pub(crate) struct Args {
     /// alltoall, sendrecv or barrier.
     #[arg(default_value = "allreduce")]
     collective: Operation,
-    /// Ranks to start on this host, unless a launcher has started them [default: 2]
+    /// Ranks to start, over all pods of a Kubeflow job, unless a launcher has started them [default: 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
     ranks: Option<u16>,
     /// auto, memory, shm, tcp, mpi, gloo or nccl.
@@ -50,16 +50,23 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     let (asked, launched) = (args.ranks.map(usize::from), environment.size());
     let ranks = asked.unwrap_or(DEFAULT_RANKS);
     let usage = |text: String| Err(Usage(text).into());
-    match (environment.launcher(), args.backend) {
-        (None, Backend::Memory) => _ = run_ranks(ranks, &options, |group| sweep(&args, &group))?,
-        (None, Backend::Mpi) if ranks > 1 => {
+    let to_start = match asked {
+        Some(ranks) => environment.ranks_to_start(ranks),
+        None => environment.launcher().is_none().then_some(ranks),
+    };
+    let is_alone = environment.launcher().is_none();
+    match (to_start, args.backend) {
+        (Some(_), Backend::Memory) if is_alone => {
+            _ = run_ranks(ranks, &options, |group| sweep(&args, &group))?
+        }
+        (Some(_), Backend::Mpi) if ranks > 1 => {
             return usage(format!("start the mpi back end's ranks with `mpirun -n {ranks}`"));
         }
-        (None, _) if ranks > 1 => {
-            let job = Job::this_program(ranks)?.with_output(Output::Inherited);
+        (Some(local_ranks), _) if ranks > 1 => {
+            let job = Job::this_program(local_ranks)?.with_output(Output::Inherited);
             return Ok(crate::run::run_to_exit_code(&job));
         }
-        (Some(_), _) if asked.is_some_and(|asked| asked != launched) => {
+        (None, _) if asked.is_some_and(|asked| asked != launched) => {
             return usage(format!("--ranks is {ranks}, but the launcher started {launched}"));
         }
         _ => sweep(&args, &Group::from_env(&options)?)?,

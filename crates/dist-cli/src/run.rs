@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use dist_comm::launch::{Hosts, Job, Output};
+use dist_comm::launch::{Hosts, Job, LaunchError, Output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -14,7 +14,8 @@ pub(crate) struct Args {
     #[arg(short = 'n', long, value_name = "N")]
     ranks: usize,
     /// The number of hosts, each of which runs this command; with MIN:MAX, a restart goes on with
-    /// those that are left. Give all of them the same DISTKIT_SECRET.
+    /// those that are left. Give all of them the same DISTKIT_SECRET. By default, each process that
+    /// Kubeflow, srun or mpirun started is a host.
     #[arg(long, value_name = "K|MIN:MAX", value_parser = host_count)]
     nodes: Option<RangeInclusive<usize>>,
     /// This host's number, from 0.
@@ -24,7 +25,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "HOST:PORT", requires = "nodes", default_value = "127.0.0.1:29500")]
     master: String,
     /// Allow a master beyond loopback with no DISTKIT_SECRET: anyone who reaches it can join.
-    #[arg(long, requires = "nodes")]
+    #[arg(long)]
     allow_no_secret: bool,
     /// How long to wait for the least number of hosts.
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
@@ -35,8 +36,8 @@ pub(crate) struct Args {
     /// Start all ranks again, at most this often, after one dies or hangs.
     #[arg(long, value_name = "R", default_value_t = 0)]
     max_restarts: usize,
-    /// How long the ranks have to save and exit after SIGTERM or Ctrl-C.
-    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    /// How long the ranks have to save and exit after a signal, such as SIGTERM or Ctrl-C.
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
     grace: Duration,
     /// How long a rank or a host may stay silent [default: DISTKIT_HEARTBEAT, or 30]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
@@ -58,10 +59,17 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     if let Some(limit) = args.heartbeat {
         job = job.with_heartbeat(limit);
     }
-    if let Some(count) = args.nodes {
-        let mut hosts = Hosts::new(count, args.node_rank, args.master);
+    let hosts = match args.nodes {
+        Some(count) => Some(Hosts::new(count, args.node_rank, args.master)),
+        None => match Hosts::from_env(args.join_timeout) {
+            Ok(hosts) => hosts,
+            Err(error) => return Ok(report(&error)),
+        },
+    };
+    if let Some(mut hosts) = hosts {
         hosts.allow_no_secret |= args.allow_no_secret;
-        (hosts.join_timeout, hosts.last_call) = (args.join_timeout, args.last_call);
+        hosts.join_timeout = args.join_timeout;
+        hosts.last_call = args.last_call;
         job = job.with_hosts(hosts);
     }
     Ok(run_to_exit_code(&job))
@@ -69,14 +77,13 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
 
 /// A failed job exits with the code of its root cause.
 pub(crate) fn run_to_exit_code(job: &Job) -> ExitCode {
-    job.run().map_or_else(
-        |error| {
-            // After a hang-up there is no terminal, and the exit code still matters.
-            _ = writeln!(io::stderr(), "error: {error}");
-            error.exit_code().into()
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    job.run().map_or_else(|error| report(&error), |()| ExitCode::SUCCESS)
+}
+
+fn report(error: &LaunchError) -> ExitCode {
+    // After a hang-up there is no terminal, and the exit code still matters.
+    _ = writeln!(io::stderr(), "error: {error}");
+    error.exit_code().into()
 }
 
 fn host_count(text: &str) -> Result<RangeInclusive<usize>, &'static str> {

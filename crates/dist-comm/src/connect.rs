@@ -4,21 +4,22 @@ use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use crate::environment::{MAX_RANKS, reserve_port};
-use crate::job::{Job, Master, Rendezvous, Witness};
+use crate::job::{Job, Master, Rendezvous};
 #[cfg(any(feature = "gloo", feature = "nccl"))]
 use crate::library::LibraryGroup;
+use crate::resources::{Allowance, ThreadLimit};
 use crate::transport::TransportGroup;
 use crate::{Backend, Environment, Error, Group, Options, Result, Secret, VariableError, linux};
 
 /// Longer timeouts mean the same, and would overflow an `Instant`.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-/// Open files per rank, generously, and besides the ranks.
-const FILES_PER_RANK: usize = 4;
-const OTHER_FILES: usize = 512;
 
 impl Group {
-    /// The group of all the processes that `distkit run`, torchrun, mpirun or srun started, or a
-    /// group of one if none of them started this process. See [`Environment`].
+    /// The group of all the processes that `distkit run`, torchrun, mpirun, srun or Kubeflow
+    /// started, or a group of one if none of them started this process. See [`Environment`].
+    ///
+    /// Call it before the program starts a thread. It then sets `RAYON_NUM_THREADS`, unless that is
+    /// set, so that candle and burn use [this rank's cores](crate::Resources::cores) and no more.
     ///
     /// These variables stand in for options that are left at their defaults:
     ///
@@ -30,13 +31,22 @@ impl Group {
     /// | `DISTKIT_GENERATION` | `generation` |
     pub fn from_env(options: &Options) -> Result<Self> {
         let mut options = checked(&with_variables(options)?)?;
-        #[cfg(feature = "mpi")]
-        if options.backend == Backend::Mpi {
-            return crate::mpi::connect(&options);
-        }
+        let thread_limit = ThreadLimit::claim();
         let environment = Environment::detect()?;
-        let (rank, size) = (environment.rank(), environment.size());
-        if size == 1 {
+        let rank = environment.rank();
+        let size = environment.size();
+        if size == 1 || options.backend == Backend::Mpi {
+            // MPI starts threads before the ranks can compare their cores.
+            let own = Allowance::of_this_thread();
+            if let Some(limit) = thread_limit {
+                // SAFETY: no thread has been started.
+                unsafe { limit.set(own.share(&[own]).cores) };
+            }
+            #[cfg(feature = "mpi")]
+            if options.backend == Backend::Mpi {
+                return crate::mpi::connect(&options);
+            }
+            environment.check_placed()?;
             return alone(&options);
         }
         check_between_processes(options.backend)?;
@@ -45,14 +55,20 @@ impl Group {
             environment.meet(deadline).map_err(|it| Error::system("finding rank 0", it))?;
         options.secret = options.secret.or(meeting.secret.clone().map(Secret::new));
         options.generation = options.generation.or(Some(environment.generation()));
-        let spans_hosts = environment.local_size().is_some_and(|local| local < size);
+        let spans_hosts = environment.local_size().map(|local| local < size);
         let master = &Master { host: meeting.host.clone(), port: meeting.port, spans_hosts };
         let blame = move |error: &Error| {
             if let Some(culprit) = culprit(error).filter(|&culprit| culprit != rank) {
                 environment.blame(culprit);
             }
         };
-        meet(&Rendezvous { rank, size, master, options: &options, deadline }, Some(Box::new(blame)))
+        let rendezvous = Rendezvous { rank, size, master, options: &options, deadline };
+        let job = rendezvous.run(Some(Box::new(blame)))?;
+        if let Some(limit) = thread_limit {
+            // SAFETY: a back end's library starts its threads only below.
+            unsafe { limit.set(job.cores) };
+        }
+        group_of(job, options.backend)
     }
 
     /// Joins a group of `size` ranks as `rank`, with no launcher and no environment variables.
@@ -69,7 +85,7 @@ impl Group {
         }
         check_between_processes(options.backend)?;
         let deadline = Instant::now() + options.timeout;
-        meet(&Rendezvous { rank, size, master, options, deadline }, None)
+        meet(&Rendezvous { rank, size, master, options, deadline })
     }
 }
 
@@ -83,7 +99,7 @@ impl From<VariableError> for Error {
 pub(crate) fn in_process(size: usize, options: &Options) -> Result<Vec<Group>> {
     let mut options = checked(options)?;
     check_size(size)?;
-    linux::allow_open_files(size.saturating_mul(size + 16) * FILES_PER_RANK + OTHER_FILES);
+    linux::allow_files_for(size.saturating_mul(size + 16));
     if options.backend == Backend::Memory
         || options.backend == Backend::Auto && options.ranks_per_host.is_none()
     {
@@ -95,14 +111,14 @@ pub(crate) fn in_process(size: usize, options: &Options) -> Result<Vec<Group>> {
     let host = Ipv4Addr::LOCALHOST;
     let (_reservation, port) =
         reserve_port(host.into()).map_err(|error| Error::system("finding a free port", error))?;
-    let master = &Master { host: host.to_string(), port, spans_hosts: false };
+    let master = &Master { host: host.to_string(), port, spans_hosts: Some(false) };
     (options.secret, options.listen, options.advertise) = (Some(Secret::random()?), None, None);
     let (options, deadline) = (&options, Instant::now() + options.timeout);
     std::thread::scope(|scope| {
         let start = |rank| {
-            let join = move || meet(&Rendezvous { rank, size, master, options, deadline }, None);
+            let join = move || meet(&Rendezvous { rank, size, master, options, deadline });
             let thread = std::thread::Builder::new().spawn_scoped(scope, join);
-            thread.map_err(|error| Error::system("starting a thread for each rank", error))
+            thread.map_err(|error| Error::no_thread("starting a thread for each rank", error))
         };
         let threads: Vec<_> = (0..size).map(start).collect::<Result<_>>()?;
         let joined = threads.into_iter().map(|thread| thread.join());
@@ -114,9 +130,8 @@ fn alone(options: &Options) -> Result<Group> {
     group_of(Job::of_threads(1, options)?.remove(0), options.backend)
 }
 
-fn meet(rendezvous: &Rendezvous<'_>, witness: Option<Witness>) -> Result<Group> {
-    linux::allow_open_files(rendezvous.size * FILES_PER_RANK + OTHER_FILES);
-    group_of(rendezvous.run(witness)?, rendezvous.options.backend)
+fn meet(rendezvous: &Rendezvous<'_>) -> Result<Group> {
+    group_of(rendezvous.run(None)?, rendezvous.options.backend)
 }
 
 fn group_of(job: Job, backend: Backend) -> Result<Group> {

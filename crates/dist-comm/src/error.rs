@@ -90,6 +90,11 @@ impl Error {
         Self::System { operation: operation.to_string(), reason: reason.to_string() }
     }
 
+    /// The system says "try again" when a new thread's stack does not fit, which misleads.
+    pub(crate) fn no_thread(operation: impl Display, error: std::io::Error) -> Self {
+        Self::system(operation, format_args!("out of memory, or too many threads: {error}"))
+    }
+
     /// An [`Error::Mismatch`] between two (rank, call) pairs.
     pub fn mismatch(one: (usize, impl Display), other: (usize, impl Display)) -> Self {
         let mut sides = [(one.0, one.1.to_string()), (other.0, other.1.to_string())];

@@ -27,10 +27,6 @@ impl Bell {
         _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    pub(crate) fn silence(&self) {
-        _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-
     pub(crate) fn watched(&self) -> PollFd<'_> {
         PollFd::new(&self.0, PollFlags::IN)
     }
@@ -162,18 +158,30 @@ pub(crate) fn host_identity() -> String {
     format!("{} {} {}", system.nodename().to_string_lossy(), boot.trim(), namespace.display())
 }
 
-/// The processors that this thread may run on, as bits, modulo 256.
-pub(crate) fn processors() -> [u64; 4] {
-    let Ok(allowed) = rustix::thread::sched_getaffinity(None) else { return [u64::MAX; 4] };
-    let mut bits = [0; 4];
-    for processor in (0..rustix::thread::CpuSet::MAX_CPU).filter(|&it| allowed.is_set(it)) {
-        bits[processor / 64 % 4] |= 1 << (processor % 64);
-    }
-    bits
+/// The user at the other end of a Unix socket. rustix's call cannot be used: it takes the peer's
+/// process id to be above 0, and that of a process in another container is 0.
+pub(crate) fn peer_user(socket: BorrowedFd<'_>) -> io::Result<u32> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let place = (&raw mut peer).cast();
+    // SAFETY: the call writes at most `len` bytes, to a place that outlives it.
+    let status = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len)
+    };
+    if status == 0 { Ok(peer.uid) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Raises the soft limit on open files, often 1,024, if it is below `needed`.
-pub(crate) fn allow_open_files(needed: usize) {
+/// This process's group, unless its leader is outside this container. rustix's call panics then.
+pub(crate) fn process_group() -> Option<i32> {
+    // SAFETY: the call takes nothing and only returns a number.
+    Some(unsafe { libc::getpgrp() }).filter(|&group| group > 0)
+}
+
+/// Raises the soft limit on open files, often 1,024, if it is too low for links to `ranks` ranks.
+pub(crate) fn allow_files_for(ranks: usize) {
+    const FILES_PER_RANK: usize = 4;
+    const OTHER_FILES: usize = 512;
+    let needed = ranks * FILES_PER_RANK + OTHER_FILES;
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     if current.is_some_and(|limit| limit < needed as u64) {
         let current = Some(maximum.unwrap_or(u64::MAX).min(needed as u64));

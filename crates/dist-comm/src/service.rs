@@ -22,11 +22,13 @@ pub(crate) struct Stop {
 
 impl Service {
     pub(crate) fn start(name: &str, serve: impl FnOnce(&Stop) + Send + 'static) -> Result<Self> {
-        let refused = |error| Error::system(format_args!("starting the thread {name}"), error);
-        let stop = Arc::new(Stop { requested: false.into(), bell: Bell::new().map_err(refused)? });
+        let operation = format!("starting the thread {name}");
+        let bell = Bell::new().map_err(|error| Error::system(&operation, error))?;
+        let stop = Arc::new(Stop { requested: false.into(), bell });
         let theirs = stop.clone();
         let thread = thread::Builder::new().name(name.into()).spawn(move || serve(&theirs));
-        Ok(Self { stop, thread: Some(thread.map_err(refused)?) })
+        let thread = thread.map_err(|error| Error::no_thread(&operation, error))?;
+        Ok(Self { stop, thread: Some(thread) })
     }
 }
 

@@ -60,7 +60,7 @@ fn on_threads(groups: Vec<Group>, work: &(dyn Fn(&Group) + Sync)) -> Result<()> 
     if let Some(panic) = first_panic.into_inner() {
         resume_unwind(panic);
     }
-    started.map_err(|error| Error::system("starting a thread for each rank", error))
+    started.map_err(|error| Error::no_thread("starting a thread for each rank", error))
 }
 
 fn panic_message(panic: &(dyn Any + Send)) -> &str {

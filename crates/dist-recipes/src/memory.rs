@@ -1,5 +1,7 @@
 //! What Linux says of memory. Elsewhere, nothing is known.
 
+use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
+
 /// The bytes on the line `key:` of a file in `/proc`.
 fn bytes_in(file: &str, key: &str) -> Option<u64> {
     let text = std::fs::read_to_string(file).ok()?;
@@ -7,9 +9,17 @@ fn bytes_in(file: &str, key: &str) -> Option<u64> {
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }
 
-/// The host's memory and swap.
+/// The memory that this process's container or Slurm job may use, or else the host's, and swap.
 pub(crate) fn installed() -> Option<u64> {
-    Some(bytes_in("/proc/meminfo", "MemTotal")? + bytes_in("/proc/meminfo", "SwapTotal")?)
+    let own = sysinfo::get_current_pid().ok()?;
+    let mut system = System::new();
+    system.refresh_memory();
+    let nothing = ProcessRefreshKind::nothing();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, nothing);
+    // A container under cgroup v1 sees its own cgroup as the root.
+    let limits = system.process(own).and_then(Process::cgroup_limits).or(system.cgroup_limits());
+    let memory = limits.map_or(system.total_memory(), |limits| limits.total_memory);
+    (memory > 0).then(|| memory + system.total_swap())
 }
 
 /// This process's peak resident memory. A page that it shares with other ranks counts in part, so

@@ -103,7 +103,7 @@ impl Recipe {
             Some(installed) if needed > installed => Err(Error::invalid(
                 format_args!("a model of {parameters} parameters"),
                 format_args!(
-                    "this layout needs more than {:.0} GB on this host, which has {:.0} GB",
+                    "this layout needs more than {:.1} GB on this host, where it may use {:.1} GB",
                     needed / 1e9,
                     installed / 1e9
                 ),

@@ -109,7 +109,7 @@ impl<'a> Run<'a> {
     fn new(recipe: &'a Recipe, group: &'a Group, observe: Observer<'a>) -> Result<Self> {
         let config = &recipe.config;
         config.validate(group.size())?;
-        recipe.check_memory(group.size(), group.local_size())?;
+        recipe.check_memory(group.size(), group.resources()?.container_ranks)?;
         if group.rank() == 0 {
             recipe.check_outputs()?;
         }

@@ -64,7 +64,7 @@ pub struct Config {
     pub precision: Precision,
     /// The loss scaler. Its scale is used only with `f16`; its limit on skipped steps always is.
     pub scaler: ScalerConfig,
-    /// Compute threads per rank. With 0, the default, the host's cores are shared among its ranks.
+    /// Compute threads per rank. With 0, the default, each rank uses its part of the cores.
     pub threads: usize,
     /// The MiB of gradient that are reduced together: 25. A larger parameter has a bucket to itself.
     pub bucket_mb: f64,

@@ -88,12 +88,9 @@ impl<T: Real> Engine<T> {
     /// Collective.
     pub(crate) fn new(mesh: Mesh, layout: Layout) -> Result<Self> {
         let (config, layout, pool) = (&mesh.config, Arc::new(layout), BufferPool::new(usize::MAX));
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = if config.threads > 0 {
-            config.threads
-        } else {
-            (cores / mesh.world.local_size()).max(1)
-        };
+        // Every rank asks, since only some may have been given a number.
+        let cores = mesh.world.resources()?.cores;
+        let threads = if config.threads > 0 { config.threads } else { cores };
         let moments = layout.segments.iter().map(|segment| {
             let count = if segment.uses.is_empty() { 0 } else { config.optimizer.moments().len() };
             (0..count).map(|_| Buffer::zeros(segment.updated.len())).collect()

@@ -43,7 +43,7 @@ pub struct Checkpoint {
     /// `None` for safetensors.
     pub(crate) header: Option<Header>,
     pub(crate) index: Index,
-    open_shards: Mutex<HashMap<u32, Arc<OpenFile>>>,
+    open_shards: Mutex<HashMap<u32, read::OpenShard>>,
     scratch: Mutex<Vec<read::Scratch>>,
     pool: OnceLock<ThreadPool>,
 }

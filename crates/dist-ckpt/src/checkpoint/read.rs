@@ -1,6 +1,7 @@
 //! Reads chunks, in parallel and straight into their destination where they fit it whole.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use dist_core::ThreadPool;
 use rayon::prelude::*;
@@ -15,12 +16,30 @@ use crate::options::default_threads;
 use crate::storage::OpenFile;
 use crate::{Error, Progress, Result};
 
-/// Keeps a checkpoint of thousands of shards within the limit on descriptors.
+/// Keeps a checkpoint of thousands of shards within the limit on descriptors. It counts over the
+/// whole process, in which many ranks may be threads that each read every shard.
 const MAX_OPEN_SHARDS: usize = 128;
+static OPEN_SHARDS: AtomicUsize = AtomicUsize::new(0);
 /// A chunk is read this much at a time, so that its checksum finds the bytes in the cache.
 const PIECE_BYTES: usize = 256 << 10;
 /// The chunks that are checked between reports of progress.
 const VERIFY_BATCH: usize = 64;
+
+/// A shard that is kept open, and counted in [`OPEN_SHARDS`].
+pub(super) struct OpenShard(Arc<OpenFile>);
+
+impl OpenShard {
+    fn new(file: OpenFile) -> Self {
+        OPEN_SHARDS.fetch_add(1, Relaxed);
+        Self(Arc::new(file))
+    }
+}
+
+impl Drop for OpenShard {
+    fn drop(&mut self) {
+        OPEN_SHARDS.fetch_sub(1, Relaxed);
+    }
+}
 
 #[derive(Default)]
 struct Decoder {
@@ -54,7 +73,7 @@ impl Checkpoint {
     /// Opens a shard, and checks that it is the one that the index means.
     pub(crate) fn shard(&self, number: u32) -> Result<Arc<OpenFile>> {
         let mut open = self.open_shards.lock();
-        if let Some(file) = open.get(&number) {
+        if let Some(OpenShard(file)) = open.get(&number) {
             return Ok(file.clone());
         }
         let shard = &self.index.shards[number as usize];
@@ -69,10 +88,10 @@ impl Checkpoint {
             let reason = format_args!("it has {len} bytes where the index says {}", shard.bytes);
             return Err(Error::damaged(file.path(), reason));
         }
-        if open.len() == MAX_OPEN_SHARDS {
+        if OPEN_SHARDS.load(Relaxed) >= MAX_OPEN_SHARDS {
             open.clear();
         }
-        Ok(open.entry(number).or_insert(Arc::new(file)).clone())
+        Ok(open.entry(number).or_insert(OpenShard::new(file)).0.clone())
     }
 
     /// Fills `raw` with a whole chunk, native-endian.

@@ -26,6 +26,19 @@ pub(crate) fn run_script(options: &str, script: &str) -> Command {
     command
 }
 
+/// A shell that runs `script`, in which `$0` is `distkit`.
+pub(crate) fn shell(script: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", script, DISTKIT]);
+    command
+}
+
+/// Sets the variables in `words`, each of which is `NAME=value`.
+pub(crate) fn with_variables(mut command: Command, words: &str) -> Command {
+    command.envs(words.split_whitespace().map(|word| word.split_once('=').unwrap()));
+    command
+}
+
 pub(crate) fn wait_until(what: impl Fn() -> String, mut is_done: impl FnMut() -> bool) {
     let start = Instant::now();
     while !is_done() {

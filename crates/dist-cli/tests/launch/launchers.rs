@@ -1,4 +1,4 @@
-//! Ranks find each other under the real torchrun, mpirun and srun.
+//! Ranks find each other under the real torchrun, mpirun (of Open MPI and of MPICH) and srun.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::harness::{DISTKIT, Finished, Running, distkit, finish, wait_until};
 use crate::network::{ADDRESSES, Network};
 
-const BENCH: &str = "bench --bytes 100KiB --iterations 3 --json";
+pub(crate) const BENCH: &str = "bench --bytes 100KiB --iterations 3 --json";
 
 fn command(program: impl Into<PathBuf>, options: &str, distkit_words: &str) -> Command {
     let mut command = Command::new(program.into());
@@ -22,15 +22,27 @@ pub(crate) fn mpirun(ranks: usize, distkit_words: &str) -> Command {
     command("mpirun", &format!("{options} -n {ranks}"), distkit_words)
 }
 
+fn peers() -> PathBuf {
+    std::env::var_os("DISTKIT_PEERS")
+        .expect("DISTKIT_PEERS, the folder with PyTorch and MPICH")
+        .into()
+}
+
+/// MPICH's `mpirun`.
+pub(crate) fn hydra(options: &str) -> Command {
+    let mut command = Command::new(peers().join("mpich/bin/mpiexec.hydra"));
+    command.args(options.split_whitespace()).env("DISTKIT_TIMEOUT", "60");
+    command
+}
+
 fn torchrun(options: &str) -> Command {
-    let peers = std::env::var_os("DISTKIT_PEERS").expect("DISTKIT_PEERS, the folder with PyTorch");
     let options = format!("-m torch.distributed.run --no-python {options}");
-    command(PathBuf::from(peers).join("torch/bin/python"), &options, BENCH)
+    command(peers().join("torch/bin/python"), &options, BENCH)
 }
 
 /// Checks that one group of `ranks` reported, and not each rank as a group of its own.
 #[track_caller]
-fn met(job: Finished, ranks: usize, backend: &str) {
+pub(crate) fn met(job: Finished, ranks: usize, backend: &str) {
     let job = job.succeeded();
     let report = job.json();
     assert_eq!((&report["ranks"], &report["backend"]), (&ranks.into(), &Value::from(backend)));
@@ -42,6 +54,25 @@ fn met(job: Finished, ranks: usize, backend: &str) {
 fn mpirun_needs_no_settings_on_one_host() {
     let jobs = [2, 3].map(|ranks| (Running::start(&mut mpirun(ranks, BENCH)), ranks));
     jobs.into_iter().for_each(|(job, ranks)| met(job.finish(), ranks, "shm"));
+}
+
+#[test]
+#[ignore = "system: needs MPICH"]
+fn jobs_of_hydra_stay_apart_also_when_a_script_starts_each_rank() {
+    for script in [format!("exec $0 {BENCH}"), format!("$0 {BENCH} && true")] {
+        let start = |ranks| {
+            let mut command = hydra(&format!("-n {ranks} sh -c"));
+            (Running::start(command.args([&script, DISTKIT])), ranks)
+        };
+        [2, 3].map(start).into_iter().for_each(|(job, ranks)| met(job.finish(), ranks, "shm"));
+    }
+}
+
+#[test]
+#[ignore = "system: needs MPICH"]
+fn ranks_whose_number_hydra_keeps_to_itself_do_not_work_alone() {
+    let job = finish(&mut hydra(&format!("-pmi-port -n 2 {DISTKIT} {BENCH}")));
+    assert!(job.code != Some(0) && job.stderr.contains("-pmi-port"), "{job:#?}");
 }
 
 #[cfg(feature = "mpi")]
@@ -107,6 +138,34 @@ fn srun_works_on_one_node_and_on_two() {
     let mut job = finish(&mut slurm(0, &batch));
     job.stdout = std::fs::read_to_string(format!("{folder}/batch.out")).unwrap();
     met(job, 2, "shm");
+
+    // Each task is the launcher of one host.
+    let launchers = format!("run -n 2 --no-prefix -- {DISTKIT} {BENCH}");
+    met(finish(&mut slurm(0, &command("srun", "-N 2 -n 2", &launchers))), 4, "auto");
+    met(finish(&mut slurm(0, &command("srun", "-N 1 -n 2", &launchers))), 4, "shm");
+
+    let own_ranks = format!("{DISTKIT} {BENCH} --ranks 2");
+    let typed = |line: &str| format!("bash --norc -i -c '{line}; true'");
+    for (line, ranks) in [
+        (format!("srun -n 1 {own_ranks}"), 2),
+        (format!("salloc -n 4 {own_ranks}"), 2),
+        (format!("srun --pty {}", typed(&own_ranks)), 2),
+        (format!("srun -n 3 --pty {}", typed(&format!("test -t 0 && {own_ranks}"))), 2),
+        (format!("srun -n 3 --pty sh -c '{DISTKIT} {BENCH}; true'"), 3),
+        (
+            format!(
+                "srun -n 3 --pty {}",
+                typed(&format!("test -t 0 && srun --overlap timeout 99 {DISTKIT} {BENCH}"))
+            ),
+            3,
+        ),
+    ] {
+        // `script` supplies the terminal.
+        let job = finish(&mut slurm(0, Command::new("script").args(["-qec", &line, "/dev/null"])));
+        let reports: Vec<_> = job.stdout.lines().filter(|it| it.contains("median_us")).collect();
+        let has_met = matches!(reports[..], [only] if only.contains(&format!("\"ranks\":{ranks}")));
+        assert!(has_met, "{line}: {job:#?}");
+    }
 }
 
 #[test]

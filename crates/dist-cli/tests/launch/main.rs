@@ -2,12 +2,17 @@
 #![allow(clippy::unwrap_used)]
 
 mod bench;
+mod containers;
 mod harness;
 mod launchers;
 mod left_out;
+mod limits;
+mod names;
 mod network;
 mod one_host;
+mod schedulers;
 mod several_hosts;
 mod signals;
 mod soak;
 mod training;
+mod warnings;

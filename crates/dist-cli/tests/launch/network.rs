@@ -1,5 +1,8 @@
 //! Two hosts on one machine: network namespaces joined by a veth pair, and nothing else.
 
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -35,8 +38,18 @@ impl Network {
             ip(&format!("-n {namespace} link set lo up"));
         }
         let hosts = format!("127.0.0.1 localhost\n{} n01\n{} n02\n", ADDRESSES[0], ADDRESSES[1]);
-        std::fs::write(network.folder.path().join("hosts"), hosts).unwrap();
+        (0..2).for_each(|host| std::fs::write(network.names(host), &hosts).unwrap());
         network
+    }
+
+    fn names(&self, host: usize) -> PathBuf {
+        self.folder.path().join(format!("hosts-{host}"))
+    }
+
+    /// Adds `line` to the `/etc/hosts` of `host`, also for the processes that are running there.
+    pub(crate) fn add_name(&self, host: usize, line: &str) {
+        let mut names = File::options().append(true).open(self.names(host)).unwrap();
+        names.write_all(format!("{line}\n").as_bytes()).unwrap();
     }
 
     /// `command` as it would run on `host`, with that host's name. The process id is the program's.
@@ -45,7 +58,7 @@ impl Network {
         let enter = "mount --bind \"$0\" /etc/hosts && hostname $1 && shift && exec \"$@\"";
         let mut inside = Command::new("ip");
         inside.args(["netns", "exec", &self.namespaces[host], "unshare", "--uts", "--mount"]);
-        inside.args(["sh", "-c", enter]).arg(self.folder.path().join("hosts"));
+        inside.args(["sh", "-c", enter]).arg(self.names(host));
         inside.arg(format!("n0{}", host + 1)).arg(command.get_program()).args(command.get_args());
         inside.env("DISTKIT_SECRET", "open sesame").current_dir(self.folder.path());
         inside

@@ -26,6 +26,10 @@ impl Master {
         Self { address: net::getsockname(&held).unwrap().try_into().unwrap(), _held: held }
     }
 
+    pub(crate) fn port(&self) -> u16 {
+        self.address.port()
+    }
+
     pub(crate) fn options(&self, node: usize) -> String {
         format!("--node-rank {node} --master {}", self.address)
     }
@@ -36,7 +40,7 @@ impl Master {
         command
     }
 
-    fn start(&self, node: usize, options: &str, script: &str) -> Running {
+    pub(crate) fn start(&self, node: usize, options: &str, script: &str) -> Running {
         Running::start(&mut self.command(node, options, script))
     }
 }

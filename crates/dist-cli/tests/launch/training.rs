@@ -8,11 +8,11 @@ use serde_json::Value;
 use crate::harness::{DISTKIT, Finished, Running, distkit, finish, send, wait_until};
 use crate::network::{ADDRESSES, Network};
 
-const TRAIN: &str =
+pub(crate) const TRAIN: &str =
     "train --data text --layers 1 --width 32 --heads 2 --context 16 --batch 16 --threads 1 --json";
 
 /// Writes the text into `folder`, and trains on it in one process.
-fn undisturbed_hash(folder: &Path, steps: usize) -> Value {
+pub(crate) fn undisturbed_hash(folder: &Path, steps: usize) -> Value {
     write_text(folder);
     let alone = finish(distkit(&format!("{TRAIN} --steps {steps}")).current_dir(folder));
     let hash = alone.succeeded().json()["weights_hash"].take();

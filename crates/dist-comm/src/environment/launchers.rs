@@ -1,31 +1,33 @@
 //! The variables of each launcher.
 
 use super::variables::{Result, VariableError, Variables};
-use super::{Environment, Launcher, MAX_RANKS, Master, report, slurm};
+use super::{Environment, Launcher, MAX_RANKS, Master, kubeflow, report, slurm};
 
 /// torchrun's default.
-const DEFAULT_PORT: u16 = 29500;
+pub(super) const DEFAULT_PORT: u16 = 29500;
 
 pub(super) fn read(variables: &Variables) -> Result<Environment> {
     // `srun --mpi=pmi2` sets PMI_RANK too, but only an `mpirun` adds the local rank.
     let srun_set_pmi = variables.is_set("SLURM_PROCID") && !variables.is_set("MPI_LOCALRANKID");
-    if variables.is_set("RANK") {
+    if variables.is_set("RANK") && !kubeflow::set_the_rank(variables) {
         torch_style(variables)
     } else if variables.is_set("OMPI_COMM_WORLD_RANK") {
         open_mpi(variables)
     } else if variables.is_set("PMI_RANK") && !srun_set_pmi {
         hydra(variables)
-    } else if variables.is_set("SLURM_PROCID") && !is_batch_script(variables)? {
+    } else if variables.is_set("PMI_PORT") && variables.is_set("MPI_LOCALRANKID") {
+        let why = "the ranks need it: leave out mpirun's -pmi-port, or use the mpi back end";
+        let unplaced = Some(VariableError::missing("PMI_SIZE", why));
+        Ok(Environment { unplaced, ..Environment::bare(Some(Launcher::Mpirun), 0, 1) })
+    } else if slurm::is_one_of_several_tasks(variables)? {
         srun(variables)
+    } else if variables.is_set("PET_NNODES") {
+        kubeflow::pod(variables)
     } else {
-        Ok(Environment::bare(None, 0, 1))
+        let mut alone = Environment::bare(None, 0, 1);
+        alone.read_restarts(variables, "SLURM_RESTART_COUNT")?;
+        Ok(alone)
     }
-}
-
-/// `sbatch` tells its script that it is task 0 of many, though it starts no other.
-fn is_batch_script(variables: &Variables) -> Result<bool> {
-    Ok(!variables.is_set("SLURM_STEP_ID")
-        && variables.text("ENVIRONMENT")?.as_deref() == Some("BATCH"))
 }
 
 fn torch_style(variables: &Variables) -> Result<Environment> {
@@ -55,7 +57,9 @@ fn torch_style(variables: &Variables) -> Result<Environment> {
         port = port.checked_add(1).unwrap_or(port - 1);
     }
     environment.master = match variables.text("MASTER_ADDR")? {
-        Some(host) => address(host, variables.port("DISTKIT_PORT")?.unwrap_or(port))?,
+        Some(host) => {
+            address("MASTER_ADDR", host, variables.port("DISTKIT_PORT")?.unwrap_or(port))?
+        }
         None => unknown_master(),
     };
     Ok(environment)
@@ -79,6 +83,15 @@ fn hydra(variables: &Variables) -> Result<Environment> {
     let mut environment = place(variables, Launcher::Mpirun, "PMI_RANK", "PMI_SIZE")?;
     environment.read_local(variables, "MPI_LOCALRANKID", "MPI_LOCALNRANKS")?;
     environment.master = mpirun_master(variables, &environment, &["PMI_JOBID"])?;
+    // Hydra names no job, but its ranks on a host all inherit one socket. Unlike their parent, that
+    // is the same under a wrapping script and in a container.
+    if let Master::Posted { job } = &mut environment.master
+        && let Some(descriptor) = variables.number("HYDI_CONTROL_FD", 0..=usize::MAX)?
+        && let Ok(socket) = std::fs::read_link(format!("/proc/self/fd/{descriptor}"))
+        && let Some(socket) = socket.to_str().filter(|name| name.starts_with("socket:"))
+    {
+        *job = format!("hydra/{socket}");
+    }
     Ok(environment)
 }
 
@@ -88,7 +101,7 @@ fn mpirun_master(
     job: &[&'static str],
 ) -> Result<Master> {
     match variables.text("MASTER_ADDR")? {
-        Some(host) => address(host, chosen_port(variables)?.unwrap_or(DEFAULT_PORT)),
+        Some(host) => address("MASTER_ADDR", host, chosen_port(variables)?.unwrap_or(DEFAULT_PORT)),
         None if environment.on_one_host() => posted(variables, job),
         None => Ok(unknown_master()),
     }
@@ -96,7 +109,7 @@ fn mpirun_master(
 
 fn srun(variables: &Variables) -> Result<Environment> {
     // The step's variables are right when `srun` takes only a part of the allocation.
-    let size = variables.first_set(&["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"]);
+    let size = slurm::size_variable(variables);
     let tasks = variables.first_set(&["SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"]);
     let hosts = variables.first_set(&["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST"]);
 
@@ -116,7 +129,7 @@ fn srun(variables: &Variables) -> Result<Environment> {
     let step_port = slurm::step_port(id("SLURM_JOB_ID")?, id("SLURM_STEP_ID")?);
     let port = chosen_port(variables)?.unwrap_or(step_port);
     environment.master = match (variables.text("MASTER_ADDR")?, variables.text(hosts)?) {
-        (Some(host), _) => address(host, port)?,
+        (Some(host), _) => address("MASTER_ADDR", host, port)?,
         _ if environment.on_one_host() => posted(variables, &["SLURM_JOB_ID", "SLURM_STEP_ID"])?,
         (None, Some(list)) => match slurm::first_host(&list) {
             Some(host) => Master::Address { host, port },
@@ -143,7 +156,7 @@ fn chosen_port(variables: &Variables) -> Result<Option<u16>> {
     variables.port(variables.first_set(&["DISTKIT_PORT", "MASTER_PORT"]))
 }
 
-fn address(text: String, port: u16) -> Result<Master> {
+pub(super) fn address(variable: &'static str, text: String, port: u16) -> Result<Master> {
     let trimmed = text.trim();
     let host = trimmed.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(trimmed);
     let is_name = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
@@ -151,7 +164,7 @@ fn address(text: String, port: u16) -> Result<Master> {
     if is_ipv6 || ((1..=253).contains(&host.len()) && host.chars().all(is_name)) {
         return Ok(Master::Address { host: host.into(), port });
     }
-    Err(VariableError::wrong("MASTER_ADDR", &text, "a host name or an IP address, with no port"))
+    Err(VariableError::wrong(variable, &text, "a host name or an IP address, with no port"))
 }
 
 /// A launcher that names no job still is the parent of all its ranks on this host.

@@ -7,6 +7,7 @@
 use std::collections::HashSet;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::AsFd;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -17,7 +18,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::report::abstract_address;
 use super::{Environment, Master};
-use crate::Secret;
+use crate::{Secret, linux};
 
 const RETRY: Duration = Duration::from_millis(10);
 /// How long one exchange with a process on this host may take.
@@ -31,6 +32,13 @@ pub(crate) struct Meeting {
     pub(crate) port: u16,
     pub(crate) secret: Option<String>,
     _board: Option<Board>,
+}
+
+// Written out to keep the secret out of logs.
+impl std::fmt::Debug for Meeting {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Meeting({}, {})", self.host, self.port)
+    }
 }
 
 impl Environment {
@@ -127,7 +135,10 @@ fn await_notice(address: &SocketAddr, rank: usize, deadline: Instant) -> io::Res
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(error),
             Err(_) if Instant::now() < deadline => thread::sleep(RETRY),
             Err(_) => {
-                let message = format!("rank {rank} timed out waiting for rank 0 to start");
+                let message = format!(
+                    "rank {rank} timed out waiting for rank 0 to start on this host; if they are \
+                     in containers with separate networks, set MASTER_ADDR for mpirun or srun"
+                );
                 return Err(io::Error::new(io::ErrorKind::TimedOut, message));
             }
         }
@@ -148,9 +159,9 @@ fn ask(address: &SocketAddr, rank: usize, deadline: Instant) -> io::Result<(u16,
 }
 
 fn trust(stream: &UnixStream) -> io::Result<()> {
-    let user = rustix::net::sockopt::socket_peercred(stream)?.uid;
-    if user != geteuid() {
-        let message = format!("user {} holds the socket where this job meets", user.as_raw());
+    let user = linux::peer_user(stream.as_fd())?;
+    if user != geteuid().as_raw() {
+        let message = format!("user {user} holds the socket where this job meets");
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
     }
     stream.set_read_timeout(Some(EXCHANGE))?;

@@ -1,5 +1,6 @@
 //! What the launcher that started this process says about its place in the job.
 
+mod kubeflow;
 mod launchers;
 mod meeting;
 pub(crate) mod report;
@@ -11,9 +12,9 @@ mod variables;
 use std::ffi::OsString;
 use std::fmt;
 
-#[cfg(feature = "launch")]
-pub(crate) use meeting::fresh_token;
 pub(crate) use meeting::reserve_port;
+#[cfg(feature = "launch")]
+pub(crate) use meeting::{Meeting, fresh_token};
 pub use variables::VariableError;
 use variables::Variables;
 
@@ -34,6 +35,8 @@ pub enum Launcher {
     Mpirun,
     /// Slurm's `srun`.
     Srun,
+    /// Kubeflow, which starts one process in each pod of a `TrainJob` or a `PyTorchJob`.
+    Kubeflow,
 }
 
 /// This process's place in its job, as the launcher's environment variables give it.
@@ -43,10 +46,11 @@ pub enum Launcher {
 ///
 /// | variable | launcher |
 /// |---|---|
-/// | `RANK` | `distkit run`, `torchrun`, a script |
+/// | `RANK`, unless Kubeflow set it | `distkit run`, `torchrun`, a script |
 /// | `OMPI_COMM_WORLD_RANK` | Open MPI's `mpirun` |
 /// | `PMI_RANK`, unless `srun` itself set it | the `mpirun` of MPICH or Intel MPI |
-/// | `SLURM_PROCID`, except in a batch script's own process | `srun` |
+/// | `SLURM_PROCID`, in a step of several tasks; not in a batch script or an interactive shell | `srun` |
+/// | `PET_NNODES`, if it is above 1 | Kubeflow |
 ///
 /// With none of them the process is rank 0 of 1. A job has at most 1,048,576 ranks, and a variable
 /// at most 64 KiB.
@@ -71,6 +75,8 @@ pub struct Environment {
     master: Master,
     secret: Option<String>,
     report_token: Option<String>,
+    /// Set when a launcher started several ranks, and only MPI can tell which one this is.
+    unplaced: Option<VariableError>,
 }
 
 /// Where the ranks find rank 0.
@@ -121,6 +127,7 @@ impl Environment {
             master: Master::Posted { job: std::process::id().to_string() },
             secret: None,
             report_token: None,
+            unplaced: None,
         }
     }
 
@@ -157,6 +164,24 @@ impl Environment {
     /// How often the launcher has restarted the job.
     pub fn restarts(&self) -> usize {
         self.restarts
+    }
+
+    /// How many ranks this process should start, with `launch::Job`, so that the job has `ranks` in
+    /// all. That is all of them if no launcher started it, and an equal part in a Kubeflow job of
+    /// fewer pods. It is `None` if the process is a rank itself.
+    pub fn ranks_to_start(&self, ranks: usize) -> Option<usize> {
+        match self.launcher {
+            None => Some(ranks),
+            Some(Launcher::Kubeflow) if ranks > self.size && ranks.is_multiple_of(self.size) => {
+                Some(ranks / self.size)
+            }
+            Some(_) => None,
+        }
+    }
+
+    /// Fails if there are other ranks, and the launcher has not said how many.
+    pub(crate) fn check_placed(&self) -> Result<(), VariableError> {
+        self.unplaced.clone().map_or(Ok(()), Err)
     }
 
     /// Equal on all ranks of one attempt, and different in the next.

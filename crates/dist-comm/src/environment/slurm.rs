@@ -1,4 +1,49 @@
-//! Slurm's compressed lists. Neither is ever expanded, so a huge one costs nothing.
+//! Which of Slurm's processes are ranks, and its compressed lists. Neither list is ever expanded,
+//! so a huge one costs nothing.
+
+use super::variables::{Result, Variables};
+use crate::linux;
+
+/// Above it are the batch script, `salloc`'s shell and the step that adopts `ssh` logins. Slurm
+/// prints these as large numbers or as negative ones.
+const MAX_NORMAL_STEP: i64 = 0xffff_fff0;
+
+/// Slurm tells a batch script and an interactive shell too that they are task 0 of many, though no
+/// other task runs this program. A step of one task is free to start its own ranks.
+pub(super) fn is_one_of_several_tasks(variables: &Variables) -> Result<bool> {
+    if !variables.is_set("SLURM_PROCID") {
+        return Ok(false);
+    }
+    let is_special = |id: i64| !(0..=MAX_NORMAL_STEP).contains(&id);
+    let is_outside_a_step = match variables.text("SLURM_STEP_ID")? {
+        Some(id) => id.trim().parse().is_ok_and(is_special),
+        // A script may well use ENVIRONMENT for something of its own.
+        None => {
+            variables.is_set("SLURM_TASK_PID")
+                || variables.text("ENVIRONMENT")?.as_deref() == Some("BATCH")
+        }
+    };
+    let is_first = variables.text("SLURM_PROCID")?.as_deref() == Some("0");
+    let is_only = variables.text(size_variable(variables))?.as_deref() == Some("1");
+    Ok(!(is_outside_a_step || is_first && (is_only || was_typed_into_a_shell(variables)?)))
+}
+
+pub(super) fn size_variable(variables: &Variables) -> &'static str {
+    variables.first_set(&["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"])
+}
+
+/// `srun -n 4 --pty bash` and `srun -n 4 --pty PROGRAM` set the same variables. But an interactive
+/// shell gives each command a process group of its own, while a script stays in the task's.
+fn was_typed_into_a_shell(variables: &Variables) -> Result<bool> {
+    if !variables.is_set("SLURM_PTY_PORT") {
+        return Ok(false);
+    }
+    let Some(task) = variables.number("SLURM_TASK_PID", 0..=usize::MAX)? else { return Ok(true) };
+    // A step that is started from such a shell inherits the variable, but has no terminal.
+    let input = std::fs::read_link(format!("/proc/{task}/fd/0"));
+    let has_no_terminal = input.is_ok_and(|input| !input.starts_with("/dev/pts"));
+    Ok(!has_no_terminal && linux::process_group().is_some_and(|group| group as usize != task))
+}
 
 /// The entry for `node` in a list such as `2(x3),1`, which stands for `2,2,2,1`.
 pub(super) fn tasks_on_node(list: &str, node: usize) -> Option<usize> {

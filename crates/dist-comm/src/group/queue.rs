@@ -68,7 +68,7 @@ impl Queue {
         let thread = thread::Builder::new()
             .name("dist-collective".into())
             .spawn(move || jobs.iter().for_each(|job| job(&group, &finished)))
-            .map_err(|error| Error::system("starting the thread for collectives", error))?;
+            .map_err(|error| Error::no_thread("starting the thread for collectives", error))?;
         Ok((sender, thread))
     }
 }

@@ -3,8 +3,12 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::time::{Duration, Instant};
 
 use crate::{Error, Options, Result};
+
+/// The pause between two lookups of a name that has no address yet.
+pub(crate) const LOOKUP_PAUSE: Duration = Duration::from_millis(500);
 
 /// Where rank 0 waits for the others.
 #[derive(Clone, Debug)]
@@ -12,8 +16,8 @@ pub(crate) struct Master {
     /// A name or an IP address, without brackets.
     pub(crate) host: String,
     pub(crate) port: u16,
-    /// The launcher says that the job has ranks on other hosts.
-    pub(crate) spans_hosts: bool,
+    /// Whether the job has ranks on other hosts, if the launcher says.
+    pub(crate) spans_hosts: Option<bool>,
 }
 
 impl Master {
@@ -27,7 +31,7 @@ impl Master {
             let reason = "expected HOST:PORT or [IPV6]:PORT, with a port from 1 to 65535";
             Error::invalid(format_args!("master address {text:?}"), reason)
         })?;
-        Ok(Self { host: host.into(), port, spans_hosts: false })
+        Ok(Self { host: host.into(), port, spans_hosts: None })
     }
 
     /// At least one address, IPv4 first so that every rank prefers the same.
@@ -41,17 +45,50 @@ impl Master {
         if found.is_empty() { Err(failed(&"it has no address")) } else { Ok(found) }
     }
 
-    /// The address to listen on, for a rank that is at `own` on its way to the master.
-    ///
-    /// A master's name that means loopback here means something else to the job's other hosts.
-    /// Only they know what, so the ranks of this host listen on every interface.
-    pub(super) fn listen_ip(&self, own: IpAddr, options: &Options) -> IpAddr {
+    /// Like [`Self::resolve`], but tries until `deadline`: a new pod's name comes into being late.
+    pub(super) fn resolve_by(&self, deadline: Instant) -> Result<Vec<SocketAddr>> {
+        loop {
+            let found = self.resolve();
+            let left = deadline.saturating_duration_since(Instant::now());
+            if found.is_ok() || left.is_zero() {
+                return found;
+            }
+            std::thread::sleep(left.min(LOOKUP_PAUSE));
+        }
+    }
+
+    /// Whether the master's name means loopback here, at `own`, and may mean something else to
+    /// other hosts of the job.
+    pub(crate) fn is_hidden_at(&self, own: IpAddr) -> bool {
         let is_a_name = self.host.parse::<IpAddr>().is_err() && self.host != "localhost";
-        options.listen.unwrap_or(match own {
-            _ if !(self.spans_hosts && is_a_name && own.is_loopback()) => own,
+        is_a_name && own.is_loopback() && self.spans_hosts != Some(false)
+    }
+
+    /// The address to listen on, for a process that is at `own` on its way to the master.
+    ///
+    /// Only the other hosts know what a [hidden](Self::is_hidden_at) name means to them, so this
+    /// one listens on every interface. If there may be no other hosts, it does so only when it
+    /// `may_expose` itself, so that a job on one host needs no secret.
+    pub(crate) fn reachable_ip(&self, own: IpAddr, may_expose: bool) -> IpAddr {
+        match own {
+            _ if !(self.is_hidden_at(own) && (may_expose || self.spans_hosts.is_some())) => own,
             IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-        })
+        }
+    }
+
+    /// Why other hosts cannot connect to a master that listens on the loopback address `own`.
+    pub(crate) fn hidden_note(&self, own: IpAddr) -> String {
+        format!(
+            "{} means {own} here, which no other host can reach: to listen for other hosts, set \
+             DISTKIT_SECRET to the same text on all of them",
+            self.host
+        )
+    }
+
+    pub(super) fn listen_ip(&self, own: IpAddr, options: &Options) -> IpAddr {
+        let may_expose = options.secret.is_some() || options.allow_no_secret;
+        options.listen.unwrap_or(self.reachable_ip(own, may_expose))
     }
 }
 
@@ -99,7 +136,7 @@ mod tests {
     #[test]
     fn a_name_that_maps_to_loopback_is_widened_only_for_a_job_on_several_hosts() {
         let listen = |host: &str, spans_hosts, own| {
-            Master { host: host.into(), port: 1, spans_hosts }
+            Master { host: host.into(), port: 1, spans_hosts: Some(spans_hosts) }
                 .listen_ip(ip(own), &Options::default())
         };
         assert_eq!(listen("node7", true, "127.0.1.1"), ip("0.0.0.0"));
@@ -107,6 +144,13 @@ mod tests {
         assert_eq!(listen("node7", true, "10.0.0.7"), ip("10.0.0.7"));
         assert_eq!(listen("127.0.0.1", true, "127.0.0.1"), ip("127.0.0.1"));
         assert_eq!(listen("localhost", true, "127.0.0.1"), ip("127.0.0.1"));
+    }
+
+    #[test]
+    fn with_no_word_on_the_hosts_a_name_is_widened_only_for_a_job_with_a_secret() {
+        let master = Master::parse("node7:1").unwrap();
+        assert_eq!(master.reachable_ip(ip("127.0.1.1"), true), ip("0.0.0.0"));
+        assert_eq!(master.reachable_ip(ip("127.0.1.1"), false), ip("127.0.1.1"));
     }
 
     #[test]

@@ -11,8 +11,9 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{SockAddr, Socket};
 
+use super::Endpoint;
 use crate::Secret;
 use crate::linux::{self, Region};
 use crate::net::{self, Patient, control, handshake};
@@ -61,7 +62,7 @@ impl Shared {
 }
 
 pub(crate) struct Connection {
-    pub(crate) socket: Socket,
+    pub(crate) endpoint: Endpoint,
     pub(crate) shared: Option<Shared>,
 }
 
@@ -88,12 +89,13 @@ impl Arrivals {
         let mut shared = None;
         if brings_memory {
             stream.wait(PollFlags::IN)?;
-            shared = Some(Shared::of(linux::receive_file(&socket)?)?);
+            // With no room to map it, as under `ulimit -v`, both sides do without.
+            shared = linux::receive_file(&socket).and_then(Shared::of).ok();
         }
         // Under the lock, so that neither side can act on the connection before the other has it.
         let mut unclaimed = self.unclaimed.lock();
-        net::send(&socket, &[0])?;
-        unclaimed.insert((lane, from), Connection { socket, shared });
+        net::send(&socket, &[shared.is_some().into()])?;
+        unclaimed.insert((lane, from), Connection { endpoint: Endpoint::Socket(socket), shared });
         self.changed.notify_all();
         Ok(())
     }
@@ -139,7 +141,7 @@ impl Directory {
         lane: Lane,
         shared: Option<&Shared>,
         give_up: &dyn Fn() -> bool,
-    ) -> io::Result<Socket> {
+    ) -> io::Result<Connection> {
         let arrivals = match &self.routes {
             Routes::Threads(ranks) => ranks[rank].upgrade().ok_or(ErrorKind::ConnectionRefused)?,
             Routes::Sockets { .. } if rank == self.rank => self.arrivals.clone(),
@@ -151,15 +153,17 @@ impl Directory {
                 let brings_memory = file.is_some();
                 control::write(stream, &Introduction { from: self.rank, lane, brings_memory })?;
                 file.map_or(Ok(()), |file| linux::send_file(&socket, file.as_fd()))?;
-                stream.read_exact(&mut [0])?;
-                return Ok(socket);
+                let mut has_mapped = [0];
+                stream.read_exact(&mut has_mapped)?;
+                let shared = shared.filter(|_| has_mapped == [1]).cloned();
+                return Ok(Connection { endpoint: Endpoint::Socket(socket), shared });
             }
         };
-        let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-        let connection = Connection { socket: far, shared: shared.cloned() };
+        let [near, far] = Endpoint::pair(matches!(self.routes, Routes::Threads(_)))?;
+        let connection = Connection { endpoint: far, shared: shared.cloned() };
         arrivals.unclaimed.lock().insert((lane, self.rank), connection);
         arrivals.changed.notify_all();
-        Ok(near)
+        Ok(Connection { endpoint: near, shared: shared.cloned() })
     }
 
     /// The connection that `rank` has dialled, if it arrives within `limit`.

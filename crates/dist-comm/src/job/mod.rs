@@ -2,6 +2,7 @@
 
 mod address;
 mod directory;
+mod endpoint;
 mod health;
 mod monitor;
 mod rendezvous;
@@ -14,11 +15,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
-use socket2::Socket;
-
+#[cfg(feature = "launch")]
+pub(crate) use self::address::LOOKUP_PAUSE;
 pub(crate) use self::address::Master;
 use self::directory::{Arrivals, Directory, Routes};
 pub(crate) use self::directory::{Connection, GroupPath, Lane, Shared};
+pub(crate) use self::endpoint::Endpoint;
 pub(crate) use self::health::Witness;
 use self::health::{Health, Notice};
 use self::monitor::{Line, Monitor};
@@ -26,8 +28,9 @@ pub(crate) use self::rendezvous::Rendezvous;
 pub(crate) use self::stall::Stall;
 use crate::backend::Topology;
 use crate::net::{Acceptor, TICK};
+use crate::resources::Allowance;
 use crate::service::Service;
-use crate::{Backend, Error, Options, Result, linux};
+use crate::{Backend, Error, Options, Result};
 
 /// How long a wait spins when every rank of the host has a processor to itself.
 const SPIN: Duration = Duration::from_micros(250);
@@ -43,6 +46,8 @@ pub(crate) struct Job {
     pub(crate) directory: Arc<Directory>,
     /// Bytes of this rank's group buffers that are in shared memory.
     pub(crate) shared_bytes: Arc<AtomicUsize>,
+    /// This rank's part of its host's cores.
+    pub(crate) cores: usize,
     spin: Duration,
     _services: Option<(Service, Acceptor)>,
 }
@@ -54,7 +59,8 @@ impl Job {
         let arrivals: Vec<Arc<Arrivals>> = (0..size).map(|_| Arc::default()).collect();
         let ranks: Arc<[_]> = arrivals.iter().map(Arc::downgrade).collect();
         let health = Arc::new(Health::default());
-        let spin = spin_for(size, linux::processors());
+        let allowances = vec![Allowance::of_this_thread(); size];
+        let (cores, spin) = cores_and_spin(0, &allowances);
         let job = |rank: usize| {
             let hosts = (0..size).map(|rank| options.ranks_per_host.map(|count| rank / count));
             let (routes, arrivals) = (Routes::Threads(ranks.clone()), arrivals[rank].clone());
@@ -65,6 +71,7 @@ impl Job {
                 health: health.clone(),
                 directory: Arc::new(Directory { rank, routes, arrivals }),
                 shared_bytes: Arc::default(),
+                cores,
                 spin,
                 _services: None,
             })
@@ -78,7 +85,9 @@ impl Job {
         options: Options,
         witness: Option<Witness>,
     ) -> Result<Self> {
-        let rendezvous::Met { topology, ips, addresses, listeners, lines, purpose, spin } = met;
+        let rendezvous::Met { topology, ips, addresses, listeners, lines, purpose, allowances } =
+            met;
+        let (cores, spin) = cores_and_spin(topology.rank(), &allowances);
         let health = Arc::new(Health::new(witness));
         let lines = lines.into_iter().map(|(rank, socket)| (rank, Line::new(socket, true)));
         health.lines.lock().extend(lines);
@@ -97,7 +106,7 @@ impl Job {
         };
         let monitor = Service::start("dist-monitor", move |stop| monitor.serve(stop))?;
         let (shared_bytes, _services) = (Arc::default(), Some((monitor, acceptor)));
-        Ok(Self { topology, ips, options, health, directory, shared_bytes, spin, _services })
+        Ok(Self { topology, ips, options, health, directory, shared_bytes, cores, spin, _services })
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -115,7 +124,18 @@ impl Job {
         self.is_near(other).then(|| Shared::new(len, between_processes).ok())?
     }
 
-    pub(crate) fn dial(&self, rank: usize, lane: Lane, shared: Option<&Shared>) -> Result<Socket> {
+    /// Whether the ranks are threads of the memory back end, which have no sockets.
+    pub(crate) fn is_of_threads(&self) -> bool {
+        matches!(self.directory.routes, Routes::Threads(_))
+    }
+
+    /// The connection holds `shared` only if `rank` had room to map it.
+    pub(crate) fn dial(
+        &self,
+        rank: usize,
+        lane: Lane,
+        shared: Option<&Shared>,
+    ) -> Result<Connection> {
         let (start, limit) = (Instant::now(), self.options.timeout);
         let give_up = || self.health.check().is_err() || start.elapsed() > limit;
         self.directory.dial(rank, lane, shared, &give_up).map_err(|error| {
@@ -126,7 +146,7 @@ impl Job {
                 ErrorKind::TimedOut => {
                     self.health.fail(Error::Timeout { operation, ranks: vec![rank], limit })
                 }
-                _ if error.raw_os_error() == Some(libc::EMFILE) => {
+                _ if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENOMEM)) => {
                     self.fail_locally(Error::system(operation, error))
                 }
                 _ => self.health.lose(rank, format_args!("{operation}: {error}")),
@@ -168,9 +188,10 @@ impl Drop for Job {
 }
 
 /// Spinning only delays the awaited rank when it needs this one's processor.
-fn spin_for(ranks_on_host: usize, processors: [u64; 4]) -> Duration {
-    let processors: u32 = processors.iter().map(|bits| bits.count_ones()).sum();
-    if ranks_on_host <= processors as usize { SPIN } else { Duration::ZERO }
+fn cores_and_spin(rank: usize, allowances: &[Allowance]) -> (usize, Duration) {
+    let own = allowances[rank];
+    let spin = if own.is_enough_for(allowances) { SPIN } else { Duration::ZERO };
+    (own.share(allowances).cores, spin)
 }
 
 /// Reads `bytes` as each control message that ranks send.

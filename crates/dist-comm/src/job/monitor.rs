@@ -13,7 +13,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use socket2::Socket;
 
-use super::directory::{Directory, Lane};
+use super::Endpoint;
+use super::directory::{Connection, Directory, Lane};
 use super::health::{Health, Notice};
 use crate::Error;
 use crate::net::{self, Patient, control};
@@ -90,7 +91,7 @@ impl Monitor {
                 last_beat = last_look;
             }
             for (rank, connection) in self.directory.take_all(Lane::Control) {
-                self.adopt(rank, connection.socket);
+                self.adopt(rank, connection);
             }
             self.tend(&ready, elapsed, beat);
 
@@ -171,7 +172,8 @@ impl Monitor {
         }
     }
 
-    fn adopt(&self, rank: usize, socket: Socket) {
+    fn adopt(&self, rank: usize, connection: Connection) {
+        let Endpoint::Socket(socket) = connection.endpoint else { return };
         let (mut line, mut lines) = (Line::new(socket, false), self.health.lines.lock());
         line.queue(None);
         self.health.history().iter().for_each(|notice| line.queue(Some(notice)));
@@ -185,7 +187,7 @@ impl Monitor {
             let start = Instant::now();
             let give_up = || stop.is_requested() || start.elapsed() > self.limit;
             match self.directory.dial(rank, Lane::Control, None, &give_up) {
-                Ok(socket) => self.adopt(rank, socket),
+                Ok(connection) => self.adopt(rank, connection),
                 Err(_) if stop.is_requested() => {}
                 Err(_) if give_up() => {
                     self.health.fail(Error::Unresponsive { rank, limit: self.limit });

@@ -12,13 +12,12 @@ use sha2::{Digest, Sha256};
 use socket2::{SockAddr, Socket};
 
 use super::address::advertised_ip;
-use super::{Job, Master, Witness, spin_for};
+use super::{Job, Master, Witness};
 use crate::backend::Topology;
 use crate::net::{self, Acceptor, HANDSHAKE_LIMIT, Patient, TICK, control, handshake};
+use crate::resources::Allowance;
 use crate::{Backend, Error, Options, Result, Secret, linux};
 
-/// How long a name may fail to resolve: a cluster's DNS can lag behind its containers.
-const LOOKUP_LIMIT: Duration = Duration::from_secs(5);
 /// How long past its deadline a rank waits for rank 0 to say who is missing.
 const REPLY_GRACE: Duration = Duration::from_secs(2);
 
@@ -26,7 +25,7 @@ const REPLY_GRACE: Duration = Duration::from_secs(2);
 #[derive(Clone, Serialize, Deserialize)]
 struct Card {
     host: [u8; 16],
-    processors: [u64; 4],
+    allowance: Allowance,
     /// `None` on the master's host.
     ip: Option<IpAddr>,
     port: u16,
@@ -57,7 +56,8 @@ pub(super) struct Met {
     pub(super) listeners: Vec<Socket>,
     pub(super) lines: BTreeMap<usize, Socket>,
     pub(super) purpose: String,
-    pub(super) spin: Duration,
+    /// What each rank may use of its host.
+    pub(super) allowances: Vec<Allowance>,
 }
 
 /// A rank's listeners for its peers, and the card that describes them.
@@ -78,6 +78,7 @@ pub(crate) struct Rendezvous<'a> {
 
 impl Rendezvous<'_> {
     pub(crate) fn run(&self, witness: Option<Witness>) -> Result<Job> {
+        linux::allow_files_for(self.size);
         let met = if self.rank == 0 { self.host() } else { self.join() };
         if let (Err(error), Some(witness)) = (&met, &witness) {
             witness(error);
@@ -95,7 +96,7 @@ impl Rendezvous<'_> {
     fn host(&self) -> Result<Met> {
         let own = match self.options.listen {
             Some(ip) => ip,
-            None => self.master.resolve()?[0].ip(),
+            None => self.master.resolve_by(self.deadline)?[0].ip(),
         };
         let address = SocketAddr::new(self.master.listen_ip(own, self.options), self.master.port);
         let doors = self.open_doors(address.ip(), None)?;
@@ -156,6 +157,11 @@ impl Rendezvous<'_> {
             if Instant::now() >= deadline {
                 let missing = (1..self.size).filter(|rank| !guests.contains_key(rank)).collect();
                 let note = match acceptor.strangers() {
+                    0 if self.master.is_hidden_at(address.ip())
+                        && self.options.listen.is_none() =>
+                    {
+                        self.master.hidden_note(address.ip())
+                    }
                     0 => format!("listening on {}", address.ip()),
                     count => format!("{count} connections lacked its secret or generation"),
                 };
@@ -208,14 +214,14 @@ impl Rendezvous<'_> {
 
     /// Tries until the deadline, since rank 0 may start late, or an earlier attempt's end late.
     fn reach_master(&self) -> Result<(Socket, SocketAddr)> {
-        let (start, mut pause) = (Instant::now(), Duration::from_millis(1));
+        let mut pause = Duration::from_millis(1);
         let mut obstacle = String::from("it has not been tried");
         loop {
-            let patient = start.elapsed() < LOOKUP_LIMIT && Instant::now() < self.deadline;
-            let addresses = match self.master.resolve() {
-                Err(_) if patient => Vec::new(),
-                resolved => resolved?,
-            };
+            let addresses = self.master.resolve_by(self.deadline)?;
+            // Said now, since a master with no secret may be listening on loopback alone.
+            if self.options.listen.is_none() && !addresses.iter().any(|it| it.ip().is_loopback()) {
+                self.check_exposure(addresses[0].ip())?;
+            }
             for address in addresses {
                 match self.knock(address) {
                     Ok(socket) => return Ok((socket, address)),
@@ -251,8 +257,12 @@ impl Rendezvous<'_> {
         Ok(socket)
     }
 
+    fn check_exposure(&self, ip: IpAddr) -> Result<()> {
+        net::check_exposure(ip, self.options.secret.is_some(), self.options.allow_no_secret)
+    }
+
     fn open_doors(&self, ip: IpAddr, route: Option<IpAddr>) -> Result<Doors> {
-        net::check_exposure(ip, self.options.secret.is_some(), self.options.allow_no_secret)?;
+        self.check_exposure(ip)?;
         let local_name = Secret::random()?.expose()[..24].to_owned();
         let open = || {
             let tcp = net::listen(&SocketAddr::new(ip, 0).into())?;
@@ -261,7 +271,7 @@ impl Rendezvous<'_> {
             host.copy_from_slice(&Sha256::digest(linux::host_identity())[..16]);
             let (ip, port) =
                 (advertised_ip(ip, route, self.options), net::local_address(&tcp)?.port());
-            let card = Card { host, processors: linux::processors(), ip, port, local_name };
+            let card = Card { host, allowance: Allowance::of_this_thread(), ip, port, local_name };
             Ok(Doors { card, tcp, local })
         };
         open().map_err(|error: io::Error| Error::system(format_args!("listening on {ip}"), error))
@@ -296,12 +306,9 @@ impl Rendezvous<'_> {
         let needed = |unix| addresses.iter().any(|address| address.is_unix() == unix);
         let listeners = [needed(false).then_some(doors.tcp), needed(true).then_some(doors.local)];
 
-        let neighbours = cards.iter().filter(|card| card.host == doors.card.host);
-        let union =
-            |all: [u64; 4], card: &Card| std::array::from_fn(|i| all[i] | card.processors[i]);
-        let spin = spin_for(neighbours.clone().count(), neighbours.fold([0; 4], union));
+        let allowances = cards.iter().map(|card| card.allowance).collect();
         let listeners = listeners.into_iter().flatten().collect();
-        Ok(Met { topology, ips, addresses, listeners, lines, purpose: job_id, spin })
+        Ok(Met { topology, ips, addresses, listeners, lines, purpose: job_id, allowances })
     }
 
     /// What the ranks must agree on, as the call that an error shows.

@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::cause::Evidence;
 use super::events::Event;
+use super::link::Settings;
 use super::protocol::{End, Message, Placement};
 use super::workers::Workers;
 use super::{Job, LaunchError};
@@ -24,6 +25,8 @@ const WHILE_RUNNING: Duration = Duration::from_millis(250);
 pub(super) struct Agent<'a> {
     job: &'a Job,
     events: Sender<Event>,
+    /// What the launchers prove to each other.
+    hosts_secret: Option<Secret>,
     workers: Option<Workers<'a>>,
     /// How this host's ranks ended in the latest attempt.
     evidence: Evidence,
@@ -36,10 +39,11 @@ pub(super) struct Agent<'a> {
 }
 
 impl<'a> Agent<'a> {
-    pub(super) fn new(job: &'a Job, events: Sender<Event>) -> Self {
+    pub(super) fn new(job: &'a Job, settings: &Settings) -> Self {
         Self {
             job,
-            events,
+            events: settings.events.clone(),
+            hosts_secret: settings.secret.clone(),
             workers: None,
             evidence: Evidence::default(),
             signalled: None,
@@ -57,6 +61,9 @@ impl<'a> Agent<'a> {
                 self.start(&placement, port, &nonce)
             }
             (Message::Abort, Some(workers)) => workers.abort(now),
+            (Message::PassOn(signal @ (SIGUSR1 | SIGUSR2)), Some(workers)) => {
+                workers.end_on_warning(named(signal), now);
+            }
             (Message::PassOn(signal), Some(workers)) => workers.interrupt(named(signal), now),
             (Message::Finish(outcome), workers) => {
                 workers.iter_mut().for_each(|workers| workers.abort(now));
@@ -75,7 +82,10 @@ impl<'a> Agent<'a> {
         let now = Instant::now();
         let pass_on = |signal| self.workers.iter().for_each(|workers| workers.signal(signal));
         match (signal, self.signalled) {
-            (SIGUSR1 | SIGUSR2, _) => pass_on(named(signal)),
+            (SIGUSR1 | SIGUSR2, _) => {
+                self.outbox.push(Message::Warned(signal));
+                self.workers.iter_mut().for_each(|workers| workers.warn(named(signal)));
+            }
             (SIGTSTP, _) => {
                 // The ranks have no terminal, and so would ignore SIGTSTP.
                 pass_on(Signal::STOP);
@@ -186,8 +196,7 @@ impl<'a> Agent<'a> {
         ];
         command.envs(numbers.map(|(name, number)| (name, number.to_string())));
         // The nonce crosses the network in the clear; the hosts' own secret does not.
-        let hosts_secret =
-            job.hosts.as_ref().and_then(|hosts| hosts.secret.as_ref().map(Secret::expose));
+        let hosts_secret = self.hosts_secret.as_ref().map(Secret::expose);
         let secret = hex(&Sha256::digest(format!("{nonce}{}", hosts_secret.unwrap_or_default())));
         command.envs([
             ("MASTER_ADDR", self.master_host.as_str()),

@@ -4,12 +4,18 @@ use std::io;
 use std::thread;
 
 use crossbeam_channel::Sender;
-use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGXCPU};
 use rustix::process::Pid;
 use signal_hook::iterator::{Handle, Signals};
 
 use super::link::Link;
 use super::protocol::{End, Message};
+
+const ENDING: [i32; 5] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGXCPU];
+
+pub(super) fn asks_to_end(signal: i32) -> bool {
+    ENDING.contains(&signal)
+}
 
 pub(super) enum Event {
     Signal(i32),
@@ -26,10 +32,10 @@ pub(super) struct SignalWatch(Handle);
 
 impl SignalWatch {
     pub(super) fn start(events: Sender<Event>) -> io::Result<Self> {
-        // Under `nohup`, a closed terminal must not end the job.
-        let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
-        let watched = [SIGINT, SIGTERM, SIGQUIT, SIGTSTP, SIGUSR1, SIGUSR2];
-        let mut signals = Signals::new(watched.into_iter().chain(hang_up))?;
+        // Under `nohup`, a closed terminal must not end the job. The ranks inherit an ignored
+        // signal only as long as the launcher leaves it alone.
+        let watched = ENDING.into_iter().chain([SIGTSTP, SIGUSR1, SIGUSR2]);
+        let mut signals = Signals::new(watched.filter(|&signal| !is_ignored(signal)))?;
         let handle = signals.handle();
         thread::Builder::new().spawn(move || {
             let _ =

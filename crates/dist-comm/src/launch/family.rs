@@ -96,10 +96,11 @@ impl Family {
     }
 
     fn living(&self) -> impl Iterator<Item = Process> {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let entries = fs::read_dir("/proc").into_iter().filter(|_| proc_is_ours());
+        let entries = entries.flatten().flatten();
         let processes =
             entries.filter_map(|entry| Process::read(entry.file_name().to_str()?.parse().ok()?));
-        let own_group = process::getpgrp().as_raw_pid();
+        let own_group = crate::linux::process_group().unwrap_or(0);
         processes.filter(move |found| {
             // The main thread of a dying process turns zombie before the others have ended.
             let is_alive = found.state != 'Z' || found.threads > 1;
@@ -135,6 +136,12 @@ impl Drop for Family {
     }
 }
 
+/// A container that has process ids of its own may still see its host's `/proc`, whose numbers mean
+/// other processes.
+fn proc_is_ours() -> bool {
+    fs::read_link("/proc/self").is_ok_and(|id| id.as_os_str() == &*std::process::id().to_string())
+}
+
 fn signal_group(group: i32, signal: Signal) {
     // Group 1 would mean every process. An error means that the group has just ended.
     if let Some(group) = Pid::from_raw(group.max(0)).filter(|group| !group.is_init()) {
@@ -144,6 +151,9 @@ fn signal_group(group: i32, signal: Signal) {
 
 /// Whether `pid` or a descendant has been stopped by a signal. A debugger's stop does not count.
 pub(super) fn is_stopped(pid: i32) -> bool {
+    if !proc_is_ours() {
+        return false;
+    }
     let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
     Process::read(pid).is_some_and(|found| found.state == 'T')
         || children.unwrap_or_default().split_whitespace().flat_map(str::parse).any(is_stopped)

@@ -1,5 +1,7 @@
 //! The loop of every host but node 0: joins its agent to the coordinator there.
 
+use std::time::Instant;
+
 use crossbeam_channel::Receiver;
 
 use super::agent::Agent;
@@ -16,8 +18,9 @@ pub(super) fn run(
 ) -> Result<(), LaunchError> {
     let cannot_join =
         |why: String| LaunchError::cannot(format_args!("join node 0 at {}", hosts.master), why);
-    let mut agent = Agent::new(job, settings.events.clone());
-    link::dial(hosts.resolve()?, hosts.join_timeout, settings)
+    let mut agent = Agent::new(job, &settings);
+    let start = Instant::now();
+    link::dial(hosts.clone(), hosts.await_master(events)?, start, settings)
         .map_err(|error| cannot_join(error.to_string()))?;
     let mut leader: Option<Link> = None;
     loop {

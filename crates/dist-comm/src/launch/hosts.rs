@@ -1,11 +1,17 @@
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Receiver;
 
 use super::LaunchError;
-use crate::Secret;
-use crate::environment::MAX_RANKS;
-use crate::job::Master;
+use super::events::{Event, asks_to_end};
+use crate::environment::{MAX_RANKS, Meeting};
+use crate::job::{LOOKUP_PAUSE, Master};
+use crate::{Environment, Launcher, Secret};
+
+pub(super) const JOIN_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The hosts of a job that spans several. Each runs a launcher with the same settings, but for
 /// its own node rank. Traffic between them is authenticated and not encrypted.
@@ -27,6 +33,8 @@ pub struct Hosts {
     pub join_timeout: Duration,
     /// How long the first attempt then waits for more: 30 s.
     pub last_call: Duration,
+    /// Tells the other launchers on this machine where node 0 is, for as long as it is kept.
+    _meeting: Option<Arc<Meeting>>,
 }
 
 impl Hosts {
@@ -39,9 +47,35 @@ impl Hosts {
             master: master.into(),
             secret: variable("DISTKIT_SECRET").map(|text| Secret::new(text.to_string_lossy())),
             allow_no_secret: variable("DISTKIT_ALLOW_NO_SECRET").is_some_and(|value| value == "1"),
-            join_timeout: Duration::from_secs(300),
+            join_timeout: JOIN_TIMEOUT,
             last_call: Duration::from_secs(30),
+            _meeting: None,
         }
+    }
+
+    /// The hosts of the job, if Kubeflow, `srun` or `mpirun` started this process several times:
+    /// each is then one host's launcher. They would otherwise all do the same work, each alone.
+    pub fn from_env(join_timeout: Duration) -> Result<Option<Self>, LaunchError> {
+        let invalid = |error: crate::VariableError| LaunchError::Invalid(error.to_string());
+        let environment = Environment::detect().map_err(invalid)?;
+        environment.check_placed().map_err(invalid)?;
+        let count = environment.size();
+        // What these two start is a rank, and a job that a rank starts is its own.
+        if count == 1
+            || matches!(environment.launcher(), Some(Launcher::Distkit | Launcher::Torchrun))
+        {
+            return Ok(None);
+        }
+        let deadline = Instant::now() + join_timeout.min(Duration::from_secs(u32::MAX.into()));
+        let meeting = environment.meet(deadline);
+        let meeting = meeting.map_err(|error| LaunchError::cannot("find node 0", error))?;
+        let master = Master { host: meeting.host.clone(), port: meeting.port, spans_hosts: None };
+        Ok(Some(Self {
+            secret: meeting.secret.clone().map(Secret::new),
+            join_timeout,
+            _meeting: Some(Arc::new(meeting)),
+            ..Self::new(count..=count, environment.rank(), master.to_string())
+        }))
     }
 
     pub(super) fn validate(&self) -> Result<(), String> {
@@ -52,12 +86,36 @@ impl Hosts {
         if self.node_rank >= max {
             return Err(format!("the node rank must be below {max}, not {}", self.node_rank));
         }
-        Master::parse(&self.master).map(drop).map_err(|error| error.to_string())
+        self.parsed_master().map(drop).map_err(|error| error.to_string())
+    }
+
+    pub(super) fn parsed_master(&self) -> Result<Master, LaunchError> {
+        Master::parse(&self.master).map_err(|error| LaunchError::Invalid(error.to_string()))
+    }
+
+    /// Like [`Self::resolve`], but tries for the join timeout or until a signal comes: a new pod's
+    /// name comes into being late.
+    pub(super) fn await_master(
+        &self,
+        events: &Receiver<Event>,
+    ) -> Result<Vec<SocketAddr>, LaunchError> {
+        let start = Instant::now();
+        loop {
+            match self.resolve() {
+                Err(LaunchError::Start(_)) if start.elapsed() < self.join_timeout => {}
+                found => return found,
+            }
+            if let Ok(Event::Signal(signal)) = events.recv_timeout(LOOKUP_PAUSE)
+                && asks_to_end(signal)
+            {
+                return Err(LaunchError::Interrupted { signal });
+            }
+        }
     }
 
     /// At least one address of the master, once it is clear that this host may use them.
     pub(super) fn resolve(&self) -> Result<Vec<SocketAddr>, LaunchError> {
-        let found = Master::parse(&self.master).and_then(|master| master.resolve());
+        let found = self.parsed_master()?.resolve();
         let addresses = found.map_err(|error| LaunchError::Start(error.to_string()))?;
         for address in &addresses {
             crate::net::check_exposure(address.ip(), self.secret.is_some(), self.allow_no_secret)

@@ -32,23 +32,26 @@ struct Leader<'a> {
 
 pub(super) fn run(
     job: &Job,
+    hosts: Option<&Hosts>,
     settings: Settings,
     events: &Receiver<Event>,
 ) -> Result<(), LaunchError> {
-    let hosts = job.hosts.as_ref();
     let (min_hosts, max_hosts) = hosts.map_or((1, 1), |hosts| hosts.count.clone().into_inner());
     let rules = Rules {
         min_hosts,
         max_hosts,
         max_restarts: job.max_restarts,
+        grace: job.grace,
         last_call: hosts.map_or(Duration::ZERO, |hosts| hosts.last_call),
         join_timeout: hosts.map_or(Duration::ZERO, |hosts| hosts.join_timeout),
     };
-    let listening =
-        hosts.filter(|_| max_hosts > 1).map(|hosts| listen(hosts, &settings)).transpose()?;
+    let listening = hosts
+        .filter(|_| max_hosts > 1)
+        .map(|hosts| listen(hosts, &settings, events))
+        .transpose()?;
     let mut leader = Leader {
         coordinator: Coordinator::new(rules, job.ranks, Instant::now()),
-        agent: Agent::new(job, settings.events),
+        agent: Agent::new(job, &settings),
         newcomers: HashMap::new(),
         followers: HashMap::new(),
         ip: listening.as_ref().map_or(Ipv4Addr::LOCALHOST.into(), |&(_, ip)| ip),
@@ -64,19 +67,21 @@ pub(super) fn run(
     }
 }
 
-fn listen(hosts: &Hosts, settings: &Settings) -> Result<(Acceptor, IpAddr), LaunchError> {
+fn listen(
+    hosts: &Hosts,
+    settings: &Settings,
+    events: &Receiver<Event>,
+) -> Result<(Acceptor, IpAddr), LaunchError> {
     let action = format!("listen on {}", hosts.master);
-    let address = hosts.resolve()?[0];
+    let master = hosts.parsed_master()?;
+    let mut address = hosts.await_master(events)?[0];
+    address
+        .set_ip(master.reachable_ip(address.ip(), hosts.secret.is_some() || hosts.allow_no_secret));
     let listener = net::listen(&address.into()).map_err(|it| LaunchError::cannot(&action, it))?;
     let listener =
         link::accept(listener, settings.clone()).map_err(|it| LaunchError::cannot(&action, it))?;
-    let was_asked_for =
-        hosts.master == address.to_string() || hosts.master.starts_with("localhost:");
-    if address.ip().is_loopback() && !was_asked_for {
-        notice(format_args!(
-            "{} is {address} here, which no other host can reach; give this one its IP address",
-            hosts.master
-        ));
+    if master.is_hidden_at(address.ip()) {
+        notice(master.hidden_note(address.ip()));
     }
     Ok((listener, address.ip()))
 }

@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use socket2::Socket;
 
+use super::Hosts;
 use super::events::Event;
 use super::protocol::Message;
 use crate::Secret;
+use crate::job::LOOKUP_PAUSE;
 use crate::net::{Acceptor, HANDSHAKE_LIMIT, control, handshake};
 
 /// Keeps a launcher from being taken for a rank, or the other way round.
@@ -68,13 +70,14 @@ pub(super) fn accept(listener: Socket, settings: Settings) -> crate::Result<Acce
 
 /// Keeps trying in the background. The result is [`Event::Connected`] or [`Event::Closed`].
 pub(super) fn dial(
+    hosts: Hosts,
     addresses: Vec<SocketAddr>,
-    limit: Duration,
+    start: Instant,
     settings: Settings,
 ) -> io::Result<()> {
     let dialling = move || {
-        let served =
-            connect(&addresses, limit, &settings).and_then(|stream| serve(0, stream, &settings));
+        let served = connect(&hosts, addresses, start, &settings)
+            .and_then(|stream| serve(0, stream, &settings));
         if let Err(error) = served {
             _ = settings.events.send(Event::Closed(0, error.to_string()));
         }
@@ -83,12 +86,20 @@ pub(super) fn dial(
 }
 
 fn connect(
-    addresses: &[SocketAddr],
-    limit: Duration,
+    hosts: &Hosts,
+    mut addresses: Vec<SocketAddr>,
+    start: Instant,
     settings: &Settings,
 ) -> io::Result<TcpStream> {
-    let start = Instant::now();
-    for address in addresses.iter().cycle() {
+    let limit = hosts.join_timeout;
+    let mut looked_up = Instant::now();
+    for attempt in 0.. {
+        // A pod that is started again gets another address.
+        if looked_up.elapsed() >= LOOKUP_PAUSE {
+            addresses = hosts.resolve().unwrap_or(addresses);
+            looked_up = Instant::now();
+        }
+        let address = &addresses[attempt % addresses.len()];
         let patience = limit.saturating_sub(start.elapsed()).clamp(RETRY, HANDSHAKE_LIMIT);
         match TcpStream::connect_timeout(address, patience) {
             // With no listener, a connection to a local ephemeral port can meet itself.

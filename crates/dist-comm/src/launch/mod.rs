@@ -9,8 +9,8 @@
 //! assert_eq!(error.exit_code(), 7);
 //! ```
 //!
-//! A program can start its own ranks: if [`Environment::detect`](crate::Environment::detect) finds no launcher, it runs
-//! [`Job::this_program`] and exits with the result.
+//! A program can start its own ranks: if [`Environment::ranks_to_start`]
+//! gives a number, it runs [`Job::this_program`] and exits with the result.
 //!
 //! The ranks get torchrun's variables (`RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `MASTER_ADDR` and the
 //! rest), and for each attempt a new port, secret and generation. Rank 0 gets the standard input.
@@ -38,7 +38,7 @@ pub use error::LaunchError;
 use events::SignalWatch;
 pub use hosts::Hosts;
 
-use crate::Options;
+use crate::{Environment, Launcher, Options};
 
 /// More than this on one host is a typing mistake, and would exhaust it.
 const MAX_LOCAL_RANKS: usize = 4096;
@@ -50,7 +50,7 @@ pub enum Output {
     /// To the launcher's, a whole line at a time, each after `[rank N] `.
     #[default]
     Prefixed,
-    /// The ranks share the launcher's own, terminal included.
+    /// To the launcher's, unchanged. The ranks share a terminal or a file with it.
     Inherited,
 }
 
@@ -77,7 +77,7 @@ impl Job {
             variables: Vec::new(),
             ranks,
             output: Output::default(),
-            grace: Duration::from_secs(10),
+            grace: Duration::from_secs(120),
             heartbeat_limit: inherited_heartbeat_limit().unwrap_or(Options::default().heartbeat),
             max_restarts: 0,
             hosts: None,
@@ -109,7 +109,7 @@ impl Job {
         self
     }
 
-    /// How long the ranks have to save and exit after a signal, before SIGKILL; 10 s by default.
+    /// How long the ranks have to save and exit after a signal, before SIGKILL; 120 s by default.
     pub fn with_grace(mut self, grace: Duration) -> Self {
         self.grace = grace;
         self
@@ -129,7 +129,8 @@ impl Job {
     }
 
     /// Makes this launcher one of several, each with its own number of ranks. Node 0's
-    /// [most restarts](Self::with_max_restarts) counts for all.
+    /// [most restarts](Self::with_max_restarts) counts for all. By default there is one host, or
+    /// in a Kubeflow job [one for each pod](Hosts::from_env).
     pub fn with_hosts(mut self, hosts: Hosts) -> Self {
         self.hosts = Some(hosts);
         self
@@ -140,27 +141,41 @@ impl Job {
     ///
     /// | signal to the launcher | what happens |
     /// |---|---|
-    /// | SIGTERM, SIGINT, SIGHUP, SIGQUIT | every process gets it once, then has the [grace period](Self::with_grace); no restart. It is `Ok` if all ranks exit with 0 |
+    /// | SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGXCPU | every process gets it once, then has the [grace period](Self::with_grace); no restart. It is `Ok` if all ranks exit with 0 |
     /// | a second Ctrl-C | SIGKILL at once |
-    /// | SIGUSR1, SIGUSR2 | passed on |
+    /// | SIGUSR1, SIGUSR2 | passed on. If a rank then ends, the others have the grace period and there is no restart |
     /// | Ctrl-Z | the ranks stop and continue with the launcher |
     /// | SIGKILL | every process is killed |
     ///
     /// A signal that ends one host's ranks is passed to those of all hosts, so that they can save
     /// together. If that host is not node 0 and the job can do without it, the others restart.
     ///
+    /// A signal that is ignored at the start, as under `nohup`, stays ignored, for the ranks too.
+    /// Output that can no longer be written is dropped, and the ranks go on.
+    ///
     /// These signals stay caught afterwards, so a program should exit soon after this returns.
     pub fn run(&self) -> Result<(), LaunchError> {
         self.validate().map_err(LaunchError::Invalid)?;
+        let hosts = match &self.hosts {
+            Some(hosts) => Some(hosts.clone()),
+            // Under any other launcher, a rank may start a job of its own.
+            None if Environment::detect()
+                .is_ok_and(|it| it.launcher() != Some(Launcher::Kubeflow)) =>
+            {
+                None
+            }
+            None => Hosts::from_env(hosts::JOIN_TIMEOUT)?,
+        };
+        crate::linux::allow_files_for(self.ranks);
         let (sender, events) = crossbeam_channel::unbounded();
         let _signals = SignalWatch::start(sender.clone())
             .map_err(|error| LaunchError::cannot("watch for signals", error))?;
-        let secret = self.hosts.as_ref().and_then(|hosts| hosts.secret.clone());
+        let secret = hosts.as_ref().and_then(|hosts| hosts.secret.clone());
         let settings =
             link::Settings { secret, heartbeat_limit: self.heartbeat_limit, events: sender };
-        match &self.hosts {
+        match &hosts {
             Some(hosts) if hosts.node_rank > 0 => follower::run(self, hosts, settings, &events),
-            _ => leader::run(self, settings, &events),
+            _ => leader::run(self, hosts.as_ref(), settings, &events),
         }
     }
 

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{FileType, fstat};
 
 /// A longer line is passed on in pieces.
 const MAX_LINE_BYTES: usize = 1 << 20;
@@ -17,10 +18,21 @@ pub(super) fn notice(text: impl Display) {
     let _ = io::stderr().write_all(format!("distkit: {text}\n").as_bytes());
 }
 
-/// Runs until `source` ends, or is empty after `ended` has become readable. If `sink` fails it
-/// closes `source`, so that the rank sees a broken pipe as it would without a launcher.
-pub(super) fn pump(mut source: impl Read + AsFd, sink: impl Write, prefix: &str, ended: impl AsFd) {
-    let mut lines = Lines { prefix, sink, pending: Vec::new() };
+/// Whether `stream` is a pipe or a socket, whose writer gets SIGPIPE once its reader has gone.
+pub(super) fn can_break(stream: impl AsFd) -> bool {
+    let kind = fstat(stream).map(|status| FileType::from_raw_mode(status.st_mode));
+    matches!(kind, Ok(FileType::Fifo | FileType::Socket))
+}
+
+/// Runs until `source` ends, or is empty after `ended` has become readable. With no prefix, bytes
+/// are passed on as they come. What `sink` refuses is dropped: a lost terminal must not cost a run.
+pub(super) fn pump(
+    mut source: impl Read + AsFd,
+    sink: impl Write,
+    prefix: Option<&str>,
+    ended: impl AsFd,
+) {
+    let mut lines = Lines { prefix: prefix.unwrap_or_default(), sink, pending: Vec::new() };
     let mut buffer = vec![0; READ_BYTES];
     let mut reads_left = READS_AFTER_END;
     while reads_left > 0 {
@@ -32,9 +44,10 @@ pub(super) fn pump(mut source: impl Read + AsFd, sink: impl Write, prefix: &str,
         }
         reads_left -= usize::from(!fds[1].revents().is_empty());
         let Ok(len @ 1..) = source.read(&mut buffer) else { break };
-        if lines.push(&buffer[..len]).is_err() {
-            return;
-        }
+        let _ = match prefix {
+            Some(_) => lines.push(&buffer[..len]),
+            None => lines.write(&buffer[..len]),
+        };
     }
     let _ = lines.finish();
 }
@@ -61,8 +74,12 @@ impl<W: Write> Lines<'_, W> {
                 self.complete_line(&mut complete);
             }
         }
+        self.write(&complete)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         // One call holds the stream's lock, so that lines of different ranks never mix.
-        self.sink.write_all(&complete)?;
+        self.sink.write_all(bytes)?;
         self.sink.flush()
     }
 

@@ -17,6 +17,8 @@ pub(crate) enum Message {
     Join(Join),
     /// This launcher got a signal, and leaves the job once its ranks have ended.
     Signalled(i32),
+    /// This launcher passed SIGUSR1 or SIGUSR2 to its ranks, which may end on it or go on.
+    Warned(i32),
     Ended {
         rank: usize,
         end: End,
@@ -35,7 +37,7 @@ pub(crate) enum Message {
     },
     /// A rank has failed: end the others.
     Abort,
-    /// Another launcher got this signal: pass it to the ranks.
+    /// Another launcher got this signal: pass it to the ranks, and give them the grace period.
     PassOn(i32),
     Finish(Result<(), LaunchError>),
 }

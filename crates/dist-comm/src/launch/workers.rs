@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 use super::blames::Blames;
 use super::events::Event;
 use super::family::{self, Family};
-use super::output::{notice, pump};
+use super::output::{can_break, notice, pump};
 use super::protocol::{End, Message};
 use super::{Job, LaunchError, Output};
 use crate::environment::{fresh_token, report};
@@ -35,6 +35,8 @@ pub(super) struct Workers<'a> {
     /// Dropping the writer tells the pumps that no more output will come.
     ended: (Arc<PipeReader>, PipeWriter),
     phase: Phase,
+    /// The ranks have had SIGUSR1 or SIGUSR2.
+    warned: bool,
     last_stop_check: Instant,
 }
 
@@ -51,8 +53,13 @@ struct Worker {
 #[derive(Clone, Copy)]
 enum Phase {
     Running,
+    /// Ranks are ending on SIGUSR1 or SIGUSR2, and some may still be saving.
+    Warned(Instant),
     Settling(Instant),
-    Signalled { at: Instant, grace: Duration },
+    Signalled {
+        at: Instant,
+        grace: Duration,
+    },
     Killed(Instant),
 }
 
@@ -69,6 +76,7 @@ impl<'a> Workers<'a> {
             pumps: Vec::new(),
             ended: (Arc::new(reader), writer),
             phase: Phase::Running,
+            warned: false,
             last_stop_check: Instant::now(),
         })
     }
@@ -83,18 +91,26 @@ impl<'a> Workers<'a> {
         if rank != 0 {
             command.stdin(Stdio::null());
         }
-        if self.job.output == Output::Prefixed {
-            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let prefix = (self.job.output == Output::Prefixed).then(|| format!("[rank {rank}] "));
+        // A rank that wrote to the launcher's pipe itself would die with the pipe's reader.
+        if prefix.is_some() || can_break(io::stdout()) {
+            command.stdout(Stdio::piped());
+        }
+        if prefix.is_some() || can_break(io::stderr()) {
+            command.stderr(Stdio::piped());
         }
         let child = self.family.spawn(command)?;
         let pid = Pid::from_child(child);
-        if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
-            let shared = || (format!("[rank {rank}] "), Arc::clone(&self.ended.0));
-            let ((prefix, ended), (same_prefix, same_ended)) = (shared(), shared());
-            let stdout = move || pump(stdout, io::stdout(), &prefix, ended);
-            let stderr = move || pump(stderr, io::stderr(), &same_prefix, same_ended);
-            self.pumps.push(thread::Builder::new().spawn(stdout)?);
-            self.pumps.push(thread::Builder::new().spawn(stderr)?);
+        if let Some(stdout) = child.stdout.take() {
+            let prefix = prefix.clone();
+            let ended = Arc::clone(&self.ended.0);
+            let copy = move || pump(stdout, io::stdout(), prefix.as_deref(), ended);
+            self.pumps.push(thread::Builder::new().spawn(copy)?);
+        }
+        if let Some(stderr) = child.stderr.take() {
+            let ended = Arc::clone(&self.ended.0);
+            let copy = move || pump(stderr, io::stderr(), prefix.as_deref(), ended);
+            self.pumps.push(thread::Builder::new().spawn(copy)?);
         }
         let events = events.clone();
         thread::Builder::new().spawn(move || {
@@ -116,7 +132,7 @@ impl<'a> Workers<'a> {
 
     /// Begins to clear the attempt away after a failure.
     pub(super) fn abort(&mut self, now: Instant) {
-        if let Phase::Running = self.phase {
+        if let Phase::Running | Phase::Warned(_) = self.phase {
             self.phase = Phase::Settling(now);
             self.kill_stopped(now, Duration::ZERO);
         }
@@ -125,9 +141,25 @@ impl<'a> Workers<'a> {
     /// Passes on a signal that asks the ranks to end, unless they have had one.
     pub(super) fn interrupt(&mut self, signal: Signal, now: Instant) {
         match self.phase {
-            Phase::Running => self.ask_to_end(signal, now, self.job.grace),
+            Phase::Running | Phase::Warned(_) => self.ask_to_end(signal, now, self.job.grace),
             Phase::Settling(_) => self.terminate(now),
             Phase::Signalled { .. } | Phase::Killed(_) => {}
+        }
+    }
+
+    /// Passes on SIGUSR1 or SIGUSR2.
+    pub(super) fn warn(&mut self, signal: Signal) {
+        self.warned = true;
+        self.family.signal(signal);
+    }
+
+    /// Starts the grace period, since a rank on some host has ended on `signal`.
+    pub(super) fn end_on_warning(&mut self, signal: Signal, now: Instant) {
+        if let Phase::Running = self.phase {
+            if !self.warned {
+                self.warn(signal);
+            }
+            self.phase = Phase::Warned(now);
         }
     }
 
@@ -154,16 +186,16 @@ impl<'a> Workers<'a> {
             return true;
         }
         match self.phase {
+            // A wrapping shell dies of the signal, while the program under it saves.
+            Phase::Running if ranks_ended && self.warned => self.phase = Phase::Warned(now),
             // What a rank left running may still be writing its output.
             Phase::Running if ranks_ended => self.phase = Phase::Settling(now),
             Phase::Running if now - self.last_stop_check >= STOP_CHECK_INTERVAL => {
                 self.kill_stopped(now, self.job.heartbeat_limit);
             }
             Phase::Settling(since) if now - since >= SETTLE => self.terminate(now),
-            Phase::Signalled { at, grace } if now - at >= grace => {
-                notice(format_args!("killing the processes that did not end within {grace:?}"));
-                self.kill(now);
-            }
+            Phase::Warned(since) => self.kill_if_overdue(now, since, self.job.grace),
+            Phase::Signalled { at, grace } => self.kill_if_overdue(now, at, grace),
             Phase::Killed(since) if now - since >= KILL_LIMIT => {
                 notice(format_args!("a process is still there {KILL_LIMIT:?} after SIGKILL"));
                 return true;
@@ -182,6 +214,13 @@ impl<'a> Workers<'a> {
         let unkillable = self.workers.iter().filter(|worker| worker.is_running);
         let ends = unkillable.map(|worker| Message::Ended { rank: worker.rank, end: End::Cleared });
         ends.chain([Message::Idle { blames: self.blames.collect() }]).collect()
+    }
+
+    fn kill_if_overdue(&mut self, now: Instant, since: Instant, grace: Duration) {
+        if now - since >= grace {
+            notice(format_args!("killing the processes that did not end within {grace:?}"));
+            self.kill(now);
+        }
     }
 
     fn terminate(&mut self, now: Instant) {

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 use socket2::Socket;
 
@@ -66,9 +67,13 @@ impl Door {
                     match listener.accept() {
                         Ok((socket, _)) => {
                             self.handshakes.fetch_add(1, Relaxed);
-                            let vet = move || self.vet(socket, stop);
-                            if thread::Builder::new().spawn_scoped(scope, vet).is_err() {
-                                self.handshakes.fetch_sub(1, Relaxed);
+                            let socket = Arc::new(Mutex::new(Some(socket)));
+                            let vet = move || {
+                                socket.lock().take().into_iter().for_each(|it| self.vet(it, stop));
+                            };
+                            // With no memory for a thread, hanging up would look like a death.
+                            if thread::Builder::new().spawn_scoped(scope, vet.clone()).is_err() {
+                                vet();
                             }
                         }
                         Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}

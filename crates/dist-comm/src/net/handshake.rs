@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use crate::Secret;
 
 /// The last byte is the protocol's version.
-const MAGIC: &[u8; 8] = b"distkit\x01";
+const MAGIC: &[u8; 8] = b"distkit\x02";
 const PURPOSE: std::ops::Range<usize> = 8..24;
 
 /// The magic, a digest of the purpose, and the nonce.

@@ -4,15 +4,14 @@ use std::io;
 use std::sync::Arc;
 
 use rustix::event::PollFlags;
-use socket2::Socket;
 
 use super::Site;
 use super::ring::LINE;
 use super::shm::{self, Capacities, Rings};
 use super::tcp::Stream;
-use crate::Result;
 use crate::algorithms::Fold;
-use crate::job::{Connection, Lane};
+use crate::job::{Connection, Endpoint, Lane};
+use crate::{Error, Result};
 
 /// What a rank's rings, or its read buffers, add up to on one lane: more peers get less each.
 const BYTES_PER_RANK: usize = 2 << 20;
@@ -22,7 +21,7 @@ const MAX_COLLECTIVE_BYTES: usize = 256 << 10;
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 
 pub(super) struct Link {
-    pub(super) socket: Arc<Socket>,
+    pub(super) endpoint: Arc<Endpoint>,
     carrier: Carrier,
 }
 
@@ -44,8 +43,13 @@ impl Link {
         let (rank, capacities) = (site.topology.job_rank(peer), capacities(site, &lane));
         let len = shm::region_len(capacities);
         let shared = site.job.share(rank, len).filter(|shared| shared.reserve(0..len).is_ok());
-        let socket = site.job.dial(rank, lane.clone(), shared.as_ref())?;
-        Ok(Self::new(site, &lane, Connection { socket, shared }, true))
+        if shared.is_none() && site.job.is_of_threads() {
+            let reason = format_args!("out of memory: cannot allocate {len} bytes");
+            let error = Error::system(format_args!("connecting to rank {rank}"), reason);
+            return Err(site.job.fail_locally(error));
+        }
+        let connection = site.job.dial(rank, lane.clone(), shared.as_ref())?;
+        Ok(Self::new(site, &lane, connection, true))
     }
 
     pub(super) fn new(site: &Site, lane: &Lane, connection: Connection, dialled: bool) -> Self {
@@ -58,15 +62,15 @@ impl Link {
                 Carrier::Stream(Stream::new(budget(site.topology.size(), MAX_COLLECTIVE_BYTES)))
             }
         };
-        Self { socket: Arc::new(connection.socket), carrier }
+        Self { endpoint: Arc::new(connection.endpoint), carrier }
     }
 
     /// Writes the start of `head` followed by `body`, and returns how much. `head` is short.
     #[inline]
     pub(super) fn write(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
         match &mut self.carrier {
-            Carrier::Rings(rings) => rings.write(&self.socket, head, body),
-            Carrier::Stream(_) => Stream::write(&self.socket, head, body),
+            Carrier::Rings(rings) => rings.write(&self.endpoint, head, body),
+            Carrier::Stream(_) => Stream::write(self.endpoint.socket()?, head, body),
         }
     }
 
@@ -85,12 +89,12 @@ impl Link {
     #[inline]
     pub(super) fn read(&mut self, into: &mut [u8], fold: Option<Fold>) -> io::Result<usize> {
         match &mut self.carrier {
-            Carrier::Rings(rings) => rings.read(&self.socket, into, fold),
-            Carrier::Stream(stream) => stream.read(&self.socket, into, fold),
+            Carrier::Rings(rings) => rings.read(&self.endpoint, into, fold),
+            Carrier::Stream(stream) => stream.read(self.endpoint.socket()?, into, fold),
         }
     }
 
-    /// Asks to be woken, and returns the events to poll the socket for. The caller must try once
+    /// Asks to be woken, and returns the events to watch the endpoint for. The caller must try once
     /// more before it sleeps.
     pub(super) fn arm(&self, interest: Interest) -> PollFlags {
         let when = |wanted, events| if wanted { events } else { PollFlags::empty() };
@@ -105,12 +109,12 @@ impl Link {
         }
     }
 
-    /// Undoes [`Link::arm`], given whether the socket was found ready.
+    /// Undoes [`Link::arm`], given whether the endpoint was found ready.
     pub(super) fn disarm(&mut self, was_ready: bool) {
         if let Carrier::Rings(rings) = &mut self.carrier {
             rings.set_asleep(false, false);
             if was_ready {
-                rings.clear_wake_ups(&self.socket);
+                rings.clear_wake_ups(&self.endpoint);
             }
         }
     }

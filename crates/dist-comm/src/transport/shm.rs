@@ -1,17 +1,15 @@
-//! A link through two rings in shared memory. Its socket carries no data: a byte on it wakes the
-//! other side, and its end shows that the other side has gone.
+//! A link through two rings in shared memory. Its endpoint carries no data: it wakes the other
+//! side, and its end shows that the other side has gone.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use socket2::Socket;
-
 use super::ring::{Area, INLINE_BYTES, LINE, Memory, Moved, Reader, Word, Writer};
 use crate::algorithms::Fold;
+use crate::job::Endpoint;
 use crate::linux::Region;
-use crate::net;
 
 const CELLS: usize = 64;
 /// Processors fetch lines in pairs, so words with different writers are two lines apart.
@@ -132,15 +130,20 @@ impl Rings {
     }
 
     #[inline]
-    pub(super) fn write(&mut self, socket: &Socket, head: &[u8], body: &[u8]) -> io::Result<usize> {
+    pub(super) fn write(
+        &mut self,
+        endpoint: &Endpoint,
+        head: &[u8],
+        body: &[u8],
+    ) -> io::Result<usize> {
         let moved = self.writer.write(head, body);
-        self.conclude(socket, moved)
+        self.conclude(endpoint, moved)
     }
 
     #[inline]
     pub(super) fn read(
         &mut self,
-        socket: &Socket,
+        endpoint: &Endpoint,
         into: &mut [u8],
         fold: Option<Fold>,
     ) -> io::Result<usize> {
@@ -148,14 +151,13 @@ impl Rings {
             Some(fold) => fold(&mut into[..bytes.len()], bytes),
             None => into[..bytes.len()].copy_from_slice(bytes),
         });
-        self.conclude(socket, moved)
+        self.conclude(endpoint, moved)
     }
 
     #[inline]
-    fn conclude(&self, socket: &Socket, moved: Moved) -> io::Result<usize> {
+    fn conclude(&self, endpoint: &Endpoint, moved: Moved) -> io::Result<usize> {
         if moved.wake {
-            // A full socket will wake its reader anyway, and a closed one has none.
-            _ = net::send(socket, &[0]);
+            endpoint.wake();
         }
         if moved.bytes == 0 && self.closed {
             return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed"));
@@ -168,7 +170,7 @@ impl Rings {
         self.writer.set_asleep(writer);
     }
 
-    pub(super) fn clear_wake_ups(&mut self, mut socket: &Socket) {
-        self.closed |= net::moved(socket.read(&mut [0; 64])).is_err();
+    pub(super) fn clear_wake_ups(&mut self, endpoint: &Endpoint) {
+        self.closed |= endpoint.clear_wake_ups();
     }
 }

@@ -5,15 +5,13 @@
 
 use std::io;
 
-use rustix::event::PollFd;
-
 use super::Site;
 use super::link::{Interest, Link};
 use crate::algorithms::{Sink, Wire};
 use crate::backend::Traffic;
 use crate::backend::signature::Signature;
-use crate::job::{Lane, Stall};
-use crate::net::{self, TICK};
+use crate::job::{Endpoint, Lane, Stall};
+use crate::net::TICK;
 use crate::{Error, Result};
 
 const HEAD: usize = Signature::BYTES;
@@ -150,18 +148,17 @@ impl Call<'_> {
                 let link = self.links.get(peer);
                 let events =
                     link.arm(Interest { read: from == Some(peer), write: to == Some(peer) });
-                (link.socket.clone(), events)
+                (link.endpoint.clone(), events)
             })
             .collect();
-        let mut watched: Vec<_> =
-            armed.iter().map(|(it, events)| PollFd::new(&**it, *events)).collect();
+        let mut ready = Vec::new();
         let moved = self.advance(step)?;
         if let Some(awaited) = from.or(to).filter(|_| !moved) {
             stall.check(self.site.topology.job_rank(awaited), &self.signature)?;
-            net::poll(&mut watched, TICK);
+            ready = Endpoint::wait(&armed, TICK);
         }
-        for (peer, watched) in peers.zip(&watched) {
-            self.links.get(peer).disarm(!watched.revents().is_empty());
+        for (index, peer) in peers.enumerate() {
+            self.links.get(peer).disarm(ready.get(index) == Some(&true));
         }
         Ok(moved)
     }

@@ -79,7 +79,7 @@ fn strangers_are_dropped_and_the_job_goes_on() {
     let (port, ours) = (Port::new(), tcp(|it| it.secret = Some(Secret::new("ours"))));
     let first = start(0, 2, port.address, &ours);
     let _silent = dial_when_listening(port.address);
-    let right_start = [&b"distkit\x01"[..], &[0xff; 200]].concat();
+    let right_start = [&b"distkit\x02"[..], &[0xff; 200]].concat();
     for nonsense in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 64], &right_start] {
         let mut stranger = dial_when_listening(port.address);
         stranger.set_read_timeout(Some(Duration::from_secs(30))).unwrap();

@@ -5,9 +5,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use libc::SIGTERM;
+
 use super::LaunchError;
 use super::cause::Evidence;
-use super::error::signal_name;
+use super::error::{signal_exit_code, signal_name};
+use super::events::asks_to_end;
 use super::protocol::{End, Join, Message, Placement};
 use crate::environment::MAX_RANKS;
 
@@ -16,6 +19,8 @@ pub(super) struct Rules {
     pub(super) min_hosts: usize,
     pub(super) max_hosts: usize,
     pub(super) max_restarts: usize,
+    /// How long ranks have to save and exit after a signal.
+    pub(super) grace: Duration,
     /// How long the first attempt waits for more than `min_hosts`.
     pub(super) last_call: Duration,
     /// How long any attempt waits for `min_hosts`.
@@ -40,6 +45,8 @@ pub(super) struct Coordinator {
     /// Set when the job must not start again.
     last_signal: Option<i32>,
     actions: VecDeque<Action>,
+    /// The time of the last poll.
+    now: Instant,
 }
 
 enum Phase {
@@ -55,6 +62,23 @@ struct Attempt {
     aborted: bool,
     /// A host that is leaving because of a signal.
     leaver: Option<usize>,
+    /// When the ranks of any host last got SIGUSR1, and SIGUSR2.
+    warnings: BTreeMap<i32, Instant>,
+}
+
+impl Attempt {
+    /// The warning that a rank's `end` answers, if any. A program may also handle one and go on,
+    /// and its crash after that is a failure like any other.
+    fn warning_behind(&self, end: &End, now: Instant, grace: Duration) -> Option<i32> {
+        let names =
+            |signal| [End::Killed(signal), End::Exited(signal_exit_code(signal))].contains(end);
+        let is_prompt = |at: Instant| matches!(end, End::Exited(1..=128)) && now - at <= grace;
+        let mut warnings = self.warnings.iter();
+        // A rank that saves because its peers do may not know which signal they had.
+        let found =
+            warnings.find(|&(&signal, &at)| names(signal) || names(SIGTERM) || is_prompt(at));
+        found.map(|(&signal, _)| signal)
+    }
 }
 
 impl Coordinator {
@@ -66,6 +90,7 @@ impl Coordinator {
             restarts: 0,
             last_signal: None,
             actions: VecDeque::new(),
+            now,
         }
     }
 
@@ -96,6 +121,9 @@ impl Coordinator {
     pub(super) fn receive(&mut self, node: usize, message: Message) {
         match (message, &mut self.phase) {
             (Message::Signalled(signal), _) => self.signalled(node, signal),
+            (Message::Warned(signal), Phase::Running(attempt)) => {
+                attempt.warnings.insert(signal, self.now);
+            }
             (Message::Ended { rank, end }, _) => self.ended(node, rank, end),
             (Message::Idle { blames }, Phase::Running(attempt)) => {
                 attempt.busy.remove(&node);
@@ -123,6 +151,7 @@ impl Coordinator {
 
     /// The next thing to do. Call it until it gives `None`, after each input and as time passes.
     pub(super) fn poll(&mut self, now: Instant) -> Option<Action> {
+        self.now = now;
         if matches!(&self.phase, Phase::Running(attempt) if attempt.busy.is_empty()) {
             self.close_attempt(now);
         }
@@ -138,9 +167,13 @@ impl Coordinator {
         }
         // After a signal, the other ranks keep their whole grace period.
         if end != End::SUCCESS && !attempt.aborted && attempt.evidence.signal.is_none() {
-            attempt.aborted = true;
-            let abort = |&node| Action::Send(node, Message::Abort);
-            self.actions.extend(attempt.busy.keys().map(abort));
+            let warning = attempt.warning_behind(&end, self.now, self.rules.grace);
+            attempt.aborted = warning.is_none();
+            attempt.evidence.signal = warning;
+            self.last_signal = self.last_signal.or(warning);
+            let message = warning.map_or(Message::Abort, Message::PassOn);
+            self.actions
+                .extend(attempt.busy.keys().map(|&node| Action::Send(node, message.clone())));
         }
         attempt.evidence.ends.push((rank, end));
     }
@@ -159,7 +192,7 @@ impl Coordinator {
         if node != 0 && self.members.len() < self.rules.min_hosts {
             self.last_signal = Some(signal);
         }
-        if !attempt.aborted && attempt.evidence.signal.is_none() {
+        if !attempt.aborted && !attempt.evidence.signal.is_some_and(asks_to_end) {
             (attempt.evidence.signal, attempt.leaver) = (Some(signal), Some(node));
             let pass_on = |&node| Action::Send(node, Message::PassOn(signal));
             self.actions.extend(attempt.busy.keys().map(pass_on));
@@ -221,7 +254,9 @@ impl Coordinator {
         }
         self.actions.push_back(Action::Start(placements));
         let evidence = Evidence::default();
-        self.phase = Phase::Running(Attempt { busy, evidence, aborted: false, leaver: None });
+        let warnings = BTreeMap::new();
+        self.phase =
+            Phase::Running(Attempt { busy, evidence, aborted: false, leaver: None, warnings });
     }
 
     /// Ends the job. No host may be busy.

@@ -1,6 +1,6 @@
 //! The coordinator in virtual time.
 
-use libc::SIGTERM;
+use libc::SIGUSR1;
 
 use super::*;
 
@@ -13,7 +13,8 @@ struct Simulation {
 impl Simulation {
     fn new(min_hosts: usize, max_hosts: usize, max_restarts: usize) -> Self {
         let (last_call, join_timeout) = (Duration::from_secs(30), Duration::from_secs(300));
-        let rules = Rules { min_hosts, max_hosts, max_restarts, last_call, join_timeout };
+        let grace = Duration::from_secs(120);
+        let rules = Rules { min_hosts, max_hosts, max_restarts, grace, last_call, join_timeout };
         let now = Instant::now();
         Self { coordinator: Coordinator::new(rules, 2, now), now }
     }
@@ -158,4 +159,23 @@ fn a_signal_on_another_host_lets_all_ranks_save_and_the_rest_go_on_if_they_can()
         job.exit(1, 2, 0);
         assert!(job.after(0).ends_with(expected));
     }
+}
+
+#[test]
+fn ranks_that_end_on_a_warning_are_not_restarted_but_a_later_failure_is() {
+    let after_warning = |seconds, code| {
+        let mut job = Simulation::running(2, 2, 5);
+        job.coordinator.receive(1, Message::Warned(SIGUSR1));
+        assert_eq!(job.after(seconds), "");
+        job.exit(0, 0, code);
+        job.exit(1, 2, code);
+        job.after(0)
+    };
+    let passed_on = format!("0 PassOn({SIGUSR1}) | 1 PassOn({SIGUSR1})");
+    let ended = format!("{passed_on} | 0 fails: ended by SIGUSR1 | 1 fails: ended by SIGUSR1");
+    assert_eq!(after_warning(1000, signal_exit_code(SIGUSR1)), ended);
+    assert!(after_warning(100, 5).ends_with("1 fails: rank 0 exited with code 5"));
+    assert!(after_warning(121, 5).ends_with("start 1: [(0, 0), (1, 2)] of 4"));
+    let out_of_memory = 137;
+    assert!(after_warning(1, out_of_memory).ends_with("start 1: [(0, 0), (1, 2)] of 4"));
 }

@@ -8,16 +8,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use rustix::event::PollFd;
+use rustix::event::PollFlags;
 
 use super::frame::Channel;
 use super::inbox::Inbox;
 use super::outbox::Outbox;
 use super::transfer::{Buffer, Label, Transfers};
 use crate::backend::{Envelope, Traffic};
-use crate::job::{Lane, Stall};
-use crate::linux::Bell;
-use crate::net::{self, TICK};
+use crate::job::{Endpoint, Lane, Stall};
+use crate::net::TICK;
 use crate::transport::Site;
 use crate::transport::link::{Interest, Link};
 use crate::{Error, Result};
@@ -37,7 +36,9 @@ pub(super) struct Engine {
     changed: Condvar,
     /// There may be work for the background thread.
     pub(super) unattended: Condvar,
-    bell: Bell,
+    /// Wakes the thread that polls, which watches `bell`.
+    ringer: Endpoint,
+    bell: Arc<Endpoint>,
     window: usize,
 }
 
@@ -73,11 +74,12 @@ impl State {
 
 impl Engine {
     pub(super) fn new(site: Arc<Site>) -> Result<Self> {
-        let bell = Bell::new().map_err(|error| Error::system("preparing for messages", error))?;
+        let [ringer, bell] = Endpoint::pair(site.job.is_of_threads())
+            .map_err(|error| Error::system("preparing for messages", error))?;
         let window = WINDOW_BYTES_PER_RANK / site.topology.size();
         let window = window.clamp(*WINDOW_BYTES.start(), *WINDOW_BYTES.end());
         let (state, changed, unattended) = Default::default();
-        Ok(Self { site, state, changed, unattended, bell, window })
+        Ok(Self { site, state, changed, unattended, ringer, bell: Arc::new(bell), window })
     }
 
     /// Returns the number of the transfer. A `blocking` send has no receive beside it.
@@ -260,31 +262,32 @@ impl Engine {
             return false;
         }
         let arm =
-            |(interest, link): (Interest, &mut Link)| (link.socket.clone(), link.arm(interest));
-        let armed: Vec<_> =
-            state.links().map(arm).filter(|(_, events)| !events.is_empty()).collect();
-        let watched = armed.iter().map(|(socket, events)| PollFd::new(&**socket, *events));
-        let mut watched: Vec<_> = watched.chain([self.bell.watched()]).collect();
+            |(interest, link): (Interest, &mut Link)| (link.endpoint.clone(), link.arm(interest));
+        let armed = state.links().map(arm).filter(|(_, events)| !events.is_empty());
+        let armed: Vec<_> = armed.chain([(self.bell.clone(), PollFlags::IN)]).collect();
         let limit = if state.awaits_a_dial() { DIAL_TICK } else { TICK };
+        let mut ready = Vec::new();
         let moved = self.progress(state);
         if !moved {
             state.polling = true;
-            MutexGuard::unlocked(state, || net::poll(&mut watched, limit));
+            ready = MutexGuard::unlocked(state, || Endpoint::wait(&armed, limit));
             state.polling = false;
-            if watched.last().is_some_and(|bell| !bell.revents().is_empty()) {
-                self.bell.silence();
+            if ready.last() == Some(&true) {
+                self.bell.clear_wake_ups();
             }
             self.changed.notify_all();
         }
-        let ready = armed.iter().zip(&watched).filter(|(_, it)| !it.revents().is_empty());
-        let ready: Vec<_> = ready.map(|((socket, _), _)| Arc::as_ptr(socket)).collect();
-        state.links().for_each(|(_, link)| link.disarm(ready.contains(&Arc::as_ptr(&link.socket))));
+        let ready = armed.iter().zip(ready).filter(|(_, is_ready)| *is_ready);
+        let ready: Vec<_> = ready.map(|((endpoint, _), _)| Arc::as_ptr(endpoint)).collect();
+        for (_, link) in state.links() {
+            link.disarm(ready.contains(&Arc::as_ptr(&link.endpoint)));
+        }
         moved
     }
 
     pub(super) fn tell_sleepers(&self, state: &State) {
         if state.polling {
-            self.bell.ring();
+            self.ringer.wake();
         }
         self.changed.notify_all();
     }

@@ -11,7 +11,7 @@ use super::outbox::Outbox;
 use super::transfer::{Buffer, Transfers};
 use crate::Options;
 use crate::backend::Envelope;
-use crate::job::{Connection, Job, Lane};
+use crate::job::{Connection, Endpoint, Job, Lane};
 use crate::transport::Site;
 use crate::transport::link::Link;
 
@@ -27,7 +27,7 @@ fn link(bytes: &[u8]) -> (Link, Arc<Job>, Socket) {
     let site = Site { job: job.clone(), path, topology, near_ranks: 2, traffic };
     let (socket, peer) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
     peer.send(bytes).unwrap();
-    let connection = Connection { socket, shared: None };
+    let connection = Connection { endpoint: Endpoint::Socket(socket), shared: None };
     (Link::new(&site, &Lane::Messages(Vec::new()), connection, false), job, peer)
 }
 

@@ -106,7 +106,7 @@ impl Mailbox {
         let thread =
             thread::Builder::new().name("dist-messages".into()).spawn(move || attendant.attend());
         let thread =
-            thread.map_err(|error| Error::system("starting the thread for messages", error))?;
+            thread.map_err(|error| Error::no_thread("starting the thread for messages", error))?;
         *running = Some((engine.clone(), thread));
         Ok(engine)
     }
@@ -134,7 +134,7 @@ impl Drop for Mailbox {
         }
         // Closing a TCP socket with replies unread resets it, and would lose what is in flight.
         for (&peer, outbox) in state.outboxes.iter().filter(|&(&peer, _)| !job.is_near(peer)) {
-            let socket = &outbox.channel.link.socket;
+            let Ok(socket) = outbox.channel.link.endpoint.socket() else { continue };
             while patient()
                 && linux::has_unacknowledged_bytes(socket)
                 && socket.peer_addr().is_ok()
