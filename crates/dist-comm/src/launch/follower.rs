@@ -30,7 +30,11 @@ pub(super) fn run(
         if let Some(outcome) = agent.outcome().or_else(|| agent.outcome_of_leaving()) {
             return outcome;
         }
-        for event in events.recv_timeout(agent.patience()).into_iter().chain(events.try_iter()) {
+        for event in events
+            .recv_timeout(agent.patience())
+            .into_iter()
+            .chain(events.try_iter().take(events.len()))
+        {
             match event {
                 Event::Signal(signal) => agent.signal(signal),
                 Event::Exited(pid, end) => agent.exited(pid, end),

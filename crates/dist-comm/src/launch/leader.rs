@@ -63,7 +63,11 @@ pub(super) fn run(
             return outcome;
         }
         let first = events.recv_timeout(leader.agent.patience());
-        first.into_iter().chain(events.try_iter()).for_each(|event| leader.handle(event));
+        // Only those that are waiting now, so that a flood of signals cannot hold up the job.
+        first
+            .into_iter()
+            .chain(events.try_iter().take(events.len()))
+            .for_each(|event| leader.handle(event));
     }
 }
 
