@@ -90,6 +90,14 @@ fn soak(faults: &str, seed: &str, steps: &str) -> Outcome {
     run(command.env("SOAK_FAULTS", faults).env("SOAK_SEED", seed).env("SOAK_STEPS", steps))
 }
 
+/// Gloo's interface changed in 2025, so its tests run again on one that is newer than the system's.
+fn recent_gloo() -> Outcome {
+    let folder = peers().join("gloo");
+    run(command(root().join("benches/peers/gloo"), "").arg(&folder))?;
+    let mut tests = cargo("test -p dist-comm --features gloo --test comm -- --ignored gloo");
+    run(tests.env("GLOO_ROOT", &folder))
+}
+
 fn system_tests() -> Outcome {
     set_up_peers()?;
     // The back ends rebuild everything above dist-comm, so only two test programs get them.
@@ -97,6 +105,7 @@ fn system_tests() -> Outcome {
         "--all-features",
         &format!("--test comm --test launch -- --ignored --skip soak:: --skip {}", gpu::TESTS),
     )?;
+    recent_gloo()?;
     eprintln!("NCCL's tests on a GPU were not run: see `cargo xtask test --gpu`");
     test(FEATURES, "--test ckpt --test recipes -- --ignored")?;
     soak("12", "0", "500")
