@@ -70,8 +70,11 @@ pub(crate) fn shapes(layers: &[Box<dyn Layer>]) -> BTreeMap<String, Vec<usize>> 
 }
 
 impl Recipe {
-    /// Reads the data and checks it against the model.
+    /// Checks that no output lies in the place of something else, reads the data, and checks it
+    /// against the model.
     pub fn load(config: Config) -> Result<Self> {
+        // First, since data that is also named as an output would be left out, with a vaguer error.
+        crate::outputs::check_places(&config)?;
         let data = match config.model {
             Model::GptTiny => Data::Text(Box::new(Language::read(&config)?)),
             Model::Mlp | Model::Cnn => Data::Images(Images::read(&config)?),

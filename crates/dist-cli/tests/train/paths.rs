@@ -88,8 +88,9 @@ fn an_export_leaves_one_set_of_weights_and_hides_no_newer_step() {
         ended.stdout
     };
     place.report("--steps 1 --export out");
-    let script = "\"$0\" ckpt convert out/model.safetensors out/model.safetensors.index.json";
-    place.shell(&format!("cp -r out single; {script}; rm -f out/model.safetensors")).wait();
+    let script = "\"$0\" ckpt convert single/model.safetensors out/model.safetensors.index.json";
+    place.shell(&format!("cp -r out single; {script}")).wait();
+    assert!(!place.path("out/model.safetensors").exists());
     assert_eq!(sample("out"), sample("single"));
     place.report("--steps 2 --ckpt out --export out");
     let names = place.contents("out").into_iter().map(|(name, _)| name);

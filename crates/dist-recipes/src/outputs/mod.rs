@@ -16,18 +16,20 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
 use self::side_file::SideFile;
-use crate::{Recipe, at_path};
+use crate::{Config, Recipe, at_path};
+
+/// The half of the rule that needs no model: where the outputs lie, and what the side files hold.
+pub(crate) fn check_places(config: &Config) -> Result<()> {
+    places::check(config)?;
+    config.log.iter().try_for_each(|path| log::KIND.check_contents(path))?;
+    config.trace.iter().try_for_each(|path| trace::KIND.check_contents(path))
+}
 
 impl Recipe {
-    /// Fails if an output would damage an input, another output or any file that a run did not
-    /// write, or if it cannot be written. It creates the outputs that are missing, and changes no
-    /// file that is there.
+    /// Fails if the export would replace another model, or if an output cannot be written. It
+    /// creates the outputs that are missing, and changes no file that is there.
     pub fn check_outputs(&self) -> Result<()> {
         let config = &self.config;
-        places::check(config)?;
-        let side_files = [(&config.log, log::KIND), (&config.trace, trace::KIND)];
-        let side_files = side_files.iter().filter_map(|(path, kind)| Some((path.as_ref()?, kind)));
-        side_files.clone().try_for_each(|(path, kind)| kind.check_contents(path))?;
         if let Some(folder) = &config.export {
             export::check(self, folder)?;
             check_room(folder, (self.parameters()? * size_of::<f32>()) as u64)?;
@@ -36,7 +38,7 @@ impl Recipe {
             // The first save shows whether a whole checkpoint fits.
             check_room(folder, 1)?;
         }
-        side_files.into_iter().try_for_each(|(path, _)| SideFile::check_writable(path))
+        config.log.iter().chain(&config.trace).try_for_each(|path| SideFile::check_writable(path))
     }
 }
 
