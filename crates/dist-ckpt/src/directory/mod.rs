@@ -28,6 +28,9 @@ use self::team::Team;
 use crate::sink::{self, Contents, Pieces, Sink};
 use crate::{Error, Result, SaveOptions, structs};
 
+/// Hears of a background save that failed, with its step.
+type ReportFailure = dyn Fn(u64, &Error) + Send + Sync;
+
 /// What a save needs, and so what a background one takes along.
 #[derive(Clone)]
 struct Setup {
@@ -38,7 +41,7 @@ struct Setup {
     /// Steps that resuming skipped, which do not count among those kept.
     damaged: BTreeSet<u64>,
     ownership: Ownership,
-    report_failure: Arc<dyn Fn(u64, &Error) + Send + Sync>,
+    report_failure: Arc<ReportFailure>,
 }
 
 impl Setup {

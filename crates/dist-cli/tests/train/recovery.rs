@@ -65,8 +65,9 @@ fn ranks_killed_at_random_moments_lose_nothing() {
         reached.push(place.logged());
     }
     let ended = running.wait();
-    let resumes = ended.stderr.lines().filter_map(|line| line.split_once("resuming after step "));
-    let last_resume: usize = resumes.last().unwrap().1.parse().unwrap();
+    let mut resumes =
+        ended.stderr.lines().filter_map(|line| line.split_once("resuming after step "));
+    let last_resume: usize = resumes.next_back().unwrap().1.parse().unwrap();
     assert!(
         last_resume + 3 >= reached[KILLS as usize - 1],
         "only the steps since a checkpoint are repeated"
