@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use dist_core::Subtree;
+use dist_core::{Subtree, TreeSum};
 
 use crate::backend::signature::digest;
 use crate::{Error, Result};
@@ -16,7 +16,7 @@ pub struct SumPlan(Arc<Terms>);
 struct Terms {
     subtrees: Vec<Subtree>,
     of_rank: Vec<Range<usize>>,
-    /// How many additions follow each term: see [`Subtree`].
+    /// How many additions follow each term in a [`TreeSum`].
     joins: Vec<u32>,
     digest: u64,
 }
@@ -41,17 +41,8 @@ impl SumPlan {
             subtrees.extend(Subtree::cover(leaves[rank].clone(), total));
             of_rank[rank] = first..subtrees.len();
         }
-        let mut stack: Vec<Subtree> = Vec::new();
-        let joins = subtrees.iter().map(|&subtree| {
-            let (mut top, mut joins) = (subtree, 0);
-            while let Some(parent) = stack.last().and_then(|left| left.join(top, total)) {
-                stack.pop();
-                (top, joins) = (parent, joins + 1);
-            }
-            stack.push(top);
-            joins
-        });
-        let joins = joins.collect();
+        let mut sum = TreeSum::new(total);
+        let joins = subtrees.iter().map(|&subtree| sum.count_additions(subtree) as u32).collect();
         let digest = digest(holders.iter().flat_map(|&rank| [rank, leaves[rank].end]));
         Ok(Self(Arc::new(Terms { subtrees, of_rank, joins, digest })))
     }

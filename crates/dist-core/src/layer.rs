@@ -20,7 +20,8 @@ pub struct Context<'a> {
     pub first_sample: usize,
     /// A key for this layer at this step. Draw a sample's numbers from `key.at(its position)`.
     pub key: RandomKey,
-    /// Whether anything reads the gradients of the inputs. The first layer may skip them.
+    /// Whether anything reads the gradients of the inputs. Nothing does if no earlier layer has a
+    /// parameter to train, and the layer may then skip them.
     pub needs_input_gradients: bool,
     /// Memory for outputs and scratch.
     pub buffers: &'a BufferPool,
@@ -58,6 +59,12 @@ pub trait Layer<T: Real = f32>: Send + Sync {
     fn cost(&self) -> f64 {
         let elements = |shape: &[usize]| shape.iter().map(|&extent| extent as f64).product::<f64>();
         self.parameters().iter().map(|parameter| elements(&parameter.shape)).sum()
+    }
+
+    /// Whether the backward pass takes an empty slice for the gradient of a frozen parameter, and
+    /// then leaves out the work for it. Otherwise it is given scratch memory to write to.
+    fn skips_frozen_gradients(&self) -> bool {
+        self.parameters().is_empty()
     }
 
     /// Returns the outputs, and pushes on `stash` what the backward pass needs.

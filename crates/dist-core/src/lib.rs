@@ -54,4 +54,4 @@ pub use stash::Stash;
 pub use state::State;
 pub use tensor::{Tensor, element_count};
 pub use threads::{ThreadPool, ThreadPoolStats};
-pub use tree::Subtree;
+pub use tree::{Subtree, TreeSum};

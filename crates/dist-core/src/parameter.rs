@@ -45,7 +45,7 @@ pub enum Role {
     Trained,
     /// It is updated in the steps that give it a gradient, and left alone in the others.
     Optional,
-    /// It is never updated.
+    /// It is never updated, and has no gradient and no optimizer state.
     Frozen,
     /// A running statistic of a [`Parameters`] model, such as a batch norm's mean. Forward passes
     /// change it, and each step ends with its mean over the ranks whose passes did.
@@ -96,17 +96,33 @@ pub struct ParameterSpec {
     pub init: Init,
     /// What training does with it.
     pub role: Role,
+    /// The type in which it is held and saved while it is frozen, if that is bf16 or f16. A layer
+    /// is lent its values in full precision all the same.
+    pub frozen_storage: Option<DType>,
 }
 
 impl ParameterSpec {
     /// A trained parameter.
     pub fn new(name: impl Into<String>, shape: &[usize], init: Init) -> Self {
-        Self { name: name.into(), shape: shape.to_vec(), split: None, init, role: Role::Trained }
+        Self {
+            name: name.into(),
+            shape: shape.to_vec(),
+            split: None,
+            init,
+            role: Role::Trained,
+            frozen_storage: None,
+        }
     }
 
     /// The same with another role.
     pub fn with_role(self, role: Role) -> Self {
         Self { role, ..self }
+    }
+
+    /// The same, held in bf16 or f16 while it is frozen. That loses nothing for weights that come
+    /// from a file of that type.
+    pub fn with_frozen_storage(self, storage: DType) -> Self {
+        Self { frozen_storage: Some(storage), ..self }
     }
 
     /// The same, split among tensor-parallel ranks.

@@ -1,13 +1,13 @@
 use std::ops::Range;
 
+use crate::Result;
+
 /// A node of the one pairwise tree along which micro-batch gradients are added.
 ///
 /// Over `n` leaves, the node of height `h` that starts at leaf `s` (a multiple of 2ʰ) is the sum
 /// of the leaves `s..min(s + 2ʰ, n)`: its left half plus its right half. Seven leaves are added as
 /// `((0 + 1) + (2 + 3)) + ((4 + 5) + 6)`, whichever ranks hold them.
-///
-/// To add subtrees given from left to right, push each on a stack, and replace the top two with
-/// their sum for as long as they [`join`](Subtree::join).
+/// A [`TreeSum`] does the adding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Subtree {
     start: usize,
@@ -56,5 +56,89 @@ impl Subtree {
             0 => total,
             _ => start.saturating_add(1 << start.trailing_zeros()).min(total),
         }
+    }
+}
+
+/// A sum along the tree of [`Subtree`], of terms that come from left to right. It keeps one partial
+/// sum for each subtree that is not yet complete, which is at most about log₂ of the leaves.
+///
+/// ```
+/// use dist_core::{Subtree, TreeSum};
+///
+/// let mut sum = TreeSum::new(3);
+/// for (leaf, term) in ["a", "b", "c"].into_iter().enumerate() {
+///     sum.push(Subtree::leaf(leaf), term.to_owned(), |left, right| Ok(format!("({left}+{right})")))?;
+/// }
+/// assert_eq!(sum.into_root().as_deref(), Some("((a+b)+c)"));
+/// # Ok::<(), dist_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct TreeSum<V> {
+    /// The number of leaves, or `None` if the terms are added one after another.
+    leaves: Option<usize>,
+    stack: Vec<(Subtree, V)>,
+}
+
+impl<V> TreeSum<V> {
+    /// An empty sum over a tree of this many leaves.
+    pub fn new(leaves: usize) -> Self {
+        Self { leaves: Some(leaves), stack: Vec::new() }
+    }
+
+    /// An empty sum that ignores the tree, and adds each term to the one sum so far.
+    pub fn unordered() -> Self {
+        Self { leaves: None, stack: Vec::new() }
+    }
+
+    /// Takes the sum of the next subtree, and calls `add` on each pair of siblings that this
+    /// completes, the left one first.
+    pub fn push(
+        &mut self,
+        mut subtree: Subtree,
+        mut term: V,
+        mut add: impl FnMut(V, V) -> Result<V>,
+    ) -> Result<()> {
+        while let Some((parent, left)) = self.pop_sibling(subtree) {
+            subtree = parent;
+            term = add(left, term)?;
+        }
+        self.stack.push((subtree, term));
+        Ok(())
+    }
+
+    /// Takes the partial sum that `right` is to be added to, and returns it with their parent.
+    fn pop_sibling(&mut self, right: Subtree) -> Option<(Subtree, V)> {
+        let (left, _) = self.stack.last()?;
+        let parent = self.leaves.map_or(Some(right), |leaves| left.join(right, leaves))?;
+        self.stack.pop().map(|(_, sum)| (parent, sum))
+    }
+
+    /// The partial sums, from left to right. After the last leaf, the only one is the root.
+    pub fn partial_sums(&self) -> impl ExactSizeIterator<Item = &V> {
+        self.stack.iter().map(|(_, sum)| sum)
+    }
+
+    /// The same, to change.
+    pub fn partial_sums_mut(&mut self) -> impl ExactSizeIterator<Item = &mut V> {
+        self.stack.iter_mut().map(|(_, sum)| sum)
+    }
+
+    /// The sum of all the terms, unless there were none or some are still to be added.
+    pub fn into_root(mut self) -> Option<V> {
+        self.stack.pop().filter(|_| self.stack.is_empty()).map(|(_, sum)| sum)
+    }
+}
+
+impl TreeSum<()> {
+    /// For planning a sum whose terms lie elsewhere: takes the next subtree, and returns how many
+    /// additions follow it.
+    pub fn count_additions(&mut self, mut subtree: Subtree) -> usize {
+        let mut additions = 0;
+        while let Some((parent, ())) = self.pop_sibling(subtree) {
+            subtree = parent;
+            additions += 1;
+        }
+        self.stack.push((subtree, ()));
+        additions
     }
 }

@@ -27,6 +27,19 @@ pub(crate) fn check_slices<T>(
     Error::expect_equal(what, lengths, &actual().collect::<Vec<_>>())
 }
 
+/// [`check_slices`] for gradients, of which a frozen parameter's is empty.
+pub(crate) fn check_gradient_slices<T>(
+    layer: impl Display,
+    slices: &[&mut [T]],
+    lengths: &[usize],
+) -> Result<()> {
+    let fits = |(slice, &len): (&&mut [T], &usize)| slice.is_empty() || slice.len() == len;
+    if slices.len() == lengths.len() && slices.iter().zip(lengths).all(fits) {
+        return Ok(());
+    }
+    check_slices(layer, slices, lengths)
+}
+
 /// The number of rows of a tensor whose last axis must be `width`, which must not be 0.
 pub(crate) fn rows(layer: impl Display, tensor: &Tensor, width: usize) -> Result<usize> {
     if width == 0 {

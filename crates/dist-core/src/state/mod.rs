@@ -45,6 +45,19 @@ pub trait State {
     fn load(&mut self, from: &Restore<'_>) -> Result<()>;
 }
 
+/// Two states in one checkpoint, such as a trainer and its batches. Their names must differ.
+impl<A: State + ?Sized, B: State + ?Sized> State for (&mut A, &mut B) {
+    fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
+        self.0.save(to)?;
+        self.1.save(to)
+    }
+
+    fn load(&mut self, from: &Restore<'_>) -> Result<()> {
+        self.0.load(from)?;
+        self.1.load(from)
+    }
+}
+
 fn qualified(prefix: &str, name: &str) -> String {
     match (prefix, name) {
         ("", only) | (only, "") => only.to_owned(),

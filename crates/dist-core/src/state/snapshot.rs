@@ -17,6 +17,8 @@ pub struct SavedTensor<'a> {
     pub shape: Vec<usize>,
     /// Each part, with its elements as native-endian bytes. Only pieces come several to a tensor.
     pub parts: Vec<(Placement, Cow<'a, [u8]>)>,
+    /// Whether it was added within [`Snapshot::constants`].
+    pub is_constant: bool,
 }
 
 /// One rank's state, borrowed from its owners. Names nest with dots.
@@ -26,6 +28,7 @@ pub struct SavedTensor<'a> {
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot<'a> {
     prefix: String,
+    is_constant: bool,
     tensors: BTreeMap<String, SavedTensor<'a>>,
     values: BTreeMap<String, String>,
 }
@@ -44,6 +47,16 @@ impl<'a> Snapshot<'a> {
         let outer = std::mem::replace(&mut self.prefix, inner);
         let result = save(self);
         self.prefix = outer;
+        result
+    }
+
+    /// Runs `save`, and marks the tensors that it adds as seldom changed, as frozen weights are. A
+    /// directory of checkpoints then stores them once for as long as they stay the same. It checks
+    /// that they have, so a wrong mark costs only time.
+    pub fn constants(&mut self, save: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let outer = std::mem::replace(&mut self.is_constant, true);
+        let result = save(self);
+        self.is_constant = outer;
         result
     }
 
@@ -76,8 +89,15 @@ impl<'a> Snapshot<'a> {
         };
         let Some(known) = self.tensors.get_mut(&name) else {
             let parts = vec![(placement, bytes)];
-            self.tensors
-                .insert(name, SavedTensor { dtype: T::DTYPE, shape: shape.to_vec(), parts });
+            self.tensors.insert(
+                name,
+                SavedTensor {
+                    dtype: T::DTYPE,
+                    shape: shape.to_vec(),
+                    parts,
+                    is_constant: self.is_constant,
+                },
+            );
             return Ok(());
         };
         let what = format_args!("saving tensor `{name}`");

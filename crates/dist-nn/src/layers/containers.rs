@@ -60,6 +60,10 @@ impl<T: Real> Layer<T> for Sequential<T> {
         self.layers.iter().map(|(layer, _)| layer.cost()).sum()
     }
 
+    fn skips_frozen_gradients(&self) -> bool {
+        self.layers.iter().all(|(layer, _)| layer.skips_frozen_gradients())
+    }
+
     fn forward(
         &self,
         context: &Context<'_>,
@@ -158,6 +162,10 @@ impl<T: Real, L: Layer<T>> Layer<T> for Residual<L> {
 
     fn cost(&self) -> f64 {
         self.0.cost()
+    }
+
+    fn skips_frozen_gradients(&self) -> bool {
+        self.0.skips_frozen_gradients()
     }
 
     fn forward(

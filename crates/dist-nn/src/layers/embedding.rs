@@ -1,6 +1,6 @@
 use dist_core::{Context, Error, Init, Layer, ParameterSpec, Real, Result, Stash, Tensor, kernels};
 
-use crate::arguments::{check_gradient, check_slices, extents, only};
+use crate::arguments::{check_gradient, check_gradient_slices, check_slices, extents, only};
 
 /// Looks up `u32` tokens of shape `[samples, length]` in `NAME.weight`, which is
 /// `[vocabulary, width]`, and optionally adds a learned vector per position.
@@ -29,12 +29,12 @@ impl Embedding {
         std::iter::once((&self.name, self.vocabulary)).chain(positions)
     }
 
-    fn check<T>(&self, slices: &[impl AsRef<[T]>]) -> Result<()> {
+    /// The elements of each table.
+    fn lengths(&self) -> Result<Vec<usize>> {
         if self.width == 0 {
             return Err(Error::invalid(&self.name, "a width of 0"));
         }
-        let lengths = self.tables().map(|(_, rows)| rows.saturating_mul(self.width));
-        check_slices(&self.name, slices, &lengths.collect::<Vec<_>>())
+        Ok(self.tables().map(|(_, rows)| rows.saturating_mul(self.width)).collect())
     }
 
     fn row(&self, index: usize) -> std::ops::Range<usize> {
@@ -54,6 +54,10 @@ impl<T: Real> Layer<T> for Embedding {
         self.width as f64
     }
 
+    fn skips_frozen_gradients(&self) -> bool {
+        true
+    }
+
     fn forward(
         &self,
         context: &Context<'_>,
@@ -61,7 +65,7 @@ impl<T: Real> Layer<T> for Embedding {
         inputs: Vec<Tensor>,
         stash: &mut Stash,
     ) -> Result<Vec<Tensor>> {
-        self.check(weights)?;
+        check_slices(&self.name, weights, &self.lengths()?)?;
         let input = only(&self.name, inputs)?;
         let [samples, length] = extents(&self.name, &input, ["samples", "length"])?;
         if let Some((name, context)) = self.positions.as_ref().filter(|(_, most)| length > *most) {
@@ -104,15 +108,16 @@ impl<T: Real> Layer<T> for Embedding {
         mut stash: Stash,
         gradients: &mut [&mut [T]],
     ) -> Result<()> {
-        self.check(gradients)?;
+        check_gradient_slices(&self.name, gradients, &self.lengths()?)?;
         let (gradient, tokens) = (stash.pop()?, stash.pop()?);
         let [_, length] = extents(&self.name, &tokens, ["samples", "length"])?;
         gradients.iter_mut().for_each(|gradient| gradient.fill(T::zero()));
         let rows = gradient.as_slice::<T>()?.chunks_exact(self.width);
         for (index, (row, &token)) in rows.zip(tokens.as_slice::<u32>()?).enumerate() {
-            kernels::add(&mut gradients[0][self.row(token as usize)], row);
-            if let Some(positions) = gradients.get_mut(1) {
-                kernels::add(&mut positions[self.row(index % length)], row);
+            for (table, at) in gradients.iter_mut().zip([token as usize, index % length]) {
+                if !table.is_empty() {
+                    kernels::add(&mut table[self.row(at)], row);
+                }
             }
         }
         Ok(())

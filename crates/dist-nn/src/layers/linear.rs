@@ -2,7 +2,9 @@ use dist_core::{Context, Error, Init, Layer, ParameterSpec, Real, Result, Stash,
 use ndarray::ArrayView2;
 
 use super::cut::Cut;
-use crate::arguments::{check_gradient, check_slices, matrix, matrix_mut, only, rows, with_width};
+use crate::arguments::{
+    check_gradient, check_gradient_slices, check_slices, matrix, matrix_mut, only, rows, with_width,
+};
 use crate::math::sum_rows;
 use crate::matmul::{Start, threaded_product};
 
@@ -67,17 +69,18 @@ impl Linear {
         Ok(Self { inputs, cut: Cut::Rows { group: group.clone() }, ..self })
     }
 
-    fn check<T>(&self, slices: &[impl AsRef<[T]>]) -> Result<()> {
+    /// The elements of each parameter.
+    fn lengths(&self) -> Result<Vec<usize>> {
         if self.inputs == 0 || self.outputs == 0 {
             return Err(Error::invalid(&self.name, "a width of 0"));
         }
-        let lengths = [self.inputs.saturating_mul(self.outputs), self.outputs];
-        check_slices(&self.name, slices, &lengths[..1 + usize::from(self.bias)])
+        let weight = self.inputs.saturating_mul(self.outputs);
+        Ok(std::iter::once(weight).chain(self.bias.then_some(self.outputs)).collect())
     }
 
     /// The weight as `[inputs, outputs]`.
     fn weight<'a, T>(&self, weights: &[&'a [T]]) -> Result<ArrayView2<'a, T>> {
-        self.check(weights)?;
+        check_slices(&self.name, weights, &self.lengths()?)?;
         Ok(match self.transposed {
             false => matrix(weights[0], self.outputs),
             true => matrix(weights[0], self.inputs).reversed_axes(),
@@ -94,6 +97,10 @@ impl<T: Real> Layer<T> for Linear {
         let (input_axis, output_axis) = if self.transposed { (1, 0) } else { (0, 1) };
         let weight = self.cut.declare(weight, Some(input_axis), output_axis);
         std::iter::once(weight).chain(self.bias.then(|| self.cut.declare(bias, None, 0))).collect()
+    }
+
+    fn skips_frozen_gradients(&self) -> bool {
+        true
     }
 
     fn forward(
@@ -155,16 +162,18 @@ impl<T: Real> Layer<T> for Linear {
         mut stash: Stash,
         gradients: &mut [&mut [T]],
     ) -> Result<()> {
-        self.check(gradients)?;
+        check_gradient_slices(&self.name, gradients, &self.lengths()?)?;
         let (gradient, input) = (stash.pop()?, stash.pop()?);
         let gradient = gradient.as_slice()?;
         let mut sides = [matrix(input.as_slice()?, self.inputs), matrix(gradient, self.outputs)];
         if self.transposed {
             sides.reverse();
         }
-        let result = matrix_mut(gradients[0], sides[1].ncols());
-        threaded_product(context.threads, sides[0].t(), sides[1], result, Start::Zero);
-        if let Some(bias) = gradients.get_mut(1) {
+        if !gradients[0].is_empty() {
+            let result = matrix_mut(gradients[0], sides[1].ncols());
+            threaded_product(context.threads, sides[0].t(), sides[1], result, Start::Zero);
+        }
+        if let Some(bias) = gradients.get_mut(1).filter(|bias| !bias.is_empty()) {
             sum_rows(bias, gradient);
         }
         Ok(())

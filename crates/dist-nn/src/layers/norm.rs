@@ -1,7 +1,7 @@
 use dist_core::kernels::{self, vectorize};
 use dist_core::{Context, Init, Layer, ParameterSpec, Real, Result, Stash, Tensor};
 
-use crate::arguments::{check_gradient, check_slices, only, rows};
+use crate::arguments::{check_gradient, check_gradient_slices, check_slices, only, rows};
 use crate::math::{dot, sum};
 
 /// Rows per task, and per partial sum of the weights' gradients.
@@ -37,6 +37,10 @@ impl<T: Real> Layer<T> for LayerNorm {
             )
         };
         vec![spec("weight", 1.0), spec("bias", 0.0)]
+    }
+
+    fn skips_frozen_gradients(&self) -> bool {
+        true
     }
 
     fn forward(
@@ -100,10 +104,12 @@ impl<T: Real> Layer<T> for LayerNorm {
         mut stash: Stash,
         gradients: &mut [&mut [T]],
     ) -> Result<()> {
-        check_slices(&self.name, gradients, &[self.width; 2])?;
+        check_gradient_slices(&self.name, gradients, &[self.width; 2])?;
         gradients.iter_mut().for_each(|gradient| gradient.fill(T::zero()));
         for (index, sums) in stash.pop()?.as_slice::<T>()?.chunks(self.width).enumerate() {
-            kernels::add(gradients[index % 2], sums);
+            if !gradients[index % 2].is_empty() {
+                kernels::add(gradients[index % 2], sums);
+            }
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use dist_amp::Weights;
 use dist_comm::Group;
 use dist_core::{
     Buffer, BufferPool, Error, Layer, ParameterSpec, RandomKey, Real, Result, Role, Subtree,
-    element_count, kernels,
+    TreeSum, element_count, kernels,
 };
 
 use crate::links::TAG;
@@ -35,9 +35,8 @@ pub(super) struct Use {
     place: usize,
 }
 
-/// For each use on this rank, by layer and place, the subtrees of micro-batches that cannot be
-/// joined yet. After the last micro-batch, only the root is left.
-pub(super) type Sums<T> = HashMap<(usize, usize), Vec<(Subtree, Buffer<T>)>>;
+/// The sum of the micro-batches' gradients for each use on this rank, by layer and place.
+pub(super) type Sums<T> = HashMap<(usize, usize), TreeSum<Buffer<T>>>;
 
 impl<T: Real> Model<T> {
     /// `ranks` says where each layer lives.
@@ -97,20 +96,15 @@ impl<T: Real> Model<T> {
         let leaves = self.of_layer(layer).map(|(_, values)| pool.take::<T>(values.len()));
         let mut leaves = leaves.collect::<Result<Vec<_>>>()?;
         let result = write(&mut leaves.iter_mut().map(|leaf| &mut leaf[..]).collect::<Vec<_>>())?;
-        for (place, ((spec, _), mut sum)) in self.of_layer(layer).zip(leaves).enumerate() {
+        for (place, ((spec, _), leaf)) in self.of_layer(layer).zip(leaves).enumerate() {
             if spec.role == Role::Frozen {
                 continue;
             }
-            let (stack, mut subtree) =
-                (sums.entry((layer, place)).or_default(), Subtree::leaf(micro_batch));
-            while let Some((left, term)) = stack.last()
-                && let Some(parent) = left.join(subtree, total)
-            {
-                kernels::add(&mut sum, term);
-                subtree = parent;
-                stack.pop();
-            }
-            stack.push((subtree, sum));
+            let sum = sums.entry((layer, place)).or_insert_with(|| TreeSum::new(total));
+            sum.push(Subtree::leaf(micro_batch), leaf, |left, mut right| {
+                kernels::add(&mut right, &left);
+                Ok(right)
+            })?;
         }
         Ok(result)
     }
@@ -129,8 +123,8 @@ impl<T: Real> Model<T> {
             let Some(len) = slot.values.as_deref().map(<[T]>::len) else { continue };
             let holds = |&rank: &usize| slot.uses.iter().any(|it| it.rank == rank);
             for it in &slot.uses {
-                let root = match sums.get_mut(&(it.layer, it.place)).and_then(Vec::pop) {
-                    Some((_, root)) => {
+                let root = match sums.remove(&(it.layer, it.place)).and_then(TreeSum::into_root) {
+                    Some(root) => {
                         for peer in (0..group.size()).filter(|&peer| peer != it.rank).filter(holds)
                         {
                             let mut copy = pool.take::<T>(len)?;
