@@ -5,6 +5,7 @@ use std::sync::Arc;
 use dist_core::state::Snapshot;
 use serde::Serialize;
 
+use crate::format::header::FIRST_VERSION;
 use crate::format::index::Label;
 use crate::format::{CHUNK_BYTES, writer};
 use crate::sink::{self, Contents, Pieces, Sink};
@@ -139,7 +140,7 @@ impl SaveOptions {
         }
         let replacement = Replacement::begin(&self.storage, path)?;
         let written = writer::write_chunks(replacement.file(), None, contents, self)?;
-        writer::write_index(replacement.file(), 0, &written)?;
+        writer::write_index(replacement.file(), FIRST_VERSION, 0, &written)?;
         replacement.commit()
     }
 

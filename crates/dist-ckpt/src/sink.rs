@@ -67,8 +67,16 @@ pub(crate) fn emit_snapshot(
     sink: &mut dyn Sink,
 ) -> Result<()> {
     snapshot.values().try_for_each(|(name, json)| sink.value(name, json))?;
+    emit_tensors(snapshot.tensors(), pieces, sink)
+}
+
+pub(crate) fn emit_tensors<'a>(
+    tensors: impl Iterator<Item = (&'a str, &'a SavedTensor<'a>)>,
+    pieces: Pieces,
+    sink: &mut dyn Sink,
+) -> Result<()> {
     let mut buffer = Vec::new();
-    for (name, tensor) in snapshot.tensors() {
+    for (name, tensor) in tensors {
         let whole = || Label::whole(name, tensor.dtype.into(), &tensor.shape);
         if pieces == Pieces::Joined && matches!(tensor.parts[0].0, Placement::Piece(_)) {
             join_pieces(&whole(), tensor, &mut buffer, sink)?;

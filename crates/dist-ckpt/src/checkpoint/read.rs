@@ -79,7 +79,7 @@ impl Checkpoint {
         let shard = &self.index.shards[number as usize];
         let file = self.storage.open_member(&self.path().with_file_name(&shard.file))?;
         if let Some(manifest) = self.header
-            && Header::read(&file)?.save_id != manifest.save_id
+            && Header::read(&file)?.save_id != shard.save_id.unwrap_or(manifest.save_id)
         {
             return Err(Error::damaged(file.path(), "it comes from another save"));
         }

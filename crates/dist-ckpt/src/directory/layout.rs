@@ -15,8 +15,8 @@ fn step_name(step: u64) -> String {
     format!("step-{step:08}")
 }
 
-pub(super) fn shard_name(rank: usize, save_id: u64) -> String {
-    format!("shard-{rank:05}-{save_id:016x}.dkpt")
+pub(super) fn shard_name(number: usize, save_id: u64) -> String {
+    format!("shard-{number:05}-{save_id:016x}.dkpt")
 }
 
 /// The save that a file of this name is a shard of.

@@ -1,9 +1,11 @@
+mod constants;
 mod divergence;
 pub(crate) mod layout;
 mod ownership;
 mod resume;
 mod save;
 mod share;
+mod source;
 mod staging;
 mod team;
 
@@ -21,11 +23,12 @@ use serde::de::DeserializeOwned;
 
 pub use resume::{Resumed, Skipped};
 
+use self::constants::LastStored;
 use self::layout::Layout;
 use self::ownership::Ownership;
+use self::source::Source;
 use self::staging::Staging;
 use self::team::Team;
-use crate::sink::{self, Contents, Pieces, Sink};
 use crate::{Error, Result, SaveOptions, structs};
 
 /// Hears of a background save that failed, with its step.
@@ -41,6 +44,7 @@ struct Setup {
     /// Steps that resuming skipped, which do not count among those kept.
     damaged: BTreeSet<u64>,
     ownership: Ownership,
+    last_constants: LastStored,
     report_failure: Arc<ReportFailure>,
 }
 
@@ -96,6 +100,7 @@ impl Directory {
             keep: None,
             damaged: BTreeSet::new(),
             ownership: Ownership::default(),
+            last_constants: LastStored::default(),
             report_failure: Arc::new(warn),
         };
         Self { setup, staging: Staging::default(), background: None }
@@ -161,25 +166,24 @@ impl Directory {
     /// Each rank writes what only it holds, and a share of what is replicated. Replicas that
     /// differ and pieces that leave a gap are errors. If an earlier background save failed, this
     /// one is still made, and the result is [`Error::EarlierSave`].
+    ///
+    /// [Constants](Snapshot::constants), such as frozen weights, are written by this directory's
+    /// first save. While they stay the same, later steps share those files through hard links.
     pub fn save(&mut self, step: u64, state: &(impl State + ?Sized)) -> Result<()> {
-        let contents = Snapshot::of(state).map(|snapshot| {
-            move |sink: &mut dyn Sink| sink::emit_snapshot(&snapshot, Pieces::Kept, sink)
-        });
-        self.save_now(step, contents.map_err(Error::from))
+        self.save_now(step, snapshot(state))
     }
 
     /// Copies `state`, and then does [`Directory::save`] on another thread. A failure is
     /// [reported](Directory::with_failure_report) at once, and is also the error of the next save
-    /// or [`Directory::wait`]. The copy's memory is kept for the next one.
+    /// or [`Directory::wait`]. The copy's memory is kept for the next one. Constants are not
+    /// copied: they are linked, or written, before this returns.
     pub fn save_in_background(&mut self, step: u64, state: &(impl State + ?Sized)) -> Result<()> {
-        self.save_later(step, &|sink| {
-            sink::emit_snapshot(&Snapshot::of(state)?, Pieces::Kept, sink)
-        })
+        self.save_later(step, snapshot(state))
     }
 
     /// [`Directory::save`] for anything that serde can save. All of it counts as replicated.
     pub fn save_struct(&mut self, step: u64, value: &(impl Serialize + ?Sized)) -> Result<()> {
-        self.save_now(step, Ok(|sink: &mut dyn Sink| structs::emit(value, sink)))
+        self.save_now(step, Ok(Source::Other(&|sink| structs::emit(value, sink))))
     }
 
     /// [`Directory::save_in_background`] for anything that serde can save.
@@ -188,7 +192,7 @@ impl Directory {
         step: u64,
         value: &(impl Serialize + ?Sized),
     ) -> Result<()> {
-        self.save_later(step, &|sink| structs::emit(value, sink))
+        self.save_later(step, Ok(Source::Other(&|sink| structs::emit(value, sink))))
     }
 
     /// Waits until the background save, if there is one, is durable or has failed. Dropping the
@@ -219,31 +223,34 @@ impl Directory {
         self.setup.resume(|checkpoint| checkpoint.load())
     }
 
-    fn save_now(
-        &mut self,
-        step: u64,
-        contents: Result<impl Fn(&mut dyn Sink) -> Result<()>>,
-    ) -> Result<()> {
+    fn save_now(&mut self, step: u64, source: Result<Source<'_>>) -> Result<()> {
         let earlier = self.wait();
-        let outcome = self.setup.save(step, contents);
+        let outcome = self.setup.save(step, source);
         if outcome.is_ok() {
             self.setup.damaged.remove(&step);
         }
         after(earlier, outcome)
     }
 
-    fn save_later(&mut self, step: u64, contents: Contents<'_>) -> Result<()> {
+    fn save_later(&mut self, step: u64, source: Result<Source<'_>>) -> Result<()> {
         let earlier = self.wait();
         if earlier.is_err() {
             // The error is likely to end the program, so this save must be over by then.
-            return after(earlier, self.save_now(step, Ok(contents)));
+            return after(earlier, self.save_now(step, source));
         }
         let mut staging = mem::take(&mut self.staging);
-        let copied = contents(&mut staging);
+        let copied = source.and_then(|source| source.emit_rest(&mut staging).map(|()| source));
+        // The ranks make the same calls in the same order, whichever thread each makes them on.
+        let with_constants = copied.as_ref().ok().filter(|source| source.has_constants());
+        let begun = with_constants.map(|source| self.setup.begin(step, Ok(source)));
+        let copied = copied.map(drop);
         let setup = self.setup.clone();
         let save = move || {
-            let contents: Contents<'_> = &|sink: &mut dyn Sink| staging.emit(sink);
-            let result = setup.save(step, copied.map(|()| contents));
+            let rest = Source::Other(&|sink| staging.emit(sink));
+            let result = match begun {
+                Some(begun) => begun.and_then(|begun| setup.finish(begun, rest)),
+                None => setup.save(step, copied.map(|()| rest)),
+            };
             if let (Err(error), 0) = (&result, setup.team.rank()) {
                 (setup.report_failure)(step, error);
             }
@@ -256,6 +263,10 @@ impl Directory {
         self.setup.damaged.remove(&step);
         Ok(())
     }
+}
+
+fn snapshot(state: &(impl State + ?Sized)) -> Result<Source<'_>> {
+    Ok(Source::Snapshot(Snapshot::of(state)?))
 }
 
 /// The outcome of a save, given that of the background save before it.

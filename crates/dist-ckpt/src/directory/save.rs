@@ -2,10 +2,12 @@
 //! rank 0 put the manifest in place; only then is anything older removed.
 
 use super::Setup;
+use super::constants::Stored;
 use super::layout::shard_name;
 use super::share::{self, Share};
+use super::source::Source;
 use crate::format::draft::{self, Draft};
-use crate::format::header::{HEADER_BYTES, Header};
+use crate::format::header::{FIRST_VERSION, HEADER_BYTES, Header, LINKING_VERSION};
 use crate::format::index::{Index, Record, Shard};
 use crate::format::writer::{self, Written, no_index};
 use crate::sink::{Contents, Sink};
@@ -15,44 +17,107 @@ use crate::{Error, Result};
 /// A replicated tensor is shared out in runs of this many chunks.
 const GRAIN_CHUNKS: usize = 4;
 
+/// What the manifest needs to know of one shard.
+#[derive(Clone)]
+pub(super) struct Section {
+    /// The finished [`Draft`]s of its lines in the index.
+    index: Vec<u8>,
+    pub(super) bytes: u64,
+    /// The save that wrote it.
+    pub(super) save_id: u64,
+}
+
+impl Section {
+    pub(super) fn into_message(mut self) -> Vec<u8> {
+        self.index.extend([self.bytes, self.save_id].map(u64::to_le_bytes).as_flattened());
+        self.index
+    }
+
+    pub(super) fn from_message(mut index: Vec<u8>) -> Self {
+        let [save_id, bytes] = [(); 2].map(|()| {
+            let number =
+                u64::from_le_bytes(*index.last_chunk().expect("two numbers end each message"));
+            index.truncate(index.len() - 8);
+            number
+        });
+        Self { index, bytes, save_id }
+    }
+}
+
+/// A save whose folder is ready, with the constants in it.
+pub(super) struct Begun {
+    step: u64,
+    save_id: u64,
+    /// If any rank has constants: this rank's shard of them, and every rank's section.
+    constants: Option<(Stored, Vec<Section>)>,
+}
+
 impl Setup {
-    /// A rank that could not even gather its `contents` still takes part, to tell the others.
-    pub(super) fn save(
-        &self,
-        step: u64,
-        contents: Result<impl Fn(&mut dyn Sink) -> Result<()>>,
-    ) -> Result<()> {
+    /// A rank that could not even gather its `source` still takes part, to tell the others.
+    pub(super) fn save(&self, step: u64, source: Result<Source<'_>>) -> Result<()> {
+        match source {
+            Ok(source) => self.finish(self.begin(step, Ok(&source))?, source),
+            Err(error) => self.begin(step, Err(error)).map(drop),
+        }
+    }
+
+    /// The first half of a save, which is all that needs the constants.
+    pub(super) fn begin(&self, step: u64, source: Result<&Source<'_>>) -> Result<Begun> {
         let mut is_owner = false;
         let mut kept = None;
-        let ready = contents.and_then(|contents| {
-            kept = Some(contents);
+        let ready = source.and_then(|source| {
+            kept = Some(source);
             if self.team.rank() > 0 {
-                return Ok((step, 0));
+                return Ok((step, 0, source.has_constants()));
             }
             self.claim()?;
             is_owner = true;
-            Ok((step, self.prepare(step)?))
+            Ok((step, self.prepare(step)?, source.has_constants()))
         });
-        let written = self.team.agree_on(ready).and_then(|ranks| {
-            if let Some(rank) = ranks.iter().position(|other| other.0 != ranks[0].0) {
-                let (first, other) = (ranks[0].0, ranks[rank].0);
+        let begun = self.team.agree_on(ready).and_then(|ranks| {
+            let (first, save_id, _) = ranks[0];
+            if let Some(rank) = ranks.iter().position(|other| other.0 != first) {
+                let other = ranks[rank].0;
                 let reason = format_args!("rank 0 is at step {first}, rank {rank} at step {other}");
                 return Err(Error::invalid("saving a checkpoint", reason));
             }
-            let save_id = ranks[0].1;
-            // The contents are dropped here, which makes room for rank 0 to check the index.
-            Ok((save_id, self.write_shards(step, save_id, &kept.expect("no rank failed"))?))
+            let source = kept.expect("no rank failed");
+            let store = || self.store_constants(step, save_id, &|sink| source.emit_constants(sink));
+            let constants =
+                ranks.iter().any(|&(.., has_constants)| has_constants).then(store).transpose()?;
+            Ok(Begun { step, save_id, constants })
         });
-        let (save_id, sections) = written.inspect_err(|_| {
+        begun.inspect_err(|_| {
             if is_owner {
                 self.abandon();
             }
+        })
+    }
+
+    /// The second half: writes all but the constants, and commits.
+    pub(super) fn finish(
+        &self,
+        Begun { step, save_id, constants }: Begun,
+        source: Source<'_>,
+    ) -> Result<()> {
+        let rank = self.team.rank();
+        let written = self.write_shards(step, save_id, rank, &|sink| source.emit_rest(sink));
+        // This makes room for rank 0 to check the index.
+        drop(source);
+        let mut sections = written.inspect_err(|_| {
+            if rank == 0 {
+                self.abandon();
+            }
         })?;
-        let committed = match self.team.rank() {
-            0 => self.commit(step, save_id, sections),
-            _ => Ok(()),
-        };
-        self.team.all_succeed(committed)
+        let (stored, of_constants) = constants.unzip();
+        sections.extend(of_constants.into_iter().flatten());
+        self.team.all_succeed(if rank == 0 {
+            self.commit(step, save_id, sections)
+        } else {
+            Ok(())
+        })?;
+        *self.last_constants.lock() = stored;
+        Ok(())
     }
 
     fn prepare(&self, step: u64) -> Result<u64> {
@@ -70,39 +135,59 @@ impl Setup {
         }
     }
 
-    /// Returns each rank's draft of the index, followed by the size of its shard.
-    fn write_shards(
+    /// Collective: this rank writes its share of `contents` as shard `number`. Returns every
+    /// rank's section.
+    pub(super) fn write_shards(
         &self,
         step: u64,
         save_id: u64,
+        number: usize,
         contents: Contents<'_>,
-    ) -> Result<Vec<Vec<u8>>> {
-        if self.team.size() == 1 {
-            return self.team.agree(self.write_shard(step, save_id, contents));
-        }
-        let grain = GRAIN_CHUNKS * self.options.chunk_bytes;
-        let duties =
-            share::divide(&self.team.agree(share::list(contents))?, self.team.rank(), grain);
-        let share = |sink: &mut dyn Sink| contents(&mut Share::new(sink, &duties));
-        self.team.agree(self.write_shard(step, save_id, &share))
+    ) -> Result<Vec<Section>> {
+        let written = if self.team.size() == 1 {
+            self.write_shard(step, save_id, number, contents)
+        } else {
+            let grain = GRAIN_CHUNKS * self.options.chunk_bytes;
+            let duties =
+                share::divide(&self.team.agree(share::list(contents))?, self.team.rank(), grain);
+            let share = |sink: &mut dyn Sink| contents(&mut Share::new(sink, &duties));
+            self.write_shard(step, save_id, number, &share)
+        };
+        let messages = self.team.agree(written.map(Section::into_message))?;
+        Ok(messages.into_iter().map(Section::from_message).collect())
     }
 
-    fn write_shard(&self, step: u64, save_id: u64, contents: Contents<'_>) -> Result<Vec<u8>> {
-        let (rank, folder) = (self.team.rank(), self.layout().folder(step));
-        let file = self.options.storage.create(&folder.join(shard_name(rank, save_id)));
+    fn write_shard(
+        &self,
+        step: u64,
+        save_id: u64,
+        number: usize,
+        contents: Contents<'_>,
+    ) -> Result<Section> {
+        let rank = self.team.rank();
+        let file = self
+            .options
+            .storage
+            .create(&self.layout().folder(step).join(shard_name(number, save_id)));
         let file = file.map_err(|error| match error {
             Error::Io { cause, .. } if rank > 0 && cause.kind() == std::io::ErrorKind::NotFound => {
                 self.not_shared(format_args!("rank {rank} cannot see the folder that rank 0 made"))
             }
             other => other,
         })?;
-        let written = writer::write_chunks(&file, Some(rank as u32), contents, &self.options)?;
-        let (index_offset, mut message) = (written.chunks_end, written.index);
-        Header { is_shard: true, save_id, index_offset, index_bytes: 0, index_checksum: 0 }
-            .write(&file)?;
+        let Written { chunks_end, index } =
+            writer::write_chunks(&file, Some(number as u32), contents, &self.options)?;
+        let header = Header {
+            version: FIRST_VERSION,
+            is_shard: true,
+            save_id,
+            index_offset: chunks_end,
+            index_bytes: 0,
+            index_checksum: 0,
+        };
+        header.write(&file)?;
         file.sync()?;
-        message.extend(index_offset.to_le_bytes());
-        Ok(message)
+        Ok(Section { index, bytes: chunks_end, save_id })
     }
 
     fn not_shared(&self, symptom: std::fmt::Arguments<'_>) -> Error {
@@ -110,7 +195,7 @@ impl Setup {
         Error::invalid(what, format_args!("{symptom}; the ranks must share a file system"))
     }
 
-    fn commit(&self, step: u64, save_id: u64, sections: Vec<Vec<u8>>) -> Result<()> {
+    fn commit(&self, step: u64, save_id: u64, sections: Vec<Section>) -> Result<()> {
         let manifest = self.write_manifest(step, save_id, sections);
         // A job that was stopped for long in the middle of this save may have lost the directory.
         let manifest = manifest.and_then(|manifest| self.claim().map(|()| manifest));
@@ -125,16 +210,15 @@ impl Setup {
         &self,
         step: u64,
         save_id: u64,
-        mut sections: Vec<Vec<u8>>,
+        sections: Vec<Section>,
     ) -> Result<Replacement> {
-        let (storage, layout) = (&self.options.storage, self.layout());
-        let (folder, path) = (layout.folder(step), layout.manifest(step));
+        let storage = &self.options.storage;
+        let folder = self.layout().folder(step);
+        let path = self.layout().manifest(step);
         let mut shards = Draft::new().map_err(no_index)?;
-        for (rank, section) in sections.iter_mut().enumerate() {
-            let bytes =
-                u64::from_le_bytes(*section.last_chunk().expect("a size ends each message"));
-            section.truncate(section.len() - 8);
-            let file = shard_name(rank, save_id);
+        for (number, section) in sections.iter().enumerate() {
+            let rank = number % self.team.size();
+            let file = shard_name(number, save_id);
             match storage.open_member(&folder.join(&file)).and_then(|shard| Header::read(&shard)) {
                 Err(Error::Damaged { reason, .. }) => {
                     let symptom = format_args!("rank 0 cannot read rank {rank}'s shard ({reason})");
@@ -142,10 +226,15 @@ impl Setup {
                 }
                 other => other?,
             };
-            shards.add(&Record::Shard(Shard { file, bytes })).map_err(no_index)?;
+            let earlier = Some(section.save_id).filter(|&it| it != save_id);
+            shards
+                .add(&Record::Shard(Shard { file, bytes: section.bytes, save_id: earlier }))
+                .map_err(no_index)?;
         }
-        sections.insert(0, shards.finish().map_err(no_index)?);
-        let written = Written { chunks_end: HEADER_BYTES, index: sections.concat() };
+        let has_links = sections.iter().any(|section| section.save_id != save_id);
+        let mut written =
+            Written { chunks_end: HEADER_BYTES, index: shards.finish().map_err(no_index)? };
+        written.index.extend(sections.into_iter().flat_map(|section| section.index));
         let index =
             Index::parse(draft::text(&written.index).map_err(no_index)?, &path, HEADER_BYTES);
         index.and_then(|index| index.check_coverage(&path)).map_err(|error| match error {
@@ -158,7 +247,8 @@ impl Setup {
         storage.sync_folder(&self.root)?;
         storage.sync_folder(&folder)?;
         let replacement = Replacement::begin(storage, &path)?;
-        writer::write_index(replacement.file(), save_id, &written)?;
+        let version = if has_links { LINKING_VERSION } else { FIRST_VERSION };
+        writer::write_index(replacement.file(), version, save_id, &written)?;
         Ok(replacement)
     }
 }

@@ -3,15 +3,19 @@ use crate::{Error, Result};
 
 pub(crate) const MAGIC: &[u8; 8] = b"\x89DKPT\r\n\x1a";
 pub(crate) const HEADER_BYTES: u64 = 48;
-const VERSION: u32 = 1;
+/// A file has the lowest version that can describe it, so that older readers open all that they can.
+pub(crate) const FIRST_VERSION: u32 = 1;
+/// From this version on, a manifest may list shards that an earlier save wrote.
+pub(crate) const LINKING_VERSION: u32 = 2;
 const CHECKED_BYTES: usize = 44;
 
 /// The start of every `.dkpt` file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
+    pub(crate) version: u32,
     /// A shard holds only chunks, which another file's index describes.
     pub(crate) is_shard: bool,
-    /// The same in a manifest and its shards, and 0 in a file that stands alone.
+    /// The same in a manifest and the shards that its save wrote, and 0 in a file that stands alone.
     pub(crate) save_id: u64,
     /// Where the chunks end and the index starts.
     pub(crate) index_offset: u64,
@@ -23,7 +27,7 @@ impl Header {
     pub(crate) fn write(&self, file: &OpenFile) -> Result<()> {
         let mut bytes = [
             &MAGIC[..],
-            &VERSION.to_le_bytes(),
+            &self.version.to_le_bytes(),
             &u32::from(self.is_shard).to_le_bytes(),
             &self.save_id.to_le_bytes(),
             &self.index_offset.to_le_bytes(),
@@ -48,10 +52,11 @@ impl Header {
         if crc32fast::hash(&bytes[..CHECKED_BYTES]) != u32_at(CHECKED_BYTES) {
             return damaged("its header fails its checksum");
         }
-        if u32_at(8) != VERSION {
+        if !(FIRST_VERSION..=LINKING_VERSION).contains(&u32_at(8)) {
             return Err(Error::Version { path: file.path().to_owned(), version: u32_at(8) });
         }
         let header = Self {
+            version: u32_at(8),
             is_shard: u32_at(12) == 1,
             save_id: u64_at(16),
             index_offset: u64_at(24),

@@ -125,6 +125,9 @@ impl Part {
 pub(crate) struct Shard {
     pub(crate) file: String,
     pub(crate) bytes: u64,
+    /// The save that wrote it, if that is an earlier one than the manifest's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) save_id: Option<u64>,
 }
 
 /// Refuses a name, taken from a file, that could lead out of that file's folder.

@@ -225,7 +225,12 @@ pub(crate) fn no_index(error: io::Error) -> Error {
 }
 
 /// Completes a file that has an index.
-pub(crate) fn write_index(file: &OpenFile, save_id: u64, written: &Written) -> Result<()> {
+pub(crate) fn write_index(
+    file: &OpenFile,
+    version: u32,
+    save_id: u64,
+    written: &Written,
+) -> Result<()> {
     let (index_offset, mut index_bytes) = (written.chunks_end, 0);
     let mut checksum = crc32fast::Hasher::new();
     draft::for_each_block(draft::text(&written.index).map_err(no_index)?, no_index, |block| {
@@ -239,5 +244,6 @@ pub(crate) fn write_index(file: &OpenFile, save_id: u64, written: &Written) -> R
         return Err(Error::invalid(format_args!("saving {}", file.path().display()), reason));
     }
     let index_checksum = checksum.finalize();
-    Header { is_shard: false, save_id, index_offset, index_bytes, index_checksum }.write(file)
+    Header { version, is_shard: false, save_id, index_offset, index_bytes, index_checksum }
+        .write(file)
 }

@@ -154,7 +154,7 @@ pub(crate) fn read_index(storage: &Storage, file: &OpenFile) -> Result<Index> {
             .parts
             .extend(parts.into_iter().filter(is_here).map(|part| Part { shard: number, ..part }));
         index.values.extend(values);
-        index.shards.push(Shard { file: name.clone(), bytes: shard.len()? });
+        index.shards.push(Shard { file: name.clone(), bytes: shard.len()?, save_id: None });
     }
     let index = arranged(index, file)?;
     match weight_map.iter().find(|(tensor, _)| index.parts_of(tensor).is_empty()) {

@@ -46,6 +46,8 @@ pub(crate) trait FileSystem: Send + Sync {
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>>;
     fn create_folder(&self, path: &Path) -> io::Result<()>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    /// Gives a file a second name, as a hard link.
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove(&self, path: &Path) -> io::Result<()>;
     fn remove_folder(&self, path: &Path) -> io::Result<()>;
     fn sync_folder(&self, path: &Path) -> io::Result<()>;
@@ -130,6 +132,10 @@ impl Storage {
 
     pub(crate) fn rename(&self, from: &Path, to: &Path) -> Result<()> {
         self.0.rename(from, to).map_err(Error::io("replace", to))
+    }
+
+    pub(crate) fn link(&self, from: &Path, to: &Path) -> Result<()> {
+        self.0.link(from, to).map_err(Error::io("link", to))
     }
 
     pub(crate) fn remove(&self, path: &Path) -> Result<()> {

@@ -127,10 +127,10 @@ fn a_checkpoint_from_a_later_release_stops_a_resume() {
     let folder = tempfile::tempdir().unwrap();
     (1..=2).for_each(|step| save_typical(folder.path(), step, 1));
     edit(&folder.path().join("step-00000002/manifest.dkpt"), |bytes| {
-        bytes[8] = 2;
+        bytes[8] = 3;
         let checksum = crc32fast::hash(&bytes[..44]);
         bytes[44..48].copy_from_slice(&checksum.to_le_bytes());
     });
     let error = Directory::new(folder.path()).resume(&mut Held::typical(0, 0, 1)).unwrap_err();
-    assert!(matches!(error, Error::Version { version: 2, .. }), "{error}");
+    assert!(matches!(error, Error::Version { version: 3, .. }), "{error}");
 }

@@ -1,5 +1,6 @@
 //! Tests that need a simulated disk, or chunks small enough to try every one.
 
+mod constants;
 mod damage;
 mod directory;
 mod layouts;

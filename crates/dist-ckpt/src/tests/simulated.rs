@@ -86,6 +86,11 @@ impl Image {
         self.visible.values().filter(|&&entry| entry != Entry::Folder).count()
     }
 
+    /// The bytes of every file that was ever written.
+    pub(super) fn bytes_written(&self) -> usize {
+        self.files.iter().map(|file| file.visible.len()).sum()
+    }
+
     fn outcome(&self, keeps: impl Fn(usize) -> bool, fate: impl Fn(usize) -> Fate) -> Self {
         let mut names = self.synced.clone();
         let kept = self.unsynced.iter().enumerate().filter(|(number, _)| keeps(*number));
@@ -139,6 +144,7 @@ pub(super) enum Fault {
     /// This call alone fails.
     FailsAt(usize),
     Full,
+    HasNoLinks,
     IgnoresFileSyncs,
     IgnoresFolderSyncs,
 }
@@ -236,6 +242,13 @@ impl FileSystem for Disk {
             image.change(vec![(to.into(), Some(entry)), (from.into(), None)]);
             Ok(())
         })
+    }
+
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        if self.fault == Fault::HasNoLinks {
+            return Err(ErrorKind::Unsupported.into());
+        }
+        self.alter(|image| image.add(to, image.entry(from)?))
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {

@@ -19,7 +19,7 @@ BYTES = {"bool": 1, "bf16": 2} | {f"{k}{8 * n}": n for k in "uif" for n in (1, 2
 def header(file: bytes) -> tuple[int, bytes]:
     """The save id and the index."""
     magic, version, _, save_id, at, size, index_crc, crc = struct.unpack_from("<8sIIQQQII", file)
-    assert (magic, version, crc) == (b"\x89DKPT\r\n\x1a", 1, zlib.crc32(file[:44]))
+    assert (magic, crc) == (b"\x89DKPT\r\n\x1a", zlib.crc32(file[:44])) and version in (1, 2)
     assert len(file) == at + size and zlib.crc32(file[at:]) == index_crc
     return save_id, file[at:]
 
@@ -54,7 +54,8 @@ def read(path: Path) -> dict[str, tuple[str, list[int], bytes]]:
     for record in map(json.loads, index.splitlines()):
         if shard := record.get("shard"):
             shards.append((path.parent / shard["file"]).read_bytes())
-            assert (header(shards[-1])[0], len(shards[-1])) == (save_id, shard["bytes"])
+            written_by = shard.get("save_id", save_id)
+            assert (header(shards[-1])[0], len(shards[-1])) == (written_by, shard["bytes"])
         elif part := record.get("part"):
             label = part["tensor"]
             name = label["name"] + (f".rank{label['rank']}" if "rank" in label else "")
