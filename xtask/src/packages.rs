@@ -7,18 +7,19 @@ use std::process::Command;
 use crate::{Outcome, PRODUCT, cargo, command, root, run, target};
 
 /// Each library, with the others that it may bring along under its default features.
-const LIBRARIES: [(&str, &str); 11] = [
+const LIBRARIES: [(&str, &str); 12] = [
     ("core", ""),
     ("comm", "core"),
     ("amp", "core"),
     ("compress", "core"),
     ("ckpt", "core"),
+    ("log", "core"),
     ("nn", "core"),
     ("pipeline", "amp comm core"),
     ("train", "amp comm core"),
     ("candle", "amp comm compress core pipeline train"),
     ("burn", "amp comm compress core pipeline train"),
-    ("recipes", "amp ckpt comm compress core nn pipeline train"),
+    ("recipes", "amp ckpt comm compress core log nn pipeline train"),
 ];
 
 /// Other people's crates, with the only libraries through which each may come.

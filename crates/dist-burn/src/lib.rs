@@ -38,19 +38,20 @@
 
 mod boundary;
 mod buffers;
-mod census;
 mod host;
 mod loss;
 mod model;
 mod segment;
+mod table;
 mod task;
 
 pub use boundary::Boundary;
 pub use dist_comm::{Group, Options, StopSignal};
 pub use dist_core::Role;
 pub use dist_train::{
-    Compression, Config, DataParallel, Decay, Mesh, Optimizer, Precision, Sampler, ScheduleKind,
-    Segmented, Step,
+    Batch, Batches, Compression, Config, DataParallel, Decay, LrSchedule, Mesh, Optimizer,
+    ParameterGroup, Precision, Rule, Sampler, ScheduleKind, Segmented, StateSpec, Step, Update,
+    UpdateRule,
 };
 pub use loss::MeanLoss;
 pub use model::Model;

@@ -10,7 +10,7 @@ use dist_core::{
 };
 use dist_train::MicroBatch;
 
-use crate::census::{self, Census, Known};
+use crate::table::{self, Known, Table};
 use crate::{MeanLoss, buffers, host};
 
 const PRESENT: &str = "the module is away only during a visit, unless that panicked";
@@ -25,7 +25,7 @@ const PRESENT: &str = "the module is away only during a visit, unless that panic
 pub struct Model<M> {
     /// `Module::map` takes the module, and a clone would make it copy every tensor.
     module: Option<M>,
-    pub(crate) census: Census,
+    pub(crate) table: Table,
     pub(crate) device: Device,
 }
 
@@ -33,20 +33,20 @@ impl<M: Module> Model<M> {
     /// Names the parameters by their paths, as `blocks.0.weight`. Those that require no gradient
     /// are frozen, and each `RunningState` is a [statistic](Role::Statistic).
     pub fn new(module: M) -> Result<Self> {
-        let census = census::take(&module)?;
-        let trained = census.values().any(|known| known.role == Role::Trained);
+        let table = table::of(&module)?;
+        let trained = table.values().any(|known| known.role == Role::Trained);
         let Some(device) = module.devices().into_iter().next().filter(|_| trained) else {
             let reason = "no parameter requires a gradient; build it on `device.autodiff()`";
             return Err(Error::invalid("the module", reason));
         };
-        Ok(Self { module: Some(module), census, device: device.autodiff() })
+        Ok(Self { module: Some(module), table, device: device.autodiff() })
     }
 
     /// Gives `role` to the parameter `path`, or to all under it but the statistics:
     /// `with_role("experts", Role::Optional)`.
     pub fn with_role(mut self, path: &str, role: Role) -> Result<Self> {
         let (folder, mut found) = (format!("{path}."), false);
-        for known in self.census.values_mut() {
+        for known in self.table.values_mut() {
             let within = path.is_empty() || known.name.starts_with(&folder);
             if known.name == path || within && known.role != Role::Statistic {
                 (known.role, found) = (role, true);
@@ -63,15 +63,15 @@ impl<M: Module> Model<M> {
 
     /// Runs the backward pass of a micro-batch's mean loss and hands the gradients over: the last
     /// line of the closure of [`DataParallel::step`](crate::DataParallel::step).
-    pub fn backward(
+    pub fn backward<S>(
         &self,
-        micro: &mut MicroBatch<'_>,
+        micro: &mut MicroBatch<'_, f32, S>,
         loss: impl Into<MeanLoss>,
     ) -> Result<LossSum, BoxError> {
         let (sum, gradients) = loss.into().backward(micro.samples.len(), micro.loss_factor)?;
         if let Some(mut gradients) = gradients {
             let sink = &mut |name: &str, gradient: &[f32]| micro.add_gradient(name, gradient);
-            census::hand_over((&**self, &self.census), &mut gradients, sink)?;
+            table::hand_over((&**self, &self.table), &mut gradients, sink)?;
         }
         Ok(sum)
     }
@@ -86,7 +86,7 @@ impl<M: Module> Model<M> {
             // A running statistic holds its newest value back until this is called.
             drop(self.valid());
         }
-        let chosen = &|id| self.census.get(&id).filter(|known| wanted(known.role));
+        let chosen = &|id| self.table.get(&id).filter(|known| wanted(known.role));
         let mut untie = Untie { chosen, seen: HashSet::new() };
         let mut lender = Lender { chosen, visitor, done: HashMap::new(), outcome: Ok(()) };
         self.module = self.module.take().map(|module| module.map(&mut untie).map(&mut lender));

@@ -7,14 +7,14 @@ use dist_core::{Context, Error, Mode, Result, Role};
 use dist_train::{Backward, Segment};
 
 use crate::boundary::{Floats, enter, leave};
-use crate::census::{self, Census};
 use crate::host::{leaf, stand_in, upload};
+use crate::table::{self, Table};
 use crate::{Boundary, Model};
 
 struct Piece<S, I, O> {
     module: S,
     /// Its weights alone, and their order.
-    census: Arc<Census>,
+    table: Arc<Table>,
     order: Vec<ParamId>,
     device: Device,
     forward: fn(&S, I) -> O,
@@ -22,7 +22,7 @@ struct Piece<S, I, O> {
 
 struct Graph<S> {
     module: S,
-    census: Arc<Census>,
+    table: Arc<Table>,
     inputs: Floats,
     outputs: Floats,
 }
@@ -64,35 +64,45 @@ impl<M: Module> Model<M> {
         module: S,
         forward: fn(&S, I) -> O,
     ) -> Result<Box<dyn Segment>> {
-        let (mut census, mut order) = (Census::new(), Vec::new());
-        let all: HashSet<_> = census::ids(&**self).into_iter().collect();
-        for id in census::ids(&module) {
+        let (mut table, mut order) = (Table::new(), Vec::new());
+        let all: HashSet<_> = table::ids(&**self).into_iter().collect();
+        for id in table::ids(&module) {
             if !all.contains(&id) {
                 let reason =
                     "it has a parameter that the model lacks; pass a clone of a part of the model";
                 return Err(Error::invalid("a segment's module", reason));
             }
-            let weight = self.census.get(&id).filter(|known| known.role != Role::Statistic);
-            if weight.is_some_and(|known| census.insert(id, known.clone()).is_none()) {
+            let weight = self.table.get(&id).filter(|known| known.role != Role::Statistic);
+            if weight.is_some_and(|known| table.insert(id, known.clone()).is_none()) {
                 order.push(id);
             }
         }
         let device =
             module.devices().into_iter().next().map_or(self.device.clone(), Device::autodiff);
         // Only the ranks that run the segment ever load it, so the others need no copy.
-        let module = module.map(&mut Change(&census, How::Forget));
-        Ok(Box::new(Piece { module, census: Arc::new(census), order, device, forward }))
+        let module = module.map(&mut Change(&table, How::Forget));
+        Ok(Box::new(Piece { module, table: Arc::new(table), order, device, forward }))
     }
 }
 
 impl<S: Module + 'static, I: Boundary, O: Boundary> Segment for Piece<S, I, O> {
     fn weights(&self) -> Vec<String> {
-        self.order.iter().map(|id| self.census[id].name.clone()).collect()
+        self.order.iter().map(|id| self.table[id].name.clone()).collect()
     }
 
     fn load(&mut self, weights: &[&[f32]]) -> Result<()> {
-        let weights = self.order.iter().copied().zip(weights.iter().copied()).collect();
-        self.module = self.module.clone().map(&mut Change(&self.census, How::Load(weights)));
+        self.load_changed(&Vec::from_iter(weights.iter().copied().map(Some)))
+    }
+
+    fn can_load_changed(&self) -> bool {
+        true
+    }
+
+    fn load_changed(&mut self, weights: &[Option<&[f32]>]) -> Result<()> {
+        let weights =
+            self.order.iter().zip(weights).filter_map(|(&id, &weights)| Some((id, weights?)));
+        let weights = weights.collect();
+        self.module = self.module.clone().map(&mut Change(&self.table, How::Load(weights)));
         Ok(())
     }
 
@@ -104,7 +114,7 @@ impl<S: Module + 'static, I: Boundary, O: Boundary> Segment for Piece<S, I, O> {
         let train = context.mode == Mode::Train;
         let (module, device) = match train {
             true => (
-                self.module.clone().map(&mut Change(&self.census, How::Detach)),
+                self.module.clone().map(&mut Change(&self.table, How::Detach)),
                 self.device.clone(),
             ),
             false => (self.module.valid(), self.device.clone().without_autodiff()),
@@ -112,7 +122,7 @@ impl<S: Module + 'static, I: Boundary, O: Boundary> Segment for Piece<S, I, O> {
         device.seed(context.key.bits(context.first_sample as u64));
         let (input, inputs) = enter(&inputs, &device, train && context.needs_input_gradients)?;
         let (tensors, outputs) = leave((self.forward)(&module, input), context.buffers)?;
-        Ok((tensors, Box::new(Graph { module, census: self.census.clone(), inputs, outputs })))
+        Ok((tensors, Box::new(Graph { module, table: self.table.clone(), inputs, outputs })))
     }
 }
 
@@ -125,18 +135,19 @@ impl<S: Module> Backward for Graph<S> {
     ) -> Result<Vec<Option<dist_core::Tensor>>> {
         let mut store = self.outputs.backward(&output_gradients)?;
         if let Some(store) = &mut store {
-            census::hand_over((&self.module, &self.census), store, weights)?;
+            table::hand_over((&self.module, &self.table), store, weights)?;
         }
         self.inputs.gradients(store, context.buffers)
     }
 }
 
-/// Replaces the tensor of each weight in the census.
-struct Change<'a>(&'a Census, How<'a>);
+/// Replaces the tensor of each weight in the table.
+struct Change<'a>(&'a Table, How<'a>);
 
 enum How<'a> {
     /// With one element.
     Forget,
+    /// With these values, where it has some.
     Load(HashMap<ParamId, &'a [f32]>),
     /// With a new leaf on the same memory, so that the micro-batches under way share no graph.
     Detach,
@@ -150,7 +161,10 @@ impl ModuleMapper for Change<'_> {
             let tracked = old.is_require_grad();
             let new = match &self.1 {
                 How::Forget => stand_in(&old.device()),
-                How::Load(weights) => upload(weights[&id], &known.shape, &old.device()),
+                How::Load(weights) => match weights.get(&id) {
+                    Some(values) => upload(values, &known.shape, &old.device()),
+                    None => return old,
+                },
                 How::Detach => old.detach(),
             };
             leaf(new, tracked)

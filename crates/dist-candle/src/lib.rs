@@ -27,7 +27,7 @@
 //! # Ok::<(), dist_core::BoxError>(())
 //! ```
 //!
-//! [`Config`] has the optimizer, clipping, loss scaling, compression and ZeRO-1, and dist-ckpt's
+//! [`Config`] has the optimizer, clipping, loss scaling, compression and ZeRO, and dist-ckpt's
 //! `Directory` saves and resumes a trainer. For pipeline stages and overlap, cut the model with
 //! [`Model::segment`] and train it as a [`Segmented`].
 //!
@@ -50,8 +50,9 @@ pub use boundary::Boundary;
 pub use dist_comm::{Group, Options, StopSignal};
 pub use dist_core::Role;
 pub use dist_train::{
-    Compression, Config, DataParallel, Decay, Mesh, Optimizer, Precision, Sampler, ScheduleKind,
-    Segmented, Step,
+    Batch, Batches, Compression, Config, DataParallel, Decay, LrSchedule, Mesh, Optimizer,
+    ParameterGroup, Precision, Rule, Sampler, ScheduleKind, Segmented, StateSpec, Step, Update,
+    UpdateRule,
 };
 pub use loss::MeanLoss;
 pub use model::Model;

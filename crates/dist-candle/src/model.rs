@@ -85,9 +85,9 @@ impl Model {
 
     /// Runs the backward pass of a micro-batch's mean loss and hands the gradients over: the last
     /// line of the closure of [`DataParallel::step`](crate::DataParallel::step).
-    pub fn backward(
+    pub fn backward<S>(
         &self,
-        micro: &mut MicroBatch<'_>,
+        micro: &mut MicroBatch<'_, f32, S>,
         loss: impl Into<MeanLoss>,
     ) -> Result<LossSum, BoxError> {
         let loss = loss.into();

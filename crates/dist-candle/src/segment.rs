@@ -79,7 +79,16 @@ where
     }
 
     fn load(&mut self, weights: &[&[f32]]) -> Result<()> {
+        self.load_changed(&Vec::from_iter(weights.iter().copied().map(Some)))
+    }
+
+    fn can_load_changed(&self) -> bool {
+        true
+    }
+
+    fn load_changed(&mut self, weights: &[Option<&[f32]>]) -> Result<()> {
         self.own.iter().zip(weights).try_for_each(|(&number, weights)| {
+            let Some(weights) = weights else { return Ok(()) };
             lend(&self.model.variables[number].var, &mut |values| {
                 values.copy_from_slice(weights);
                 Ok(())

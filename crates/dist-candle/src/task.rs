@@ -1,4 +1,4 @@
-use dist_core::{Error, Mode};
+use dist_core::{Error, Mode, Result, Tensor};
 use dist_train::Task;
 
 use crate::boundary::{enter, leave};
@@ -13,8 +13,17 @@ impl Model {
         inputs: impl Fn(&[usize]) -> candle_core::Result<I> + Send + Sync + 'a,
         loss: impl Fn(O, &[usize]) -> candle_core::Result<L> + Send + Sync + 'a,
     ) -> Task<'a> {
+        self.task_of(inputs, loss)
+    }
+
+    /// [`Model::task`] for samples of any type, as a [`Batch`](crate::Batch) gives them.
+    pub fn task_of<'a, S, I: Boundary, O: Boundary, L: Into<MeanLoss>>(
+        &self,
+        inputs: impl Fn(&[S]) -> candle_core::Result<I> + Send + Sync + 'a,
+        loss: impl Fn(O, &[S]) -> candle_core::Result<L> + Send + Sync + 'a,
+    ) -> Task<'a, S> {
         let model = self.clone();
-        Task::new(
+        Task::of(
             move |samples, pool| Ok(leave(inputs(samples).external()?, pool)?.0),
             move |context, outputs, samples, loss_factor| {
                 let train = context.mode == Mode::Train;
@@ -32,5 +41,20 @@ impl Model {
                 Ok((sum, outputs.gradients(&store, context.buffers)?))
             },
         )
+    }
+
+    /// The closure for [`Segmented::evaluate_sums`](crate::Segmented::evaluate_sums). `measure` takes
+    /// the last segment's output for some samples, and adds their terms to the sums.
+    pub fn measure<S, O: Boundary, F>(
+        &self,
+        mut measure: F,
+    ) -> impl FnMut(&[Tensor], &[S], &mut [f64]) -> Result<()> + Send + use<S, O, F>
+    where
+        F: FnMut(O, &[S], &mut [f64]) -> candle_core::Result<()> + Send,
+    {
+        let device = self.device();
+        move |outputs, samples, sums| {
+            measure(enter(outputs, &device, false)?.0, samples, sums).external()
+        }
     }
 }

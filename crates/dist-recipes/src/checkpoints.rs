@@ -1,6 +1,5 @@
 //! A run's folder of checkpoints.
 
-use std::path::Path;
 use std::sync::mpsc::{Receiver, channel};
 
 use dist_ckpt::{Directory, Resumed};
@@ -9,11 +8,6 @@ use dist_core::Result;
 
 use crate::Config;
 use crate::state::RunState;
-
-/// The newest committed step, if `folder` is a folder and has one.
-pub(crate) fn newest_step(folder: &Path) -> Result<Option<u64>> {
-    Ok(if folder.is_dir() { Directory::new(folder).steps()?.pop() } else { None })
-}
 
 /// The checkpoints of a run, if it has a folder for them. Every call but
 /// [`Checkpoints::failures`] is collective.

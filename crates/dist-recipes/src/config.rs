@@ -4,7 +4,7 @@ use std::time::Duration;
 use dist_comm::{Algorithm, Backend, Options};
 use dist_core::{Error, Result};
 use dist_nn::Gpt;
-use dist_train::Trainer;
+use dist_train::{Optimizer, ParameterGroup, Trainer};
 use serde::{Deserialize, Serialize};
 
 use crate::gpt2::read_architecture;
@@ -66,6 +66,10 @@ pub struct Config {
     pub steps: u64,
     /// Sequences or images per step, over all ranks: 32.
     pub batch: usize,
+    /// [Patterns](ParameterGroup::paths) of the only parameters that are trained. With none, all are.
+    pub train_only: Vec<String>,
+    /// Patterns of parameters that are frozen, even if `train_only` matches them.
+    pub freeze: Vec<String>,
     /// Steps between validations, besides the one at the end.
     pub eval_every: Option<u64>,
     /// Tokens that a GPT writes at the end: 240.
@@ -115,6 +119,8 @@ impl Default for Config {
             dropout: None,
             steps: 500,
             batch: 32,
+            train_only: Vec::new(),
+            freeze: Vec::new(),
             eval_every: None,
             sample_tokens: 240,
             ranks: None,
@@ -248,6 +254,22 @@ impl Config {
         }
         if train.decay_steps == 0 {
             train.decay_steps = self.steps;
+        }
+        // The classifiers' heads have names that Muon would take for those of hidden layers.
+        let head = match self.model {
+            Model::GptTiny => None,
+            Model::Mlp => Some("fc3"),
+            Model::Cnn => Some("fc2"),
+        };
+        if let Some(head) = head.filter(|_| train.optimizer == Optimizer::Muon) {
+            train.groups.insert(0, ParameterGroup::new([head]).with_optimizer(Optimizer::AdamW));
+        }
+        if !self.train_only.is_empty() {
+            train.groups.push(ParameterGroup::new(["*"]).with_frozen(true));
+            train.groups.push(ParameterGroup::new(&self.train_only).with_frozen(false));
+        }
+        if !self.freeze.is_empty() {
+            train.groups.push(ParameterGroup::new(&self.freeze).with_frozen(true));
         }
         // The run counts skipped steps itself, so that its error can name a sound checkpoint.
         train.scaler.max_consecutive_skips = u64::MAX;

@@ -1,16 +1,16 @@
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::atomic::AtomicBool;
 
 use dist_comm::Group;
-use dist_core::{Error, Layer, Result};
+use dist_core::{Error, Layer, Result, Role};
 use dist_nn::Gpt;
 use dist_train::Dataset;
 
-use crate::checkpoints::newest_step;
 use crate::data::{DataSummary, Images, Text, fingerprint, first_release};
 use crate::gpt2::{Description, Pretrained};
-use crate::{Config, Diverged, Event, Model, Report, memory};
+use crate::paths::newest_step;
+use crate::shapes::shapes;
+use crate::{Config, Model, memory, places};
 
 pub(crate) enum Data {
     Text(Box<Language>),
@@ -64,17 +64,12 @@ impl fmt::Debug for Recipe {
     }
 }
 
-/// The shape of each parameter, by name.
-pub(crate) fn shapes(layers: &[Box<dyn Layer>]) -> BTreeMap<String, Vec<usize>> {
-    layers.iter().flat_map(|layer| layer.parameters()).map(|spec| (spec.name, spec.shape)).collect()
-}
-
 impl Recipe {
     /// Checks that no output lies in the place of something else, reads the data, and checks it
     /// against the model.
     pub fn load(config: Config) -> Result<Self> {
         // First, since data that is also named as an output would be left out, with a vaguer error.
-        crate::outputs::check_places(&config)?;
+        places::check(&config)?;
         let data = match config.model {
             Model::GptTiny => Data::Text(Box::new(Language::read(&config)?)),
             Model::Mlp | Model::Cnn => Data::Images(Images::read(&config)?),
@@ -95,13 +90,15 @@ impl Recipe {
     /// Fails if `local_ranks` of a job's `ranks` could never fit in this host's memory. It is better
     /// to hear that now than from the kernel's out-of-memory killer.
     pub fn check_memory(&self, ranks: usize, local_ranks: usize) -> Result<()> {
-        let (train, parameters) = (&self.config.train, self.parameters()?);
-        let (whole, shared) = (1.0 / (train.stages * train.tensor) as f64, 1.0 / ranks as f64);
-        let copy = |sharded_from: u8| if train.zero >= sharded_from { shared } else { whole };
-        // Weights, gradient, and one moment that at best is shared out.
-        let copies =
-            copy(3) + copy(2) + if self.config.resolved().servers > 0 { 0.0 } else { copy(1) };
-        let needed = copies * local_ranks as f64 * parameters as f64 * size_of::<f32>() as f64;
+        let train = self.config.resolved();
+        let parameters = self.parameters()?;
+        let whole = 1.0 / (train.stages * train.tensor) as f64;
+        let copy =
+            |sharded_from: u8| if train.zero >= sharded_from { 1.0 / ranks as f64 } else { whole };
+        // Besides its weights, a trained parameter has a gradient and at least one moment.
+        let of_trained = copy(2) + if train.servers > 0 { 0.0 } else { copy(1) };
+        let values = copy(3) * parameters as f64 + of_trained * self.trained_parameters()? as f64;
+        let needed = values * local_ranks as f64 * size_of::<f32>() as f64;
         match memory::installed().map(|bytes| bytes as f64) {
             Some(installed) if needed > installed => Err(Error::invalid(
                 format_args!("a model of {parameters} parameters"),
@@ -113,22 +110,6 @@ impl Recipe {
             )),
             _ => Ok(()),
         }
-    }
-
-    /// Collective: trains to the configured step, or until `stop` is set on any rank, as
-    /// [`StopSignal::flag`](dist_comm::StopSignal::flag) is by a signal. An error from `observe`
-    /// ends the run too, after a save. A run that diverges fails with [`Diverged`].
-    pub fn run(
-        &self,
-        group: &Group,
-        stop: &AtomicBool,
-        observe: &mut dyn FnMut(&Event) -> Result<()>,
-    ) -> Result<Report> {
-        crate::run::run(self, group, stop, observe).inspect_err(|error| {
-            if Diverged::of(error).is_none() {
-                group.abort(error);
-            }
-        })
     }
 
     pub(crate) fn layers(&self, tensor_group: Option<&Group>) -> Result<Vec<Box<dyn Layer>>> {
@@ -144,6 +125,13 @@ impl Recipe {
 
     pub(crate) fn parameters(&self) -> Result<usize> {
         Ok(shapes(&self.layers(None)?).values().map(|shape| shape.iter().product::<usize>()).sum())
+    }
+
+    pub(crate) fn trained_parameters(&self) -> Result<usize> {
+        let train = self.config.resolved();
+        let shapes = shapes(&self.layers(None)?).into_iter();
+        let trained = shapes.filter(|(name, _)| train.role_of(name, Role::Trained) != Role::Frozen);
+        Ok(trained.map(|(_, shape)| shape.iter().product::<usize>()).sum())
     }
 
     /// What a resumed run, and every rank of one, must have in common.

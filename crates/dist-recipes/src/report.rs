@@ -13,6 +13,8 @@ pub enum Event {
     Started {
         /// The number of weights in the whole model.
         parameters: usize,
+        /// How many of them are frozen.
+        frozen: usize,
         /// The step of the checkpoint that it resumes from, or 0.
         step: u64,
     },

@@ -6,6 +6,7 @@ use std::time::Instant;
 use dist_comm::{Environment, Group, ReduceOp};
 use dist_core::state::Restore;
 use dist_core::{Error, Result};
+use dist_log::{Log, Position, TraceFile};
 use dist_nn::CrossEntropy;
 use dist_train::{Mesh, Sampler, Trainer};
 
@@ -13,9 +14,7 @@ use crate::accuracy::Accuracy;
 use crate::checkpoints::Checkpoints;
 use crate::divergence::Watch;
 use crate::median::Median;
-use crate::outputs::export;
-use crate::outputs::log::{Log, Position};
-use crate::outputs::trace::{self, TraceFile};
+use crate::outputs::{export, trace};
 use crate::recipe::{Data, Language};
 use crate::sample::{Weights, continue_tokens};
 use crate::state::RunState;
@@ -43,12 +42,25 @@ struct Run<'a> {
     observer_error: Option<Error>,
 }
 
-pub(crate) fn run(
-    recipe: &Recipe,
-    group: &Group,
-    stop: &AtomicBool,
-    observe: Observer<'_>,
-) -> Result<Report> {
+impl Recipe {
+    /// Collective: trains to the configured step, or until `stop` is set on any rank, as
+    /// [`StopSignal::flag`](dist_comm::StopSignal::flag) is by a signal. An error from `observe`
+    /// ends the run too, after a save. A run that diverges fails with [`Diverged`].
+    pub fn run(
+        &self,
+        group: &Group,
+        stop: &AtomicBool,
+        observe: &mut dyn FnMut(&Event) -> Result<()>,
+    ) -> Result<Report> {
+        run(self, group, stop, observe).inspect_err(|error| {
+            if Diverged::of(error).is_none() {
+                group.abort(error);
+            }
+        })
+    }
+}
+
+fn run(recipe: &Recipe, group: &Group, stop: &AtomicBool, observe: Observer<'_>) -> Result<Report> {
     let config = &recipe.config;
     let mut run = Run::new(recipe, group, observe)?;
     run.resume()?;
@@ -152,24 +164,23 @@ impl<'a> Run<'a> {
         }
         let step = self.state.trainer.steps();
         // A checkpoint that records no schedule gives nothing to hold this one against.
-        let is_comparable = resumed.is_none() || self.state.saved_cosine.is_some();
-        if let Some(cosine) = self.state.cosine.filter(|_| is_comparable && step < config.steps) {
-            cosine.check(
-                config,
-                self.state.saved_cosine.flatten(),
-                self.state.trainer.updates(),
-            )?;
+        let is_comparable = resumed.is_none() || self.state.saved_decay.is_some();
+        if let Some(decay) = self.state.decay.filter(|_| is_comparable && step < config.steps) {
+            decay.check(config, self.state.saved_decay.flatten(), self.state.trainer.updates())?;
         }
         if self.group.rank() == 0 {
             let is_restarted = Environment::detect().map_err(Error::external)?.restarts() > 0;
             // With stale updates, a step's line has the loss of an earlier step.
             let loss = self.state.loss.filter(|_| config.train.staleness == 0);
-            let position = (resumed.is_some() || is_restarted).then_some(Position { step, loss });
+            let position = (resumed.is_some() || is_restarted)
+                .then_some(Position::after(step).with_loss(loss));
             self.log = config.log.as_deref().map(|path| Log::open(path, position)).transpose()?;
             self.trace = config.trace.as_deref().map(TraceFile::open).transpose()?;
         }
         self.checkpoints.save(&mut self.state)?;
-        self.tell(Event::Started { parameters: self.recipe.parameters()?, step });
+        let parameters = self.recipe.parameters()?;
+        let frozen = parameters - self.recipe.trained_parameters()?;
+        self.tell(Event::Started { parameters, frozen, step });
         Ok(())
     }
 
@@ -182,7 +193,8 @@ impl<'a> Run<'a> {
         let mut is_saving = true;
         while self.state.trainer.steps() < config.steps {
             let progress = self.step()?;
-            let log_failure = self.log.as_mut().and_then(|log| log.append(&progress));
+            let log_failure =
+                self.log.as_mut().and_then(|log| log.append(progress.step, &progress));
             self.tell(Event::Step(progress));
             self.warn_of(log_failure);
 

@@ -9,9 +9,9 @@ use dist_core::state::{Placement, Restore};
 use dist_core::{Error, RandomKey, Result, ThreadPool};
 use dist_nn::{Decoder, Gpt};
 
-use crate::checkpoints::newest_step;
 use crate::gpt2::{CONFIG, Description, Pretrained, Tokenizer, WEIGHTS_FILE};
-use crate::recipe::shapes;
+use crate::paths::newest_step;
+use crate::shapes::shapes;
 
 /// Whole weights, by name.
 pub(crate) type Weights = BTreeMap<String, Vec<f32>>;

@@ -2,15 +2,18 @@ use std::io::Read;
 use std::path::Path;
 
 use dist_core::{Error, Result};
+use dist_train::ParameterGroup;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::data::decode;
+use crate::encoding::decode;
 use crate::{Config, at_path};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 /// The keys whose values are paths, and so keep their letter case.
 const PATHS: [&str; 6] = ["data", "init", "ckpt", "trace", "log", "export"];
+/// The keys whose values are lists of patterns. One pattern may stand without brackets.
+const PATTERNS: [&str; 3] = ["freeze", "train-only", "paths"];
 /// The learning rate that suits new weights would undo much of what trained ones know.
 pub(crate) const FINE_TUNING_LR: f64 = 5e-5;
 
@@ -80,6 +83,15 @@ fn tidied(typed: Table, known: &Table, prefix: &str) -> Result<Table> {
             (_, None) => return refuse(&format!("no such key; {}", hint(&key, prefix))),
             // JSON has no NaN or infinity, and would turn either into "use the default".
             (Value::Null, _) => return refuse("it is not a finite number"),
+            (Value::String(_), _) if PATTERNS.contains(&key.as_str()) => {
+                value = Value::Array(vec![value])
+            }
+            (Value::Array(groups), _) if key == "groups" => {
+                let known = table(&ParameterGroup::default())?;
+                for group in groups.iter_mut().filter_map(Value::as_object_mut) {
+                    *group = tidied(std::mem::take(group), &known, "groups.")?;
+                }
+            }
             (Value::String(word), _) if !PATHS.contains(&key.as_str()) => {
                 word.make_ascii_lowercase()
             }
@@ -97,7 +109,8 @@ fn tidied(typed: Table, known: &Table, prefix: &str) -> Result<Table> {
 
 /// Names the nearest key of any table, since a key is easily typed under the wrong heading.
 fn hint(key: &str, prefix: &str) -> String {
-    let top = table(&Config::default()).unwrap_or_default();
+    let mut top = table(&Config::default()).unwrap_or_default();
+    top.insert("groups".into(), table(&ParameterGroup::default()).unwrap_or_default().into());
     let inner =
         top.iter().filter_map(|(name, value)| Some((format!("{name}."), value.as_object()?)));
     let tables = inner.chain([(String::new(), &top)]);

@@ -8,7 +8,7 @@ use dist_core::{Error, Result};
 use dist_train::Trainer;
 
 use crate::gpt2::Description;
-use crate::schedule::Cosine;
+use crate::schedule::DecayEnd;
 use crate::{Config, Recipe};
 
 const MARKS_EXPORTS: &str = "marks-exports";
@@ -19,14 +19,15 @@ type Identity = BTreeMap<String, String>;
 pub(crate) struct RunState<'a> {
     pub(crate) trainer: Trainer,
     pub(crate) loss: Option<f64>,
-    /// The cosine that this run follows, if it follows one.
-    pub(crate) cosine: Option<Cosine>,
+    /// The decay that this run follows, if it follows one.
+    pub(crate) decay: Option<DecayEnd>,
     /// That of the checkpoint that was loaded. The outer `None` means that it records nothing.
-    pub(crate) saved_cosine: Option<Option<Cosine>>,
+    pub(crate) saved_decay: Option<Option<DecayEnd>>,
     /// Whether every export of this run has named its step.
     marks_exports: bool,
     identity: Identity,
     description: Option<&'a Description>,
+    has_frozen: bool,
 }
 
 impl<'a> RunState<'a> {
@@ -41,15 +42,16 @@ impl<'a> RunState<'a> {
             require_same(&mine, &theirs, &format!("rank {rank}"))?;
         }
         let description = recipe.data.language().map(|language| &language.description);
-        let cosine = Cosine::of(&recipe.config);
+        let decay = DecayEnd::of(&recipe.config);
         Ok(Self {
             trainer,
             loss: None,
-            cosine,
-            saved_cosine: None,
+            decay,
+            saved_decay: None,
             marks_exports: true,
             identity,
             description,
+            has_frozen: recipe.trained_parameters()? < recipe.parameters()?,
         })
     }
 
@@ -99,16 +101,22 @@ impl State for RunState<'_> {
     fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
         to.value("run", &self.identity)?;
         to.value("loss", &self.loss)?;
-        to.value("cosine", &self.cosine)?;
+        to.value("decay", &self.decay)?;
         to.value(MARKS_EXPORTS, &self.marks_exports)?;
-        self.description.map_or(Ok(()), |description| description.save(to))?;
+        let describe = |to: &mut Snapshot<'a>| self.description.map_or(Ok(()), |it| it.save(to));
+        // A tokenizer is small beside a whole model, but not beside the few weights of a frozen one.
+        if self.has_frozen {
+            to.constants(describe)?
+        } else {
+            describe(to)?
+        }
         self.trainer.save(to)
     }
 
     fn load(&mut self, from: &Restore<'_>) -> Result<()> {
         require_same(&self.identity, &from.value("run")?, "the checkpoint")?;
         self.loss = from.value("loss")?;
-        self.saved_cosine = from.optional_value("cosine")?;
+        self.saved_decay = from.optional_value("decay")?;
         self.marks_exports = marks_exports(from)?;
         self.trainer.load(from)
     }

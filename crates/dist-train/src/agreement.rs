@@ -5,8 +5,6 @@ use std::collections::BTreeMap;
 use dist_comm::Group;
 use dist_core::{Error, Result};
 
-use crate::Config;
-
 /// Named facts, such as a model's parameters with their shapes.
 pub(crate) type Description = BTreeMap<String, String>;
 
@@ -36,16 +34,4 @@ pub(crate) fn same_everywhere(group: &Group, subject: &str, mine: &Description) 
     let (name, [here, there]) = difference(&first, &other).unwrap_or_default();
     let reason = format_args!("`{name}` is {here} on rank 0 and {there} on rank {rank}");
     Err(Error::invalid(format_args!("the ranks have different {subject}"), reason))
-}
-
-pub(crate) fn same_config(group: &Group, config: &Config) -> Result<()> {
-    let values: BTreeMap<String, serde_json::Value> =
-        serde_json::to_value(config).and_then(serde_json::from_value).map_err(Error::external)?;
-    // Hosts may differ in their cores.
-    let shared = values.into_iter().filter(|(key, _)| key != "threads");
-    same_everywhere(
-        group,
-        "configurations",
-        &shared.map(|(key, value)| (key, value.to_string())).collect(),
-    )
 }

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use crate::Mesh;
+use crate::mesh::Mesh;
 
 /// Which micro-batches of a global batch each replica computes. A replica works in *rounds* of
 /// one micro-batch.

@@ -1,18 +1,97 @@
+//! Where a step's samples come from.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use dist_core::state::{Restore, Snapshot, State};
 use dist_core::{BufferPool, Error, RandomKey, Result, Tensor};
 
-/// Samples that any rank can read by number.
-pub trait Dataset: Sync {
+/// Turns samples into tensors, on any rank. A sample is by default a number, and otherwise
+/// whatever a [`Batch`] gives.
+pub trait Dataset<S = usize>: Sync {
     /// The first layer's inputs for these samples, which lie along the first axis.
-    fn inputs(&self, samples: &[usize], pool: &BufferPool) -> Result<Vec<Tensor>>;
+    fn inputs(&self, samples: &[S], pool: &BufferPool) -> Result<Vec<Tensor>>;
 
     /// The loss's targets for these samples.
-    fn targets(&self, samples: &[usize], pool: &BufferPool) -> Result<Vec<Tensor>>;
+    fn targets(&self, samples: &[S], pool: &BufferPool) -> Result<Vec<Tensor>>;
 
     /// Roughly the weight that a sample has in the loss, such as its number of tokens. It only
     /// keeps gradients in a good range for 16 bits: the true weight is what they are divided by.
     /// It must be the same on every rank.
     fn nominal_weight(&self) -> f64 {
         1.0
+    }
+}
+
+/// The samples of one step or one evaluation. Every rank has the same batch, and reads only the
+/// micro-batches that it computes. A list or a range of sample numbers is one.
+pub trait Batch: Sync {
+    /// One sample: its number in a data set, or the record itself.
+    type Sample: Clone;
+
+    /// The number of samples, over all ranks.
+    fn size(&self) -> usize;
+
+    /// The samples at these positions, which are those of one micro-batch.
+    fn read(&self, positions: Range<usize>) -> Result<Cow<'_, [Self::Sample]>>;
+
+    /// A number that tells this batch from others. Ranks whose numbers differ get an error.
+    fn fingerprint(&self) -> u64;
+}
+
+/// A source of one [`Batch`] after another, such as a stream that is larger than memory.
+///
+/// As a [`State`] it saves its position. Save it with the trainer, as `(&mut trainer, &mut batches)`.
+pub trait Batches: Batch + State {
+    /// Makes itself the batch of `step`, which counts from 0. That is the step after the last one
+    /// that it was asked for, or the same again if that failed. A source that can only go on in
+    /// order must refuse any other, which shows that it was not resumed with the trainer.
+    fn prepare(&mut self, step: u64) -> Result<()>;
+}
+
+/// [`Batch::read`], checked so that no sample is left out or added without a word.
+pub(crate) fn read<B: Batch + ?Sized>(
+    batch: &B,
+    positions: Range<usize>,
+) -> Result<Cow<'_, [B::Sample]>> {
+    let samples = batch.read(positions.clone())?;
+    Error::expect_equal(
+        format_args!("samples at {positions:?} of a batch"),
+        positions.len(),
+        samples.len(),
+    )?;
+    Ok(samples)
+}
+
+impl Batch for [usize] {
+    type Sample = usize;
+
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn read(&self, positions: Range<usize>) -> Result<Cow<'_, [usize]>> {
+        Ok(Cow::Borrowed(&self[positions]))
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.iter().fold(RandomKey::new(0), |key, &sample| key.at(sample as u64)).bits(0)
+    }
+}
+
+impl Batch for Range<usize> {
+    type Sample = usize;
+
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn read(&self, positions: Range<usize>) -> Result<Cow<'_, [usize]>> {
+        Ok(positions.map(|position| self.start + position).collect())
+    }
+
+    fn fingerprint(&self) -> u64 {
+        [self.start, self.end].fingerprint()
     }
 }
 
@@ -25,6 +104,8 @@ pub struct Sampler {
     samples: u64,
     batch: u64,
     key: RandomKey,
+    /// The step whose batch it is, as [`Batches`].
+    step: u64,
 }
 
 impl Sampler {
@@ -36,7 +117,7 @@ impl Sampler {
             }
         }
         let key = RandomKey::new(seed).named("samples");
-        Ok(Self { samples: samples as u64, batch: batch as u64, key })
+        Ok(Self { samples: samples as u64, batch: batch as u64, key, step: 0 })
     }
 
     /// Steps per pass over the samples.
@@ -46,9 +127,53 @@ impl Sampler {
 
     /// The samples of a step, counted from 0.
     pub fn batch(&self, step: u64) -> Vec<usize> {
-        let order = self.key.at(step / self.steps_per_epoch());
-        let first = step % self.steps_per_epoch() * self.batch;
-        let positions = first..self.samples.min(first.saturating_add(self.batch));
-        positions.map(|position| order.permute(position, self.samples) as usize).collect()
+        let at_step = Self { step, ..*self };
+        at_step.samples_at(0..at_step.size())
+    }
+
+    /// The place of the batch's first sample in its epoch.
+    fn first(&self) -> u64 {
+        self.step % self.steps_per_epoch() * self.batch
+    }
+
+    fn samples_at(&self, positions: Range<usize>) -> Vec<usize> {
+        let order = self.key.at(self.step / self.steps_per_epoch());
+        let sample =
+            |position| order.permute(self.first() + position as u64, self.samples) as usize;
+        positions.map(sample).collect()
+    }
+}
+
+impl Batch for Sampler {
+    type Sample = usize;
+
+    fn size(&self) -> usize {
+        self.batch.min(self.samples - self.first()) as usize
+    }
+
+    fn read(&self, positions: Range<usize>) -> Result<Cow<'_, [usize]>> {
+        Ok(Cow::Owned(self.samples_at(positions)))
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.key.at(self.samples).at(self.batch).bits(self.step)
+    }
+}
+
+impl Batches for Sampler {
+    fn prepare(&mut self, step: u64) -> Result<()> {
+        self.step = step;
+        Ok(())
+    }
+}
+
+/// Its position is the number of the step, which the trainer saves, so it adds nothing.
+impl State for Sampler {
+    fn save<'a>(&'a self, _: &mut Snapshot<'a>) -> Result<()> {
+        Ok(())
+    }
+
+    fn load(&mut self, _: &Restore<'_>) -> Result<()> {
+        Ok(())
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! A [`Trainer`] runs a model given as a sequence of [`Layer`](dist_core::Layer)s, with any of the
 //! strategies in [`Config`]. [`DataParallel`] serves a model that keeps its own weights and runs
-//! its own backward pass, and [`Segmented`] such a model once it is cut into segments.
+//! its own backward pass, and [`Segmented`] such a model once it is cut into segments. All three
+//! are fronts of one [`engine`].
 //!
 //! ```
 //! use dist_comm::{Options, run_ranks};
@@ -51,31 +52,35 @@
 //! fields are exported here.
 #![forbid(unsafe_code)]
 
-mod adopted;
 mod agreement;
 mod assignment;
+mod background;
+mod block;
 mod config;
 mod data;
-mod data_parallel;
-mod engine;
+mod device;
+pub mod engine;
 mod exact;
+mod fronts;
 mod gradients;
 mod layout;
 mod mesh;
 mod optimizer;
+mod rules;
 mod stats;
-mod tally;
-mod trainer;
+mod storage;
+mod totals;
+mod weights;
 
-pub use config::{Config, Decay, Optimizer};
-pub use data::{Dataset, Sampler};
-pub use data_parallel::{DataParallel, MicroBatch};
+pub use config::{Config, Decay, LrSchedule, Optimizer, ParameterGroup};
+pub use data::{Batch, Batches, Dataset, Sampler};
 pub use dist_amp::{Precision, ScalerConfig};
 #[cfg(feature = "compress")]
 pub use dist_compress::{Compression, SumConfig};
 #[cfg(feature = "pipeline")]
 pub use dist_pipeline::ScheduleKind;
 pub use engine::Step;
+pub use fronts::{Backward, DataParallel, MicroBatch, Segment, Segmented, Task, Trainer};
 pub use mesh::Mesh;
+pub use rules::{AdamW, Muon, Rule, Sgd, StateSpec, Update, UpdateRule};
 pub use stats::Stats;
-pub use trainer::{Backward, Segment, Segmented, Task, Trainer};

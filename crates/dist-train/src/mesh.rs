@@ -1,7 +1,10 @@
-use dist_comm::Group;
-use dist_core::Result;
+use std::collections::BTreeMap;
 
-use crate::{Config, agreement};
+use dist_comm::Group;
+use dist_core::{Error, Result};
+
+use crate::agreement::same_everywhere;
+use crate::config::Config;
 
 /// A job's ranks, arranged as replicas × pipeline stages × tensor-parallel ranks.
 ///
@@ -23,8 +26,9 @@ impl Mesh {
     /// The mesh's traffic never crosses `group`'s own.
     pub fn new(group: &Group, config: &Config) -> Result<Self> {
         config.validate(group.size()).inspect_err(|error| group.abort(error))?;
-        agreement::same_config(group, config)?;
-        let (rank, per_replica) = (group.rank(), config.stages * config.tensor);
+        same_config(group, config)?;
+        let rank = group.rank();
+        let per_replica = config.stages * config.tensor;
         let in_pipeline = rank / per_replica * config.tensor + rank % config.tensor;
         Ok(Self {
             config: config.clone(),
@@ -50,7 +54,7 @@ impl Mesh {
         self.data.size() - self.config.servers
     }
 
-    /// The ranks of the data group among which each parameter is shared out.
+    /// The ranks of the data group that hold the shards of the parameters.
     pub(crate) fn owners(&self) -> std::ops::Range<usize> {
         if self.config.servers > 0 { self.workers()..self.data.size() } else { 0..self.data.size() }
     }
@@ -59,4 +63,13 @@ impl Mesh {
     pub(crate) fn or_abort<R>(world: &Group, result: Result<R>) -> Result<R> {
         result.inspect_err(|error| world.abort(error))
     }
+}
+
+fn same_config(group: &Group, config: &Config) -> Result<()> {
+    let values: BTreeMap<String, serde_json::Value> =
+        serde_json::to_value(config).and_then(serde_json::from_value).map_err(Error::external)?;
+    // Hosts may differ in their cores.
+    let shared = values.into_iter().filter(|(key, _)| key != "threads");
+    let description = shared.map(|(key, value)| (key, value.to_string())).collect();
+    same_everywhere(group, "configurations", &description)
 }

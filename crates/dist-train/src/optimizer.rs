@@ -1,122 +1,211 @@
-//! The update rules, each one pass over weights, gradient and moments.
+//! The update rules' state for the weights that this rank updates, and the one place that applies them.
 
-use dist_core::kernels::vectorize;
-use dist_core::{Real, ThreadPool};
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
-use crate::{Config, Optimizer};
+use dist_core::state::{Placement, Restore, Snapshot, State};
+use dist_core::{Element, Error, Result, ThreadPool, element_count};
 
-/// Elements per task.
-const BLOCK: usize = 1 << 15;
+use crate::device::{Device, DeviceBuffer, View, ViewMut, update_on_host, write_real};
+use crate::layout::{Layout, Parameter, parameter_error};
+use crate::rules::{StateSpec, Update};
 
-impl Optimizer {
-    /// The names of the tensors that it keeps per parameter.
-    pub(crate) fn moments(self) -> &'static [&'static str] {
-        match self {
-            Self::AdamW => &["mean", "square"],
-            Self::Sgd => &["velocity"],
-        }
-    }
+/// The weights that an update changes.
+pub(crate) enum Weights<'a, D: Device> {
+    /// The engine holds them.
+    OnDevice(ViewMut<'a, D::Buffer>),
+    /// A block has lent them.
+    OnHost(&'a mut [D::Real]),
 }
 
-/// What all parameters share in one update.
+/// What all parameters share in one step's update.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Update {
+pub(crate) struct Rates {
     pub(crate) lr: f64,
     /// Turns a summed gradient into the one to apply: unscaled, averaged and clipped.
     pub(crate) gradient_factor: f64,
 }
 
-/// A moment whose gradient stays 0 decays into the subnormal numbers and sticks there, where
-/// every later operation on it is many times slower. This ends it just above them.
-#[inline(always)]
-fn flushed<T: Real>(moment: T) -> T {
-    if moment.abs() < T::min_positive_value() * T::of(4096.0) { T::zero() } else { moment }
+/// A rule's state for the run of one parameter that this rank updates.
+struct Shard<B> {
+    /// The run, counted from the start of the parameter.
+    range: Range<usize>,
+    specs: Vec<StateSpec>,
+    tensors: Vec<B>,
 }
 
-impl Update {
-    /// Applies a parameter's update number `count`, from 1. `moments` is as [`Optimizer::moments`].
-    pub(crate) fn apply<T: Real>(
-        self,
-        config: &Config,
+pub(crate) struct Optimizer<D: Device> {
+    device: D,
+    layout: Arc<Layout>,
+    /// By the parameter's number, for the trained ones of this rank's blocks.
+    shards: BTreeMap<usize, Shard<D::Buffer>>,
+    /// Per parameter, the updates that it has had. An optional one can lag.
+    counts: Vec<u64>,
+}
+
+impl<D: Device> Optimizer<D> {
+    pub(crate) fn new(layout: &Arc<Layout>, device: &D) -> Result<Self> {
+        let mut shards = BTreeMap::new();
+        for part in layout.trained_flats().flat_map(|(_, flat)| layout.parts(flat, &flat.updated)) {
+            let specs = state_of::<D>(part.parameter)?;
+            let range = part.of_parameter;
+            let zeros = |spec: &StateSpec| {
+                let shape = spec.shape.as_ref().filter(|_| !range.is_empty());
+                device.zeros(
+                    D::Real::DTYPE,
+                    shape.map_or(Ok(range.len()), |shape| element_count(shape))?,
+                )
+            };
+            let tensors = specs.iter().map(zeros).collect::<Result<_>>()?;
+            shards.insert(part.index, Shard { range, specs, tensors });
+        }
+        let counts = vec![0; layout.parameters.len()];
+        Ok(Self { device: device.clone(), layout: layout.clone(), shards, counts })
+    }
+
+    /// Counts one more update for each parameter that is `chosen`, on this rank or on another.
+    pub(crate) fn count(&mut self, chosen: &[bool]) {
+        self.counts.iter_mut().zip(chosen).for_each(|(count, &chosen)| *count += u64::from(chosen));
+    }
+
+    /// Applies the update that was counted last to this rank's run of parameter `index`.
+    pub(crate) fn update(
+        &mut self,
         threads: &ThreadPool,
-        count: u64,
-        weights: &mut [T],
-        gradient: &[T],
-        moments: &mut [&mut [T]],
-    ) {
-        let blocks = weights.chunks_mut(BLOCK).zip(gradient.chunks(BLOCK));
-        match moments {
-            [mean, square] => {
-                let blocks = blocks.zip(mean.chunks_mut(BLOCK).zip(square.chunks_mut(BLOCK)));
-                threads.for_each(blocks, |((weights, gradient), (mean, square))| {
-                    self.adamw(config, count, weights, gradient, mean, square);
-                });
+        rates: Rates,
+        index: usize,
+        weights: Weights<'_, D>,
+        gradient: View<'_, D::Buffer>,
+    ) -> Result<()> {
+        let Some(shard) = self.shards.get_mut(&index).filter(|shard| !shard.range.is_empty())
+        else {
+            return Ok(());
+        };
+        let Parameter { spec, settings, .. } = &self.layout.parameters[index];
+        let update = Update {
+            name: &spec.name,
+            shape: &spec.shape,
+            count: self.counts[index],
+            lr: rates.lr * settings.lr_factor,
+            weight_decay: settings.weight_decay,
+            threads,
+        };
+        let rule = settings.rule.typed()?;
+        let factor = rates.gradient_factor;
+        match weights {
+            Weights::OnDevice(weights) => {
+                self.device.update(rule, &update, weights, factor, gradient, &mut shard.tensors)
             }
-            [velocity] => {
-                threads.for_each(
-                    blocks.zip(velocity.chunks_mut(BLOCK)),
-                    |((weights, gradient), velocity)| {
-                        self.sgd(config, weights, gradient, velocity);
-                    },
-                );
-            }
-            _ => unreachable!("each optimizer has one or two moments"),
+            Weights::OnHost(weights) => update_on_host(
+                &self.device,
+                rule,
+                &update,
+                weights,
+                factor,
+                gradient,
+                &mut shard.tensors,
+            ),
         }
     }
 
-    fn adamw<T: Real>(
-        self,
-        config: &Config,
-        count: u64,
-        weights: &mut [T],
-        gradient: &[T],
-        mean: &mut [T],
-        square: &mut [T],
-    ) {
-        let (beta1, beta2) = (config.momentum, config.beta2);
-        let correction = |beta: f64| 1.0 - beta.powf(count as f64);
-        let [factor, keep, step, unbias, epsilon, beta1, rest1, beta2, rest2] = [
-            self.gradient_factor,
-            1.0 - self.lr * config.weight_decay,
-            self.lr / correction(beta1),
-            correction(beta2).sqrt().recip(),
-            config.epsilon,
-            beta1,
-            1.0 - beta1,
-            beta2,
-            1.0 - beta2,
-        ]
-        .map(T::of);
-        vectorize(
-            #[inline(always)]
-            move || {
-                for ((weight, gradient), (mean, square)) in
-                    weights.iter_mut().zip(gradient).zip(mean.iter_mut().zip(square))
-                {
-                    let gradient = *gradient * factor;
-                    let new_mean = flushed(mean.mul_add(beta1, gradient * rest1));
-                    let new_square = flushed(square.mul_add(beta2, gradient * rest2 * gradient));
-                    let direction = new_mean / new_square.sqrt().mul_add(unbias, epsilon);
-                    (*mean, *square) = (new_mean, new_square);
-                    *weight = direction.mul_add(-step, *weight * keep);
-                }
-            },
-        );
+    /// The rule of each parameter that was trained when `from` was saved.
+    fn saved_rules(&self, from: &Restore<'_>) -> Result<BTreeMap<String, String>> {
+        if let Some(rules) = from.optional_value("rules")? {
+            return Ok(rules);
+        }
+        // Version 0.1.0 saved one rule for all, and no state for the parameters that were frozen.
+        let rule: String = from.value("kind")?;
+        let state = from.nest(if rule == "sgd" { "velocity" } else { "mean" });
+        let mut rules = BTreeMap::new();
+        for parameter in &self.layout.parameters {
+            if state.describe(parameter.name())?.is_some() {
+                rules.insert(parameter.name().to_owned(), rule.clone());
+            }
+        }
+        Ok(rules)
+    }
+}
+
+/// What a parameter's rule keeps for it, once that is known to fit a checkpoint and the shards.
+fn state_of<D: Device>(parameter: &Parameter) -> Result<Vec<StateSpec>> {
+    let rule = &parameter.settings.rule;
+    let specs = rule.typed::<D::Real>()?.state(&parameter.spec.shape);
+    for (number, StateSpec { name, shape }) in specs.iter().enumerate() {
+        let reason = if name.is_empty() || name.contains('.') {
+            "a name must not be empty or have a dot"
+        } else if specs[..number].iter().any(|earlier| earlier.name == *name) {
+            "it is declared twice"
+        } else if shape.is_some() && !rule.needs_whole_tensors() {
+            "only a rule that needs whole tensors can keep one of another shape than the weights'"
+        } else {
+            continue;
+        };
+        return Err(Error::invalid(
+            format_args!("state `{name}` of update rule `{}`", rule.name()),
+            reason,
+        ));
+    }
+    Ok(specs)
+}
+
+impl<D: Device> State for Optimizer<D> {
+    fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
+        let trained = self.layout.parameters.iter().filter(|parameter| parameter.is_trained());
+        let rules = trained.map(|parameter| (parameter.name(), parameter.settings.rule.name()));
+        to.value("rules", &BTreeMap::from_iter(rules))?;
+        to.tensor("counts", &[self.counts.len()], Placement::Replicated, &self.counts)?;
+        for (&index, Shard { range, specs, tensors }) in &self.shards {
+            let parameter = &self.layout.parameters[index];
+            for (spec, tensor) in specs.iter().zip(tensors) {
+                let values = self.device.download::<D::Real>(tensor.view())?;
+                to.nest(&spec.name, |to| match &spec.shape {
+                    None => parameter.save(to, range.clone(), values),
+                    Some(_) if range.is_empty() => Ok(()),
+                    Some(shape) => {
+                        to.tensor(parameter.name(), shape, Placement::Replicated, values)
+                    }
+                })?;
+            }
+        }
+        Ok(())
     }
 
-    fn sgd<T: Real>(self, config: &Config, weights: &mut [T], gradient: &[T], velocity: &mut [T]) {
-        let [factor, decay, momentum, lr] =
-            [self.gradient_factor, config.weight_decay, config.momentum, self.lr].map(T::of);
-        vectorize(
-            #[inline(always)]
-            move || {
-                for ((weight, gradient), velocity) in weights.iter_mut().zip(gradient).zip(velocity)
-                {
-                    let gradient = weight.mul_add(decay, *gradient * factor);
-                    *velocity = flushed(velocity.mul_add(momentum, gradient));
-                    *weight = velocity.mul_add(-lr, *weight);
+    /// A parameter that was frozen in the run that saved `from` starts with fresh state.
+    fn load(&mut self, from: &Restore<'_>) -> Result<()> {
+        let saved_rules = self.saved_rules(from)?;
+        for parameter in self.layout.parameters.iter().filter(|parameter| parameter.is_trained()) {
+            let own = parameter.settings.rule.name();
+            if let Some(saved) = saved_rules.get(parameter.name()).filter(|saved| *saved != own) {
+                let reason = format_args!(
+                    "the checkpoint's optimizer for it is {saved}, and this run's is {own}"
+                );
+                return Err(parameter_error(parameter.name(), reason));
+            }
+        }
+        from.tensor("counts", &[self.counts.len()], &Placement::Replicated, &mut self.counts)?;
+        for (index, parameter) in self.layout.parameters.iter().enumerate() {
+            let is_fresh = !saved_rules.contains_key(parameter.name());
+            if is_fresh {
+                self.counts[index] = 0;
+            }
+            let Some(Shard { range, specs, tensors }) = self.shards.get_mut(&index) else {
+                continue;
+            };
+            for (spec, tensor) in specs.iter().zip(tensors) {
+                let from = from.nest(&spec.name);
+                if is_fresh {
+                    self.device.clear(tensor.view_mut())?;
+                } else if !Range::is_empty(range) {
+                    write_real(&self.device, tensor.view_mut(), |values| match &spec.shape {
+                        None => parameter.load(&from, range.clone(), values),
+                        Some(shape) => {
+                            from.tensor(parameter.name(), shape, &Placement::Replicated, values)
+                        }
+                    })?;
                 }
-            },
-        );
+            }
+        }
+        Ok(())
     }
 }

@@ -35,12 +35,23 @@ impl Stats {
         per_second(self.bytes_sent as f64, self.communication_time)
     }
 
-    /// Adds what a group's counts grew by.
-    pub(crate) fn add_traffic(&mut self, before: dist_comm::Stats, after: dist_comm::Stats) {
-        self.calls += after.calls - before.calls;
-        self.bytes_sent += after.bytes_sent - before.bytes_sent;
-        self.bytes_received += after.bytes_received - before.bytes_received;
-        self.communication_time += after.time - before.time;
+    /// Adds a step, given the counts of the mesh's groups around it. The last is the tensor group.
+    pub(crate) fn add_step(
+        &mut self,
+        time: Duration,
+        before: [dist_comm::Stats; 5],
+        after: [dist_comm::Stats; 5],
+    ) {
+        for (before, after) in before.iter().zip(&after) {
+            self.calls += after.calls - before.calls;
+            self.bytes_sent += after.bytes_sent - before.bytes_sent;
+            self.bytes_received += after.bytes_received - before.bytes_received;
+            self.communication_time += after.time - before.time;
+        }
+        // Split layers talk in the middle of their passes, which were timed as compute.
+        self.compute_time = self.compute_time.saturating_sub(after[4].time - before[4].time);
+        self.step_time += time;
+        self.steps += 1;
     }
 }
 
@@ -57,7 +68,8 @@ pub(crate) struct Meter {
 
 impl Meter {
     pub(crate) fn compute<R>(&mut self, name: &'static str, work: impl FnOnce() -> R) -> R {
-        let (_scope, start) = (self.profiler.scope(name), Instant::now());
+        let _scope = self.profiler.scope(name);
+        let start = Instant::now();
         let result = work();
         self.stats.compute_time += start.elapsed();
         result

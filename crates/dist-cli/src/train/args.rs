@@ -56,7 +56,7 @@ pub(crate) struct Args {
     /// Sequences or images per forward pass [default: 4]
     #[arg(long, value_name = "N", help_heading = "Training")]
     micro_batch: Option<usize>,
-    /// adamw or sgd [default: adamw]
+    /// adamw, sgd or muon [default: adamw]
     #[arg(long, value_name = "NAME", help_heading = "Training")]
     optimizer: Option<String>,
     /// The peak learning rate [default: 0.001, or 0.00005 with --init]
@@ -65,16 +65,25 @@ pub(crate) struct Args {
     /// Updates over which the learning rate rises [default: 0]
     #[arg(long, value_name = "N", help_heading = "Training")]
     warmup_steps: Option<u64>,
-    /// What it does afterwards: constant or cosine [default: constant]
+    /// What it does afterwards: constant, cosine, linear or wsd [default: constant]
     #[arg(long, value_name = "NAME", help_heading = "Training")]
     decay: Option<String>,
-    /// The update at which the cosine ends [default: --steps]
+    /// The update at which the decay ends [default: --steps]
     #[arg(long, value_name = "N", help_heading = "Training")]
     decay_steps: Option<u64>,
-    /// The learning rate at which the cosine ends, and stays [default: 0]
+    /// The learning rate at which the decay ends, and stays [default: 0]
     #[arg(long, value_name = "RATE", help_heading = "Training")]
     min_lr: Option<f64>,
-    /// The optimizer's weight decay [default: 0]
+    /// The last updates, over which wsd falls [default: a fifth of those after the warm-up]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    cooldown_steps: Option<u64>,
+    /// Train only the parameters under these paths, such as h.5,ln_f or '*.bias'
+    #[arg(long, value_name = "PATTERNS", value_delimiter = ',', help_heading = "Training")]
+    train_only: Option<Vec<String>>,
+    /// Freeze the parameters under these paths
+    #[arg(long, value_name = "PATTERNS", value_delimiter = ',', help_heading = "Training")]
+    freeze: Option<Vec<String>>,
+    /// The weight decay of matrices [default: 0]
     #[arg(long, value_name = "RATE", help_heading = "Training")]
     weight_decay: Option<f64>,
     /// The gradient norm to clip at, or 0 for none [default: 1]

@@ -49,11 +49,14 @@ impl<'a> Display<'a> {
 
     pub(super) fn show(&mut self, event: &Event) {
         match event {
-            Event::Started { parameters, step, .. } => {
+            Event::Started { parameters, frozen, step, .. } => {
                 self.say(&self.data.to_string());
                 let resumed =
                     if *step > 0 { format!(", resuming after step {step}") } else { String::new() };
-                let parameters = HumanCount(*parameters as u64);
+                let [trained, all] =
+                    [parameters - frozen, *parameters].map(|it| HumanCount(it as u64));
+                let parameters =
+                    if *frozen > 0 { format!("{trained} of {all}") } else { all.to_string() };
                 self.say(&format!("training {parameters} parameters on {}{resumed}", self.ranks));
                 self.bar = std::io::stderr().is_terminal().then(|| {
                     let style =

@@ -6,11 +6,11 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use dist_core::{Error, Result};
+use dist_log::streams::FileId;
 
-use super::encoding::{to_utf8, unify_line_ends, why_not_text};
 use super::exclusions::{Exclusions, is_hidden, why_generated, why_leftover};
 use super::{DataSummary, packed};
-use crate::paths::FileId;
+use crate::encoding::{to_utf8, unify_line_ends, why_not_text};
 use crate::{Config, at_path};
 
 /// How much of a file is looked at first, so that a large binary one is not read to its end.

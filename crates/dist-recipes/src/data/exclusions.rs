@@ -3,9 +3,11 @@
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
+use dist_log::streams::{FileId, redirections};
+
 use crate::Config;
 use crate::gpt2::is_model_file;
-use crate::paths::{FileId, holds_step, is_step_name, redirections, resolve};
+use crate::paths::{holds_step, is_step_name, resolve};
 
 /// One of a run's own files or folders.
 struct Own {

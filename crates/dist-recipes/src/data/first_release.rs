@@ -13,8 +13,9 @@ use walkdir::WalkDir;
 
 use super::corpus::{Corpus, Document};
 use super::exclusions::{Exclusions, is_cache, is_hidden};
-use super::{Text, decode, fingerprint};
+use super::{Text, fingerprint};
 use crate::Config;
+use crate::encoding::decode;
 use crate::gpt2::Description;
 
 const NOTE: &str = "the checkpoint's run was begun by distkit 0.1.0, and goes on with the tokens \

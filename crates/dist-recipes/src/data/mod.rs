@@ -1,7 +1,6 @@
 //! The data sets: text as tokens, and IDX images.
 
 mod corpus;
-mod encoding;
 mod exclusions;
 pub(crate) mod first_release;
 mod idx;
@@ -10,7 +9,6 @@ mod packed;
 mod summary;
 mod text;
 
-pub(crate) use encoding::{decode, to_utf8};
 pub(crate) use images::Images;
 pub use summary::{DataSummary, LeftOut};
 pub(crate) use text::Text;

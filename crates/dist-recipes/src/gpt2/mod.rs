@@ -26,7 +26,7 @@ pub(crate) use self::tokenizer::Tokenizer;
 use self::tokenizer_settings::TokenizerSettings;
 pub(crate) use self::weights::{FILE as WEIGHTS_FILE, Pretrained, exported_name};
 use crate::at_path;
-use crate::data::to_utf8;
+use crate::encoding::to_utf8;
 
 pub(crate) const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";

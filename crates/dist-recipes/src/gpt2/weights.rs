@@ -8,8 +8,8 @@ use dist_core::state::{Piece, Placement, Restore, Source, TensorInfo};
 use dist_core::{DType, Error, Float, Result, bf16, f16};
 use dist_nn::Gpt;
 
-use crate::checkpoints::newest_step;
-use crate::recipe::shapes;
+use crate::paths::newest_step;
+use crate::shapes::shapes;
 
 pub(crate) const FILE: &str = "model.safetensors";
 const PREFIX: &str = "transformer.";

@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use dist_ckpt::{Checkpoint, SaveOptions};
 use dist_core::state::{Placement, Restore, Snapshot};
 use dist_core::{Error, Result};
+use dist_log::streams::FileId;
 
 use crate::Recipe;
-use crate::checkpoints::newest_step;
 use crate::gpt2::export::side_files;
 use crate::gpt2::{WEIGHTS_FILE, exported_name};
-use crate::paths::FileId;
-use crate::recipe::shapes;
+use crate::paths::newest_step;
 use crate::sample::Weights;
+use crate::shapes::shapes;
 
 /// The value that says which step the weights are from, and so also that a run exported them.
 const STEP: &str = "step";

@@ -1,11 +1,8 @@
 //! What a run writes, and the one rule for its paths: an output may replace only what a run wrote
 //! for the same purpose, it lies in no input's or other output's place, and it can be written.
-//! All of that is checked before the first step.
+//! All of that is checked before the first step: here what needs the model, and the rest in `places`.
 
 pub(crate) mod export;
-pub(crate) mod log;
-mod places;
-mod side_file;
 pub(crate) mod trace;
 
 use std::io::Write;
@@ -15,15 +12,7 @@ use dist_core::{Error, Result};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
-use self::side_file::SideFile;
-use crate::{Config, Recipe, at_path};
-
-/// The half of the rule that needs no model: where the outputs lie, and what the side files hold.
-pub(crate) fn check_places(config: &Config) -> Result<()> {
-    places::check(config)?;
-    config.log.iter().try_for_each(|path| log::KIND.check_contents(path))?;
-    config.trace.iter().try_for_each(|path| trace::KIND.check_contents(path))
-}
+use crate::{Recipe, at_path};
 
 impl Recipe {
     /// Fails if the export would replace another model, or if an output cannot be written. It
@@ -38,7 +27,7 @@ impl Recipe {
             // The first save shows whether a whole checkpoint fits.
             check_room(folder, 1)?;
         }
-        config.log.iter().chain(&config.trace).try_for_each(|path| SideFile::check_writable(path))
+        config.log.iter().chain(&config.trace).try_for_each(|path| dist_log::check_writable(path))
     }
 }
 

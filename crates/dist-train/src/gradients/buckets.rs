@@ -1,75 +1,82 @@
 //! Gradients that a replica sums for itself, and then reduces a bucket at a time.
 //!
-//! A bucket keeps a stack of partial sums, one *level* per subtree that is not yet complete. A
-//! micro-batch that completes none is written straight to a new level; any other goes to scratch
-//! and is added in while it is still in cache. After the last round, the levels are the subtrees
-//! that [`Group::ordered_sum`] takes.
+//! A bucket keeps the partial sums of a [`TreeSum`], one *level* per subtree that is not yet
+//! complete. A micro-batch that completes none is written straight to a new level; any other goes
+//! to scratch and is added in while it is still in cache. After the last round, the levels are the
+//! subtrees that [`Transport::sum`] takes.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use dist_comm::{Group, GroupBuffer, Pending, ReduceOp, SumPlan};
-use dist_core::{Buffer, BufferPool, Real, Result, Subtree, kernels};
+use dist_comm::{Group, SumPlan};
+use dist_core::{Element, Error, Result, Subtree, TreeSum};
 
 use super::compression::Compressed;
-use super::{Attempt, Fill, interrupted};
-use crate::Mesh;
+use super::{Attempt, Fill, Places, interrupted};
+use crate::background::Background;
+use crate::device::{DeviceBuffer, Transport, View, ViewMut};
 use crate::layout::Layout;
+use crate::mesh::Mesh;
 use crate::stats::Meter;
 
 /// What a reduction takes with it to the background.
-pub(super) struct Bucket<T: Real> {
+pub(super) struct Bucket<D: Transport> {
     /// Consecutive uses, laid out in that order.
     pub(super) uses: Range<usize>,
-    /// The bottom level, which receives the sum.
-    bottom: GroupBuffer<T>,
-    upper: Vec<Buffer<T>>,
-    pub(super) compressed: Compressed<T>,
+    /// The first receives the sum.
+    levels: Vec<D::Buffer>,
+    pub(super) compressed: Compressed<D::Real>,
 }
 
-/// What one round does to the stack.
+/// What one round does to the levels.
 #[derive(Clone, Copy)]
 struct Push {
+    /// The levels in use before it.
     depth: usize,
-    joins: usize,
+    /// How many of the top ones it is added to.
+    additions: usize,
 }
 
 /// How every bucket is reduced in this step.
 #[derive(Clone)]
-struct Reduction {
+struct Reduction<D> {
+    device: D,
     layout: Arc<Layout>,
     attempt: Attempt,
     plan: SumPlan,
-    ordered: bool,
-    scattered: bool,
+    is_ordered: bool,
+    is_scattered: bool,
 }
 
-pub(crate) struct Buckets<T: Real> {
+pub(crate) struct Buckets<D: Transport> {
+    pub(super) device: D,
     pub(super) group: Group,
     pub(super) layout: Arc<Layout>,
-    pub(super) pool: BufferPool,
     /// In the order in which the backward pass completes them. `None` while one is being reduced.
-    pub(super) buckets: Vec<Option<Bucket<T>>>,
+    pub(super) buckets: Vec<Option<Bucket<D>>>,
     /// The bucket of each use, and where it lies there.
     places: Vec<(usize, Range<usize>)>,
-    pub(super) ordered: bool,
-    overlap: bool,
-    scattered: bool,
+    pub(super) is_ordered: bool,
+    overlaps: bool,
+    /// Whether a rank needs only its own shard of each sum.
+    is_scattered: bool,
     pushes: Vec<Push>,
-    reduction: Option<Reduction>,
+    reduction: Option<Reduction<D>>,
     /// Per bucket, the uses that have yet to see their last round.
     unfinished: Vec<usize>,
-    started: Vec<Pending<Bucket<T>>>,
+    started: Vec<Background<Bucket<D>>>,
 }
 
-impl<T: Real> Buckets<T> {
-    pub(super) fn new(mesh: &Mesh, layout: &Arc<Layout>, pool: &BufferPool) -> Result<Self> {
-        let len = |used: usize| layout.segment_of(used).len;
-        let (mut buckets, mut places) = (Vec::new(), vec![(0, 0..0); layout.uses.len()]);
+impl<D: Transport> Buckets<D> {
+    pub(super) fn new(mesh: &Mesh, layout: &Arc<Layout>, device: &D) -> Result<Self> {
+        let len = |used: usize| layout.flat_of(used).len;
+        let mut buckets = Vec::new();
+        let mut places = vec![(0, 0..0); layout.uses.len()];
         let mut end = layout.uses.len();
         while end > 0 {
-            let (mut start, mut total) = (end - 1, len(end - 1));
-            while start > 0 && total + len(start - 1) <= mesh.config.bucket_elements::<T>() {
+            let mut start = end - 1;
+            let mut total = len(start);
+            while start > 0 && total + len(start - 1) <= mesh.config.bucket_elements::<D::Real>() {
                 start -= 1;
                 total += len(start);
             }
@@ -78,19 +85,23 @@ impl<T: Real> Buckets<T> {
                 *place = (buckets.len(), offset..offset + len(used));
                 offset += len(used);
             }
-            let (bottom, compressed) = (mesh.data.alloc(total)?, Compressed::default());
-            buckets.push(Some(Bucket { uses: start..end, bottom, upper: Vec::new(), compressed }));
+            let levels = vec![device.sum_buffer(&mesh.data, total)?];
+            buckets.push(Some(Bucket {
+                uses: start..end,
+                levels,
+                compressed: Compressed::default(),
+            }));
             end = start;
         }
         Ok(Self {
+            device: device.clone(),
             group: mesh.data.clone(),
             layout: layout.clone(),
-            pool: pool.clone(),
             buckets,
             places,
-            ordered: !mesh.config.unordered_sum,
-            overlap: mesh.config.overlap && mesh.data.size() > 1 && mesh.config.staleness == 0,
-            scattered: mesh.config.shards_updates(),
+            is_ordered: !mesh.config.unordered_sum,
+            overlaps: mesh.config.overlap && mesh.data.size() > 1 && mesh.config.staleness == 0,
+            is_scattered: mesh.config.shards_updates(),
             pushes: Vec::new(),
             reduction: None,
             unfinished: Vec::new(),
@@ -101,28 +112,36 @@ impl<T: Real> Buckets<T> {
     pub(super) fn begin(&mut self, attempt: Attempt) -> Result<()> {
         let assignment = attempt.assignment;
         let mut runs: Vec<_> = (0..self.group.size()).map(|rank| assignment.run_of(rank)).collect();
-        self.pushes = pushes(runs[self.group.rank()].clone(), assignment.leaves(), self.ordered);
-        if !self.ordered {
+        let mut sum =
+            if self.is_ordered { TreeSum::new(assignment.leaves()) } else { TreeSum::unordered() };
+        let push = |leaf| {
+            let depth = sum.partial_sums().len();
+            Push { depth, additions: sum.count_additions(Subtree::leaf(leaf)) }
+        };
+        self.pushes = runs[self.group.rank()].clone().map(push).collect();
+        if !self.is_ordered {
             // Each replica's sum is one leaf.
             for (leaf, run) in runs.iter_mut().filter(|run| !Range::is_empty(run)).enumerate() {
                 *run = leaf..leaf + 1;
             }
         }
-        let levels = self.pushes.iter().map(|push| push.depth + 1 - push.joins).max().unwrap_or(0);
+        let levels =
+            self.pushes.iter().map(|push| push.depth + 1 - push.additions).max().unwrap_or(0);
         self.unfinished.clear();
         for bucket in &mut self.buckets {
             let bucket = bucket.as_mut().ok_or_else(interrupted)?;
-            while bucket.upper.len() + 1 < levels {
-                bucket.upper.push(Buffer::zeros(bucket.bottom.len())?);
+            while bucket.levels.len() < levels {
+                bucket.levels.push(self.device.zeros(D::Real::DTYPE, bucket.levels[0].len())?);
             }
             self.unfinished.push(bucket.uses.len());
         }
         self.reduction = Some(Reduction {
+            device: self.device.clone(),
             layout: self.layout.clone(),
             attempt,
             plan: SumPlan::new(&runs)?,
-            ordered: self.ordered,
-            scattered: self.scattered,
+            is_ordered: self.is_ordered,
+            is_scattered: self.is_scattered,
         });
         Ok(())
     }
@@ -130,31 +149,25 @@ impl<T: Real> Buckets<T> {
     pub(super) fn record(
         &mut self,
         meter: &mut Meter,
-        layer: usize,
+        block: usize,
         round: usize,
-        fill: Fill<'_, T>,
+        fill: Fill<'_, D::Buffer>,
     ) -> Result<()> {
-        let (uses, Push { depth, joins }) =
-            (self.layout.layers[layer].uses.clone(), self.pushes[round]);
-        if joins == 0 {
-            meter.compute("backward", || fill(&mut self.level(depth, uses.clone())))?;
+        let uses = self.layout.blocks[block].uses.clone();
+        let Push { depth, additions } = self.pushes[round];
+        if additions == 0 {
+            meter.compute("backward", || fill(self.places_at(depth, uses.clone())))?;
         } else {
-            let scratch = uses.clone().map(|used| self.pool.take(self.places[used].1.len()));
-            let mut scratch = scratch.collect::<Result<Vec<Buffer<T>>>>()?;
-            let mut terms: Vec<&mut [T]> = scratch.iter_mut().map(|term| &mut term[..]).collect();
-            meter.compute("backward", || fill(&mut terms))?;
+            let scratch =
+                |used: usize| self.device.scratch(D::Real::DTYPE, self.places[used].1.len());
+            let mut terms = uses.clone().map(scratch).collect::<Result<Vec<_>>>()?;
+            meter.compute("backward", || fill(Places::one_per_use(&mut terms)))?;
             meter.compute("accumulate", || {
-                for level in (depth - joins..depth).rev() {
-                    for (sum, term) in self.level(level, uses.clone()).into_iter().zip(&mut terms) {
-                        // Only the lowest level lives on, so the others need not be written.
-                        if level == depth - joins {
-                            kernels::add(sum, term)
-                        } else {
-                            kernels::add(term, sum)
-                        }
-                    }
-                }
-            });
+                let mut terms = uses.clone().zip(&mut terms);
+                terms.try_for_each(|(used, term)| {
+                    self.accumulate(used, term, depth - additions..depth)
+                })
+            })?;
         }
         if round + 1 == self.pushes.len() {
             uses.for_each(|used| self.unfinished[self.places[used].0] -= 1);
@@ -163,34 +176,46 @@ impl<T: Real> Buckets<T> {
         Ok(())
     }
 
-    /// One slice of `level` per use.
-    pub(crate) fn level(&mut self, level: usize, uses: Range<usize>) -> Vec<&mut [T]> {
-        let mut slices = Vec::with_capacity(uses.len());
+    fn places_at(&mut self, level: usize, uses: Range<usize>) -> Places<'_, D::Buffer> {
+        let mut places = Places { buffers: Vec::new(), uses: Vec::new() };
         for bucket in self.buckets.iter_mut().rev().flatten() {
             let shared = uses.start.max(bucket.uses.start)..uses.end.min(bucket.uses.end);
-            if shared.is_empty() {
-                continue;
+            if !shared.is_empty() {
+                let buffer = places.buffers.len();
+                places.uses.extend(shared.map(|used| (buffer, self.places[used].1.start)));
+                places.buffers.push(&mut bucket.levels[level]);
             }
-            let all =
-                if level == 0 { &mut bucket.bottom[..] } else { &mut bucket.upper[level - 1][..] };
-            let mut rest = &mut all[self.places[shared.start].1.start..];
-            slices
-                .extend(shared.filter_map(|used| rest.split_off_mut(..self.places[used].1.len())));
         }
-        slices
+        places
+    }
+
+    /// Adds `term` to a use's `levels`, from the top down, and leaves the sum in the lowest.
+    fn accumulate(
+        &mut self,
+        used: usize,
+        term: &mut D::Buffer,
+        levels: Range<usize>,
+    ) -> Result<()> {
+        let (bucket, place) = &self.places[used];
+        let bucket = self.buckets[*bucket].as_mut().ok_or_else(interrupted)?;
+        // Only the lowest level lives on, so the others need not be written.
+        for level in bucket.levels[levels.start + 1..levels.end].iter().rev() {
+            self.device.add(term.view_mut(), level.view().slice(place.clone()))?;
+        }
+        self.device.add(bucket.levels[levels.start].view_mut().slice(place.clone()), term.view())
     }
 
     /// Starts the finished buckets, always in one order, since replicas may finish them in
     /// different ones. Nothing is left to overlap the last, so that waits for [`Buckets::finish`].
     fn start_finished(&mut self) -> Result<()> {
-        while self.overlap
+        while self.overlaps
             && self.started.len() + 1 < self.buckets.len()
             && self.unfinished[self.started.len()] == 0
         {
             let bucket = self.buckets[self.started.len()].take().ok_or_else(interrupted)?;
             let reduction = self.reduction.clone().ok_or_else(interrupted)?;
-            self.started
-                .push(self.group.start(bucket, move |group, bucket| reduction.run(group, bucket)));
+            let reduce = move |group: &Group, bucket: &mut Bucket<D>| reduction.run(group, bucket);
+            self.started.push(Background::start(&self.group, bucket, reduce));
         }
         Ok(())
     }
@@ -198,71 +223,97 @@ impl<T: Real> Buckets<T> {
     pub(super) fn finish(&mut self, meter: &mut Meter) -> Result<()> {
         let reduction = self.reduction.take().ok_or_else(interrupted)?;
         meter.wait("reduce", || {
-            let mut started = self.started.drain(..);
-            for bucket in &mut self.buckets {
-                match started.next() {
-                    Some(pending) => *bucket = Some(pending.wait()?),
-                    None => reduction.run(&self.group, bucket.as_mut().ok_or_else(interrupted)?)?,
-                }
-            }
-            Ok(())
+            let started = self.started.len();
+            self.take_back()?;
+            self.buckets[started..].iter_mut().try_for_each(|bucket| {
+                reduction.run(&self.group, bucket.as_mut().ok_or_else(interrupted)?)
+            })
         })
     }
 
-    pub(super) fn sum(&mut self, used: usize) -> Result<&mut [T]> {
+    /// Waits for the reductions that have been started. The buckets come back even if those failed.
+    pub(super) fn take_back(&mut self) -> Result<()> {
+        let mut result = Ok(());
+        for (place, started) in self.buckets.iter_mut().zip(self.started.drain(..)) {
+            let (bucket, outcome) = started.wait_for_buffers()?;
+            *place = Some(bucket);
+            result = result.and(outcome);
+        }
+        result
+    }
+
+    /// A use's bucket, and the part of it that has the sum for the weights that this rank updates.
+    fn place_of_sum(&self, used: usize) -> (usize, Range<usize>) {
+        let (bucket, place) = &self.places[used];
+        let updated = &self.layout.flat_of(used).updated;
+        (*bucket, place.start + updated.start..place.start + updated.end)
+    }
+
+    pub(super) fn sum(&self, used: usize) -> Result<View<'_, D::Buffer>> {
+        let (bucket, range) = self.place_of_sum(used);
+        Ok(self.buckets[bucket].as_ref().ok_or_else(interrupted)?.levels[0].view().slice(range))
+    }
+
+    pub(super) fn sum_mut(&mut self, used: usize) -> Result<ViewMut<'_, D::Buffer>> {
+        let updated = self.layout.flat_of(used).updated.clone();
+        Ok(self.whole(used)?.slice(updated))
+    }
+
+    pub(super) fn whole(&mut self, used: usize) -> Result<ViewMut<'_, D::Buffer>> {
         let (bucket, place) = self.places[used].clone();
-        let bucket = self.buckets[bucket].as_mut().ok_or_else(interrupted)?;
-        Ok(&mut bucket.bottom[place][self.layout.segment_of(used).updated.clone()])
+        Ok(self.buckets[bucket].as_mut().ok_or_else(interrupted)?.levels[0].view_mut().slice(place))
+    }
+
+    pub(super) fn add(&mut self, total: usize, term: usize) -> Result<()> {
+        let (total_bucket, total_range) = self.place_of_sum(total);
+        let (term_bucket, term_range) = self.place_of_sum(term);
+        if total_bucket == term_bucket {
+            let device = self.device.clone();
+            return device.add_within(self.sum_mut(total)?, term_range);
+        }
+        let both =
+            self.buckets.get_disjoint_mut([total_bucket, term_bucket]).map_err(Error::external)?;
+        let [Some(total), Some(term)] = both else { return Err(interrupted()) };
+        self.device.add(
+            total.levels[0].view_mut().slice(total_range),
+            term.levels[0].view().slice(term_range),
+        )
     }
 }
 
-/// What each of `leaves` does to the stack. Unordered, each joins the one sum so far.
-fn pushes(leaves: Range<usize>, total: usize, ordered: bool) -> Vec<Push> {
-    let mut stack: Vec<Subtree> = Vec::new();
-    let push = |leaf| {
-        let (depth, mut top) = (stack.len(), Subtree::leaf(leaf));
-        while let Some(parent) =
-            stack.last().and_then(|left| if ordered { left.join(top, total) } else { Some(top) })
-        {
-            stack.pop();
-            top = parent;
+impl<D: Transport> Reduction<D> {
+    fn run(&self, group: &Group, bucket: &mut Bucket<D>) -> Result<()> {
+        let Self { device, plan, .. } = self;
+        let subtrees = plan.subtrees(group.rank()).len();
+        let [first, rest @ ..] = &mut bucket.levels[..subtrees.max(1)] else {
+            return Err(interrupted());
+        };
+        if subtrees == 0 && !self.is_ordered {
+            device.clear(first.view_mut())?;
         }
-        stack.push(top);
-        Push { depth, joins: depth + 1 - stack.len() }
-    };
-    leaves.map(push).collect()
-}
-
-impl Reduction {
-    fn run<T: Real>(&self, group: &Group, bucket: &mut Bucket<T>) -> dist_comm::Result<()> {
-        let Bucket { uses, bottom, upper, compressed } = bucket;
-        let subtrees = self.plan.subtrees(group.rank()).len();
-        let upper = &upper[..subtrees.saturating_sub(1)];
-        if subtrees == 0 && !self.ordered {
-            bottom.fill(T::zero());
-        }
-        if compressed.sum(group, bottom, &self.attempt)? {
+        if bucket.compressed.sum(device, group, first.view_mut(), &self.attempt)? {
             return Ok(());
         }
-        if self.scattered {
-            let mut start = 0;
-            for segment in uses.clone().map(|used| self.layout.segment_of(used)) {
-                let place = start..start + segment.len;
-                let rest: Vec<_> = upper.iter().map(|level| &level[place.clone()]).collect();
-                start = place.end;
-                group.ordered_reduce_scatter(
-                    &self.plan,
-                    &mut bottom[place],
-                    &rest,
-                    &segment.shares,
-                )?;
-            }
-            Ok(())
-        } else if self.ordered {
-            let rest: Vec<_> = upper.iter().map(|level| &level[..]).collect();
-            group.ordered_sum(&self.plan, bottom, &rest)
+        let rest_at = |place: &Range<usize>| {
+            Vec::from_iter(rest.iter().map(|level| level.view().slice(place.clone())))
+        };
+        if self.is_scattered {
+            let mut place = 0..0;
+            bucket.uses.clone().map(|used| self.layout.flat_of(used)).try_for_each(|flat| {
+                place = place.end..place.end + flat.len;
+                device.sum(
+                    group,
+                    plan,
+                    first.view_mut().slice(place.clone()),
+                    &rest_at(&place),
+                    Some(&flat.shards),
+                )
+            })
+        } else if self.is_ordered {
+            let rest = rest_at(&(0..first.len()));
+            device.sum(group, plan, first.view_mut(), &rest, None)
         } else {
-            group.all_reduce(bottom, ReduceOp::Sum)
+            device.sum_in_any_order(group, first.view_mut())
         }
     }
 }

@@ -1,169 +1,205 @@
-//! Gradients under ZeRO-2 and -3. Each layer's gradient goes to its owners after every round, and
-//! they keep the tree's partial sums for their shares alone.
+//! Gradients under ZeRO-2 and -3. Each block's gradient goes to its owners after every round, and
+//! they keep the tree's partial sums for their shards alone.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use dist_comm::{Group, Pending};
-use dist_core::{Buffer, BufferPool, Real, Result, Subtree, kernels};
+use dist_comm::Group;
+use dist_core::{Element, Error, Result, Subtree, TreeSum};
 
-use super::{Fill, interrupted};
-use crate::Mesh;
-use crate::assignment::Assignment;
+use super::{Fill, Places, interrupted};
+use crate::background::Background;
+use crate::device::{DeviceBuffer, Transport, View, ViewMut};
 use crate::layout::Layout;
+use crate::mesh::Mesh;
 use crate::stats::Meter;
 
-/// One layer's gradient for one round, on its way.
-struct Exchange<T> {
+/// One block's gradient for one round, on its way.
+struct Exchange<B> {
     uses: Range<usize>,
-    /// The round's micro-batches, out of `total`. The first ranks of the group hold one each.
+    /// The round's micro-batches. The first ranks of the group hold one each.
     leaves: Range<usize>,
-    total: usize,
-    /// Per use, this rank's whole gradient, if it has one.
-    sent: Vec<Buffer<T>>,
-    /// Per use, this rank's share of each leaf.
-    received: Vec<Buffer<T>>,
+    /// Per use, this rank's whole gradient, or an empty buffer if it has no micro-batch.
+    sent: Vec<B>,
+    /// Per use, this rank's shard of each leaf, one after another.
+    received: Vec<B>,
 }
 
-pub(crate) struct Shards<T> {
+/// This rank's shard of the sum of a subtree.
+enum PartialSum<B> {
+    Kept(B),
+    /// It still lies in this range of what an exchange brought, so that most sums need no copy.
+    Received(Range<usize>),
+}
+
+pub(crate) struct Shards<D: Transport> {
+    device: D,
     group: Group,
     layout: Arc<Layout>,
-    pool: BufferPool,
-    ordered: bool,
-    overlap: bool,
-    /// Per use, the sums of the subtrees so far, from left to right.
-    stacks: Vec<Vec<(Subtree, Buffer<T>)>>,
-    travelling: Option<Pending<Exchange<T>>>,
+    is_ordered: bool,
+    overlaps: bool,
+    /// Per use, while its rounds come in.
+    trees: Vec<TreeSum<PartialSum<D::Buffer>>>,
+    /// Per use, after the last round.
+    roots: Vec<D::Buffer>,
+    /// Per use, what [`Shards::spare`] has lent.
+    spares: Vec<Option<D::Buffer>>,
+    in_flight: Option<Background<Exchange<D::Buffer>>>,
 }
 
-impl<T: Real> Shards<T> {
-    pub(super) fn new(mesh: &Mesh, layout: &Arc<Layout>, pool: &BufferPool) -> Self {
+impl<D: Transport> Shards<D> {
+    pub(super) fn new(mesh: &Mesh, layout: &Arc<Layout>, device: &D) -> Self {
         Self {
+            device: device.clone(),
             group: mesh.data.clone(),
             layout: layout.clone(),
-            pool: pool.clone(),
-            ordered: !mesh.config.unordered_sum,
-            overlap: mesh.config.overlap,
-            stacks: layout.uses.iter().map(|_| Vec::new()).collect(),
-            travelling: None,
+            is_ordered: !mesh.config.unordered_sum,
+            overlaps: mesh.config.overlap,
+            trees: Vec::new(),
+            roots: Vec::new(),
+            spares: Vec::new(),
+            in_flight: None,
         }
     }
 
-    pub(super) fn begin(&mut self) {
-        self.stacks.iter_mut().for_each(Vec::clear);
+    pub(super) fn begin(&mut self, leaves: usize) {
+        let tree = |_| if self.is_ordered { TreeSum::new(leaves) } else { TreeSum::unordered() };
+        self.trees = self.layout.uses.iter().map(tree).collect();
+        self.roots.clear();
+        self.spares = self.layout.uses.iter().map(|_| None).collect();
     }
 
+    /// `leaves` are the micro-batches that the replicas have in this round.
     pub(super) fn record(
         &mut self,
         meter: &mut Meter,
-        assignment: &Assignment,
-        layer: usize,
-        round: usize,
-        fill: Option<Fill<'_, T>>,
+        block: usize,
+        leaves: Range<usize>,
+        fill: Option<Fill<'_, D::Buffer>>,
     ) -> Result<()> {
-        let (uses, leaves) = (self.layout.layers[layer].uses.clone(), assignment.dealt_in(round));
-        let mut sent = Vec::new();
+        let uses = self.layout.blocks[block].uses.clone();
+        let copies = usize::from(fill.is_some());
+        let mut sent = self.scratch(uses.clone(), |used| copies * self.layout.flat_of(used).len)?;
         if let Some(fill) = fill {
-            sent = uses
-                .clone()
-                .map(|used| self.pool.take(self.layout.segment_of(used).len))
-                .collect::<Result<_>>()?;
-            let mut slices: Vec<&mut [T]> =
-                sent.iter_mut().map(|gradient| &mut gradient[..]).collect();
-            meter.compute("backward", || fill(&mut slices))?;
+            meter.compute("backward", || fill(Places::one_per_use(&mut sent)))?;
         }
-        // One exchange at a time bounds the memory, and has had this layer's pass to finish in.
+        if uses.is_empty() {
+            return Ok(());
+        }
+        // One exchange at a time bounds the memory, and has had this block's pass to finish in.
         self.absorb(meter)?;
-        let received = uses
-            .clone()
-            .map(|used| self.pool.take(leaves.len() * self.layout.segment_of(used).own.len()));
-        let received = received.collect::<Result<_>>()?;
-        let (exchange, layout) = (
-            Exchange { uses, leaves, total: assignment.leaves(), sent, received },
-            self.layout.clone(),
-        );
-        self.travelling =
-            Some(self.group.start(exchange, move |group, exchange| exchange.run(group, &layout)));
-        if self.overlap { Ok(()) } else { self.absorb(meter) }
+        let received =
+            self.scratch(uses.clone(), |used| leaves.len() * self.layout.flat_of(used).own.len())?;
+        let exchange = Exchange { uses, leaves, sent, received };
+        let device = self.device.clone();
+        let layout = self.layout.clone();
+        let run =
+            move |group: &Group, exchange: &mut Exchange<_>| exchange.run(&device, group, &layout);
+        self.in_flight = Some(Background::start(&self.group, exchange, run));
+        if self.overlaps { Ok(()) } else { self.absorb(meter) }
+    }
+
+    fn scratch(&self, uses: Range<usize>, len: impl Fn(usize) -> usize) -> Result<Vec<D::Buffer>> {
+        uses.map(|used| self.device.scratch(D::Real::DTYPE, len(used))).collect()
     }
 
     /// Waits for the exchange under way, and adds what it brought.
-    pub(super) fn absorb(&mut self, meter: &mut Meter) -> Result<()> {
-        let Some(pending) = self.travelling.take() else { return Ok(()) };
-        let Exchange { uses, leaves, total, mut received, .. } =
-            meter.wait("reduce", || pending.wait())?;
+    fn absorb(&mut self, meter: &mut Meter) -> Result<()> {
+        let Some(in_flight) = self.in_flight.take() else { return Ok(()) };
+        let Exchange { uses, leaves, received, .. } = meter.wait("reduce", || in_flight.wait())?;
         meter.compute("accumulate", || {
-            uses.zip(&mut received)
-                .try_for_each(|(used, shares)| self.push(used, leaves.clone(), total, shares))
+            uses.zip(received)
+                .try_for_each(|(used, received)| self.push(used, leaves.clone(), received))
         })
     }
 
-    /// Adds `leaves`, whose shares lie one after another in `shares`, to a use's stack.
-    fn push(
-        &mut self,
-        used: usize,
-        leaves: Range<usize>,
-        total: usize,
-        shares: &mut [T],
-    ) -> Result<()> {
-        let (len, stack) = (shares.len() / leaves.len(), &mut self.stacks[used]);
-        for mut top in Subtree::cover(leaves.clone(), total) {
-            let Range { start, end } = top.leaves();
-            let sum = add_pairwise(
-                &mut shares[(start - leaves.start) * len..(end - leaves.start) * len],
-                len,
-            );
-            let mut kept: Option<Buffer<T>> = None;
-            while let Some((left, mut buffer)) =
-                stack.pop_if(|(left, _)| !self.ordered || left.join(top, total).is_some())
-            {
-                kernels::add(&mut buffer, kept.as_deref().unwrap_or(sum));
-                (top, kept) = (left.join(top, total).unwrap_or(top), Some(buffer));
-            }
-            let buffer = match kept {
-                Some(buffer) => buffer,
-                None => {
-                    let mut buffer = self.pool.take(len)?;
-                    buffer.copy_from_slice(sum);
-                    buffer
+    /// Adds `leaves`, whose shards lie one after another in `received`, to a use's tree.
+    fn push(&mut self, used: usize, leaves: Range<usize>, mut received: D::Buffer) -> Result<()> {
+        let Self { device, trees, .. } = self;
+        let len = received.len() / leaves.len();
+        for (index, leaf) in leaves.enumerate() {
+            let term = PartialSum::Received(index * len..(index + 1) * len);
+            trees[used].push(Subtree::leaf(leaf), term, |mut left, right| {
+                match (&mut left, right) {
+                    (PartialSum::Kept(sum), right) => {
+                        device.add(sum.view_mut(), right.view(&received))?
+                    }
+                    (PartialSum::Received(sum), PartialSum::Received(term)) => {
+                        device.add_within(received.view_mut().slice(sum.clone()), term)?;
+                    }
+                    (PartialSum::Received(_), PartialSum::Kept(_)) => {
+                        unreachable!("what is kept came first")
+                    }
                 }
-            };
-            stack.push((top, buffer));
+                Ok(left)
+            })?;
+        }
+        for sum in
+            trees[used].partial_sums_mut().filter(|sum| matches!(sum, PartialSum::Received(_)))
+        {
+            let mut kept = device.scratch(D::Real::DTYPE, len)?;
+            device.copy(sum.view(&received), kept.view_mut())?;
+            *sum = PartialSum::Kept(kept);
         }
         Ok(())
     }
 
-    pub(super) fn sum(&mut self, used: usize) -> Result<&mut [T]> {
-        match &mut self.stacks[used][..] {
-            [(_, sum)] => Ok(sum),
+    pub(super) fn finish(&mut self, meter: &mut Meter) -> Result<()> {
+        self.absorb(meter)?;
+        let root = |tree: TreeSum<_>| match tree.into_root() {
+            Some(PartialSum::Kept(root)) => Ok(root),
             _ => Err(interrupted()),
+        };
+        self.roots = self.trees.drain(..).map(root).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    pub(super) fn sum(&self, used: usize) -> Result<View<'_, D::Buffer>> {
+        self.roots.get(used).map(DeviceBuffer::view).ok_or_else(interrupted)
+    }
+
+    pub(super) fn sum_mut(&mut self, used: usize) -> Result<ViewMut<'_, D::Buffer>> {
+        self.roots.get_mut(used).map(DeviceBuffer::view_mut).ok_or_else(interrupted)
+    }
+
+    pub(super) fn add(&mut self, total: usize, term: usize) -> Result<()> {
+        let [total, term] = self.roots.get_disjoint_mut([total, term]).map_err(Error::external)?;
+        self.device.add(total.view_mut(), term.view())
+    }
+
+    pub(super) fn spare(&mut self, used: usize) -> Result<ViewMut<'_, D::Buffer>> {
+        let spare = match self.spares[used].take() {
+            Some(spare) => spare,
+            None => self.device.scratch(D::Real::DTYPE, self.layout.flat_of(used).len)?,
+        };
+        Ok(self.spares[used].insert(spare).view_mut())
+    }
+}
+
+impl<B: DeviceBuffer> PartialSum<B> {
+    fn view<'a>(&'a self, received: &'a B) -> View<'a, B> {
+        match self {
+            Self::Kept(sum) => sum.view(),
+            Self::Received(range) => received.view().slice(range.clone()),
         }
     }
 }
 
-/// Adds the leaves of one subtree, `len` elements each, in place, and returns their sum.
-fn add_pairwise<T: Real>(leaves: &mut [T], len: usize) -> &[T] {
-    let mut width = len;
-    while width < leaves.len() {
-        for pair in leaves.chunks_mut(2 * width).filter(|pair| pair.len() > width) {
-            let (left, right) = pair.split_at_mut(width);
-            kernels::add(&mut left[..len], &right[..len]);
-        }
-        width *= 2;
-    }
-    &leaves[..len]
-}
-
-impl<T: Real> Exchange<T> {
-    fn run(&mut self, group: &Group, layout: &Layout) -> dist_comm::Result<()> {
+impl<B: DeviceBuffer> Exchange<B> {
+    fn run(
+        &mut self,
+        device: &impl Transport<Buffer = B>,
+        group: &Group,
+        layout: &Layout,
+    ) -> Result<()> {
         let nothing = vec![0; group.size()];
-        for (index, (used, received)) in self.uses.clone().zip(&mut self.received).enumerate() {
-            let segment = layout.segment_of(used);
+        let has_micro_batch = group.rank() < self.leaves.len();
+        for ((used, sent), received) in self.uses.clone().zip(&self.sent).zip(&mut self.received) {
+            let flat = layout.flat_of(used);
+            let shards = if has_micro_batch { &flat.shards } else { &nothing };
             let mut expected = nothing.clone();
-            expected[..self.leaves.len()].fill(segment.own.len());
-            let (sent, shares) =
-                self.sent.get(index).map_or((&[][..], &nothing), |sent| (sent, &segment.shares));
-            group.all_to_all_uneven(sent, shares, received, &expected)?;
+            expected[..self.leaves.len()].fill(flat.own.len());
+            device.all_to_all(group, sent.view(), shards, received.view_mut(), &expected)?;
         }
         Ok(())
     }

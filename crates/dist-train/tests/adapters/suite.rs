@@ -197,9 +197,11 @@ pub(crate) fn close_to_the_frameworks_own_loop<N: Net>() {
     let (net, model) = seeded::<N>(0, false);
     let (losses, mut model) = net.own_loop(model);
     let own = Outcome::new(losses.into_iter().map(f64::from).collect(), &mut model);
-    whole::<N>(2, "clip=0", STEPS, None).assert_within(&own, 1e-5);
+    // The frameworks decay vectors too.
+    let words = format!(r#"clip=0 groups=[{{"paths":["*"],"weight-decay":{}}}]"#, ADAMW[4]);
+    whole::<N>(2, &words, STEPS, None).assert_within(&own, 1e-5);
     // A power of two changes no bit, so the loss scale must come out again without a trace.
-    let scaled = whole::<N>(2, "clip=0 precision=f16", STEPS, None);
+    let scaled = whole::<N>(2, &format!("{words} precision=f16"), STEPS, None);
     scaled.assert_within(&own, 1e-5);
 }
 

@@ -110,6 +110,8 @@ pub(crate) fn agreed<R: PartialEq>(mut results: Vec<R>) -> R {
 #[track_caller]
 pub(crate) fn assert_close(what: &str, actual: &[f64], expected: &[f64], tolerance: f64) {
     assert_eq!(actual.len(), expected.len(), "{what}");
+    let gaps = actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).abs());
+    println!("{what}: off by at most {:.1e}", gaps.fold(0.0, f64::max));
     for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
         assert!(
             (actual - expected).abs() <= tolerance,

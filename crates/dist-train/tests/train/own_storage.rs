@@ -116,7 +116,7 @@ fn models_that_differ_between_ranks_are_named_at_the_start() {
     };
     assert_fails(
         start(("b", 3)),
-        "different models: `b` is f32[2] (Trained, in layers [0]) on rank 0 and f32[3]",
+        "different models: `b` is f32[2] (Trained, adamw, in blocks [0]) on rank 0 and f32[3]",
     );
     assert_fails(start(("c", 2)), "on rank 0 and absent on rank 2");
 }
@@ -126,8 +126,9 @@ fn step_with_rare(role: Role, reached: &[usize]) -> Result<Vec<f32>> {
     let results = on_ranks(2, |group| {
         let model =
             Model::new([("common".into(), 1, Role::Trained), ("rare".into(), 1, role)], 1.0);
+        let decay = r#"groups=[{"paths":["*"],"weight-decay":0.25}]"#;
         let mut parallel =
-            parallel(&group, "micro-batch=1 optimizer=sgd lr=1 clip=0 weight-decay=0.25", model)?;
+            parallel(&group, &format!("micro-batch=1 optimizer=sgd lr=1 clip=0 {decay}"), model)?;
         parallel.step(&[0, 1], |model, micro| {
             model.pass(micro, |name, sample| name != "rare" || reached.contains(&sample))
         })?;

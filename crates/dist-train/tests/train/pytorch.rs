@@ -57,9 +57,22 @@ fn the_gradients_are_pytorchs() {
     check_gradients::<f32>(2e-7);
 }
 
+const SETTINGS: &str = "epsilon=1e-6 weight-decay=0.1 clip=0.3";
+
+/// Only matrices decay, unless a group says otherwise.
 fn check_training<T: Real>(optimizer: &str, for_losses: f64, for_weights: f64) {
-    let (steps, _, weights) =
-        run::<T>(&format!("optimizer={optimizer} epsilon=1e-6 weight-decay=0.1 clip=0.3"), 10);
+    let groups = serde_json::json!([
+        {"paths": ["h.1"], "lr-factor": 0.5},
+        {"paths": ["*.bias"], "weight-decay": 0.3},
+        {"paths": ["h.?.mlp"], "optimizer": "sgd"},
+        {"paths": ["wpe", "h.0.attn"], "frozen": true},
+    ]);
+    let choice = if optimizer == "groups" {
+        format!("groups={groups}")
+    } else {
+        format!("optimizer={optimizer}")
+    };
+    let (steps, _, weights) = run::<T>(&format!("{choice} {SETTINGS}"), 10);
     let losses: Vec<_> = steps.iter().map(|step| step.loss.mean().unwrap()).collect();
     let norms: Vec<_> = steps.iter().map(|step| step.gradient_norm).collect();
     assert_close("losses", &losses, &expected(&format!("/{optimizer}/losses")), for_losses);
@@ -79,4 +92,19 @@ fn ten_adamw_steps_are_pytorchs() {
 fn ten_sgd_steps_are_pytorchs() {
     check_training::<f64>("sgd", 3e-7, 3e-7);
     check_training::<f32>("sgd", 2e-6, 1e-6);
+}
+
+#[test]
+fn ten_steps_with_parameter_groups_are_pytorchs() {
+    check_training::<f64>("groups", 3e-7, 3e-7);
+    check_training::<f32>("groups", 2e-6, 1e-5);
+}
+
+#[test]
+fn ten_muon_steps_are_pytorchs() {
+    check_training::<f64>("muon", 3e-7, 3e-7);
+    check_training::<f32>("muon", 2e-6, 1e-5);
+    // As it comes, PyTorch's rounds its direction to bf16. The weights move by up to 0.1.
+    let (_, _, weights) = run::<f32>(&format!("optimizer=muon {SETTINGS}"), 10);
+    assert_close("weights", &weights, &expected("/muon-bf16/weights"), 5e-3);
 }

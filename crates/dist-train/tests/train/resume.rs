@@ -139,7 +139,7 @@ fn another_model_or_optimizer_is_refused_by_name() {
     leg(folder.path(), 1, "", 0..1).unwrap();
     assert_fails(
         leg(folder.path(), 2, "optimizer=sgd", 1..2),
-        "optimizer: expected Sgd, got AdamW",
+        "the checkpoint's optimizer for it is adamw, and this run's is sgd",
     );
     let shallower = on_ranks(1, |group| {
         let mut model = gpt();

@@ -100,7 +100,7 @@ impl Loss for Table {
         _: &Context<'_>,
         mut outputs: Vec<Tensor>,
         targets: &[Tensor],
-        seed: f32,
+        loss_factor: f32,
     ) -> Result<(LossSum, Vec<Tensor>)> {
         let mut total = LossSum::default();
         for (gradient, &sample) in
@@ -108,7 +108,7 @@ impl Loss for Table {
         {
             let (tokens, loss, slope) = self.0[sample as usize];
             total = total + LossSum { sum: (tokens * loss).into(), weight: tokens.into() };
-            *gradient = seed * tokens * slope;
+            *gradient = loss_factor * tokens * slope;
         }
         Ok((total, outputs))
     }
@@ -317,7 +317,7 @@ fn frozen_weights_stay_and_stay_out_of_the_norm() {
                 ParameterSpec::new("frozen", &[2], Init::Constant(7.0)).with_role(Role::Frozen);
             let mut trainer = descent(
                 &group,
-                &format!("weight-decay=0.5 {words}"),
+                &format!(r#"groups=[{{"paths":["*"],"weight-decay":0.5}}] {words}"#),
                 vec![frozen, constant("w", 1, [2.0, 0.0])],
             )?;
             Ok((

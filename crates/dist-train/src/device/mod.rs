@@ -1,0 +1,191 @@
+//! Where weights, gradients and optimizer state live, and how they move between ranks.
+
+mod cpu;
+mod host;
+mod transport;
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use dist_core::{BufferPool, DType, Float, Real, Result, Tensor};
+
+pub use self::cpu::{Cpu, CpuBuffer};
+pub(crate) use self::host::{download_real, modify, update_on_host, with_element, write_real};
+pub use self::transport::{Sending, Transport};
+use crate::rules::{Update, UpdateRule};
+
+/// A flat array of floating-point numbers in a [`Device`]'s memory.
+pub trait DeviceBuffer: Send + Sync + Sized + 'static {
+    /// The type of its elements: the device's [`Real`](Device::Real), bf16 or f16.
+    fn dtype(&self) -> DType;
+
+    /// The number of its elements.
+    fn len(&self) -> usize;
+
+    /// Whether it has no elements.
+    fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// All of it, to read.
+    fn view(&self) -> View<'_, Self> {
+        View { range: 0..self.len(), buffer: self }
+    }
+
+    /// All of it, to change.
+    fn view_mut(&mut self) -> ViewMut<'_, Self> {
+        ViewMut { range: 0..self.len(), buffer: self }
+    }
+}
+
+/// A run of a buffer's elements, to read.
+#[derive(Debug)]
+pub struct View<'a, B> {
+    /// The whole buffer.
+    pub buffer: &'a B,
+    /// Which of its elements are meant.
+    pub range: Range<usize>,
+}
+
+/// A run of a buffer's elements, to change.
+#[derive(Debug)]
+pub struct ViewMut<'a, B> {
+    /// The whole buffer.
+    pub buffer: &'a mut B,
+    /// Which of its elements are meant.
+    pub range: Range<usize>,
+}
+
+fn within(outer: &Range<usize>, inner: Range<usize>) -> Range<usize> {
+    assert!(inner.end <= outer.len(), "{inner:?} lies outside a view of {} elements", outer.len());
+    outer.start + inner.start..outer.start + inner.end
+}
+
+impl<B> View<'_, B> {
+    /// A part of it, counted from its start.
+    ///
+    /// # Panics
+    /// If `range` is out of bounds, as indexing a slice does.
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        Self { buffer: self.buffer, range: within(&self.range, range) }
+    }
+}
+
+impl<B> Clone for View<'_, B> {
+    fn clone(&self) -> Self {
+        Self { buffer: self.buffer, range: self.range.clone() }
+    }
+}
+
+impl<B> ViewMut<'_, B> {
+    /// A part of it, counted from its start.
+    ///
+    /// # Panics
+    /// If `range` is out of bounds, as indexing a slice does.
+    pub fn slice(self, range: Range<usize>) -> Self {
+        Self { buffer: self.buffer, range: within(&self.range, range) }
+    }
+
+    /// The same elements, to change for a shorter time.
+    pub fn reborrow(&mut self) -> ViewMut<'_, B> {
+        ViewMut { buffer: self.buffer, range: self.range.clone() }
+    }
+
+    /// The same elements, to read.
+    pub fn view(&self) -> View<'_, B> {
+        View { buffer: self.buffer, range: self.range.clone() }
+    }
+}
+
+/// Memory, and the few operations that the engine needs on it. [`Cpu`] is the host's.
+///
+/// The views of one call have equal lengths. For the same bits on any layout, each result must
+/// depend on the values alone: not on where they lie in a buffer, nor on timing. Calls come from
+/// several threads, and each must see what the calls before it wrote.
+pub trait Device: Clone + Send + Sync + 'static {
+    /// The type of master weights, gradients and optimizer state.
+    type Real: Real;
+    /// A flat array in its memory.
+    type Buffer: DeviceBuffer;
+    /// What one block passes to the next.
+    type Tensor: Send;
+
+    /// A buffer of zeros, to be kept for the whole run.
+    fn zeros(&self, dtype: DType, len: usize) -> Result<Self::Buffer>;
+
+    /// A buffer to overwrite and to drop within a step.
+    fn scratch(&self, dtype: DType, len: usize) -> Result<Self::Buffer> {
+        self.zeros(dtype, len)
+    }
+
+    /// Copies elements. If `to` has a narrower type than `from`, they are rounded to the nearest.
+    fn copy(&self, from: View<'_, Self::Buffer>, to: ViewMut<'_, Self::Buffer>) -> Result<()>;
+
+    /// Overwrites elements with zeros.
+    fn clear(&self, values: ViewMut<'_, Self::Buffer>) -> Result<()>;
+
+    /// `sum[i] += term[i]`.
+    fn add(&self, sum: ViewMut<'_, Self::Buffer>, term: View<'_, Self::Buffer>) -> Result<()>;
+
+    /// [`Device::add`] for two runs of one buffer, which do not overlap.
+    fn add_within(&self, sum: ViewMut<'_, Self::Buffer>, term: Range<usize>) -> Result<()> {
+        let mut copy = self.scratch(sum.buffer.dtype(), term.len())?;
+        self.copy(sum.buffer.view().slice(term), copy.view_mut())?;
+        self.add(sum, copy.view())
+    }
+
+    /// Cuts each view into runs of `run` elements and a shorter last one, and calls `each` with
+    /// every run's sum of squares, in any order.
+    fn sum_squares(
+        &self,
+        views: &[View<'_, Self::Buffer>],
+        run: usize,
+        each: &mut dyn FnMut(f64),
+    ) -> Result<()>;
+
+    /// The elements, which are of type `E`, in the host's memory.
+    fn download<'a, E: Float>(&self, from: View<'a, Self::Buffer>) -> Result<Cow<'a, [E]>>;
+
+    /// Overwrites the elements, which are of type `E`, with values from the host's memory.
+    fn upload<E: Float>(&self, values: &[E], to: ViewMut<'_, Self::Buffer>) -> Result<()>;
+
+    /// The whole buffer as a slice, if it lies in the host's memory and has elements of type `E`.
+    /// What runs on the host then needs no download and no upload.
+    fn in_place<'a, E: Float>(&self, buffer: &'a mut Self::Buffer) -> Option<&'a mut [E]> {
+        let _ = buffer;
+        None
+    }
+
+    /// Applies `rule` to a run of one parameter, whose gradient is `gradient_factor` × `gradient`.
+    ///
+    /// By default the rule runs on the host. A device overrides this to run the rules that it
+    /// knows, which it tells by a downcast of `rule as &dyn Any`.
+    fn update(
+        &self,
+        rule: &dyn UpdateRule<Self::Real>,
+        update: &Update<'_>,
+        weights: ViewMut<'_, Self::Buffer>,
+        gradient_factor: f64,
+        gradient: View<'_, Self::Buffer>,
+        state: &mut [Self::Buffer],
+    ) -> Result<()> {
+        modify(self, weights, |weights| {
+            update_on_host(self, rule, update, weights, gradient_factor, gradient, state)
+        })
+    }
+
+    /// A tensor with the same values, which stays as it is when `tensor` is used up.
+    fn duplicate(&self, tensor: &Self::Tensor) -> Result<Self::Tensor>;
+
+    /// The bytes that a tensor takes.
+    fn tensor_bytes(&self, tensor: &Self::Tensor) -> usize;
+
+    /// Moves a tensor to the host, on its way to another pipeline stage.
+    fn download_tensor(&self, tensor: Self::Tensor) -> Result<Tensor>;
+
+    /// The reverse of [`Device::download_tensor`].
+    fn upload_tensor(&self, tensor: Tensor) -> Result<Self::Tensor>;
+
+    /// The host's memory for transfers, and for the scratch of blocks.
+    fn host_buffers(&self) -> &BufferPool;
+}

@@ -1,0 +1,257 @@
+//! The one engine under [`Trainer`](crate::Trainer), [`DataParallel`](crate::DataParallel) and
+//! [`Segmented`](crate::Segmented), for those who bring a device or a kind of model of their own.
+//!
+//! | seam | it decides |
+//! |---|---|
+//! | [`Device`] | where weights, gradient sums and optimizer state live |
+//! | [`Transport`] | how they travel between ranks |
+//! | [`Block`] | what the model computes |
+//! | [`Objective`] | what a step's inputs and its loss are |
+//! | [`UpdateRule`](crate::UpdateRule) | how a gradient changes the weights |
+
+mod commit;
+mod decision;
+mod objective;
+mod passes;
+mod stages;
+mod stale;
+mod state;
+mod step;
+
+use std::fmt;
+use std::sync::Arc;
+
+use dist_amp::LossScaler;
+use dist_comm::Group;
+use dist_core::state::{Restore, State};
+use dist_core::{Error, Health, Profiler, Result, ThreadPool};
+use serde::{Deserialize, Serialize};
+
+pub use self::decision::Step;
+pub use self::objective::Objective;
+use self::stages::Stage;
+pub(crate) use self::stages::cut_into_stages;
+use self::stale::Ahead;
+pub use crate::block::{Block, Borrower, Declaration, Gradients, Holding, Pass};
+use crate::config::{Config, refuse};
+pub use crate::device::{Cpu, CpuBuffer, Device, DeviceBuffer, Sending, Transport, View, ViewMut};
+use crate::gradients::Sums;
+use crate::layout::{Layout, parameter_error};
+use crate::mesh::Mesh;
+use crate::optimizer::Optimizer;
+use crate::stats::{Meter, Stats};
+use crate::weights::Store;
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+struct Progress {
+    /// Steps tried, skipped ones included. It seeds the sampler and dropout.
+    steps: u64,
+    /// Steps applied, which the learning-rate schedule counts.
+    updates: u64,
+}
+
+/// Trains a sequence of [`Block`]s on a [`Mesh`]. It owns this rank's part of the weights, of the
+/// gradient sums and of the optimizer's state, on the device `D`. The blocks stay the caller's,
+/// who passes the same ones to every call.
+///
+/// An error from a collective call ends the job on every rank. A step that fails before it has
+/// been decided on changes nothing, so the engine can still be saved, and the step taken again.
+///
+/// As a [`State`] it saves all that later steps depend on, but for the weights that blocks hold.
+pub struct Engine<D: Transport> {
+    mesh: Mesh,
+    device: D,
+    threads: ThreadPool,
+    meter: Meter,
+    layout: Arc<Layout>,
+    stages: Vec<Stage>,
+    store: Store<D>,
+    sums: Sums<D>,
+    optimizer: Optimizer<D>,
+    progress: Progress,
+    scaler: LossScaler,
+    health: Health,
+    /// On a worker that may run ahead of its servers.
+    ahead: Option<Ahead<D>>,
+}
+
+impl<D: Transport> fmt::Debug for Engine<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Engine");
+        fields.field("mesh", &self.mesh).field("steps", &self.steps()).finish_non_exhaustive()
+    }
+}
+
+impl<D: Transport> Engine<D> {
+    /// Collective: checks that every rank has the same model, and draws the first values of the
+    /// weights that the engine holds. Every rank passes all the blocks.
+    pub fn new(mesh: Mesh, device: D, blocks: &[impl Block<D>]) -> Result<Self> {
+        let world = mesh.world.clone();
+        let declared: Vec<_> = blocks.iter().map(Block::declare).collect();
+        Mesh::or_abort(&world, Self::set_up(mesh, device, &declared))
+    }
+
+    fn set_up(mesh: Mesh, device: D, declared: &[Declaration]) -> Result<Self> {
+        let config = &mesh.config;
+        check_holding(config, declared)?;
+        let stages =
+            cut_into_stages(config, &Vec::from_iter(declared.iter().map(|block| block.cost)))?;
+        let block_ranks = stages.iter().flat_map(|stage| stage.blocks.clone().map(|_| stage.rank));
+        let layout =
+            Arc::new(Layout::new::<D::Real>(&mesh, declared, &Vec::from_iter(block_ranks))?);
+        // Every rank asks, since only some may have been given a number.
+        let cores = mesh.world.resources()?.cores;
+        #[cfg_attr(not(feature = "compress"), expect(unused_mut))]
+        let mut engine = Self {
+            threads: ThreadPool::new(if config.threads > 0 { config.threads } else { cores })?,
+            meter: Meter::default(),
+            store: Store::new(&mesh, &layout, &device)?,
+            sums: Sums::new(&mesh, &layout, &device)?,
+            optimizer: Optimizer::new(&layout, &device)?,
+            progress: Progress::default(),
+            scaler: config.loss_scaler()?,
+            health: Health::default(),
+            ahead: Ahead::new(&mesh, &layout, &device)?,
+            mesh,
+            device,
+            layout,
+            stages,
+        };
+        #[cfg(feature = "compress")]
+        if engine.mesh.config.compress != dist_compress::Compression::NONE {
+            engine.set_codec(dist_compress::PayloadCodec::new(engine.mesh.config.compress))?;
+        }
+        Ok(engine)
+    }
+
+    /// Collective: compresses gradients with a codec of your own, in place of the configured one.
+    #[cfg(feature = "compress")]
+    pub fn set_codec(&mut self, codec: dist_compress::PayloadCodec<D::Real>) -> Result<()> {
+        let config = &self.mesh.config;
+        let result = config.allows_compression().and_then(|()| {
+            self.sums.buckets().map_or(Ok(()), |buckets| buckets.compress(config, codec))
+        });
+        self.or_abort(result)
+    }
+
+    /// Collective: shows every rank the name, shape and values of each whole parameter that the
+    /// engine holds, in name order. Only one is in memory at a time.
+    pub fn visit_weights(
+        &self,
+        mut visitor: impl FnMut(&str, &[usize], &[D::Real]) -> Result<()>,
+    ) -> Result<()> {
+        let mut held =
+            self.layout.parameters.iter().enumerate().filter(|(_, parameter)| parameter.is_held);
+        let result = self.require_settled().and_then(|()| {
+            held.try_for_each(|(index, parameter)| {
+                visitor(
+                    parameter.name(),
+                    &parameter.spec.shape,
+                    &self.store.assemble(&self.mesh, index)?,
+                )
+            })
+        });
+        self.or_abort(result)
+    }
+
+    /// Replaces the weights that the engine holds with the tensors of their names in `from`, and
+    /// changes nothing else.
+    pub fn load_weights(&mut self, from: &Restore<'_>) -> Result<()> {
+        self.require_settled()?;
+        self.store.load(from)
+    }
+
+    /// Replaces one parameter that the engine holds with `values`, which every rank passes whole.
+    pub fn set_weights(&mut self, name: &str, values: &[D::Real]) -> Result<()> {
+        self.require_settled()?;
+        let index = self.layout.find(name).filter(|&index| self.layout.parameters[index].is_held);
+        let index =
+            index.ok_or_else(|| parameter_error(name, "the engine holds none of this name"))?;
+        let len = dist_core::element_count(&self.layout.parameters[index].spec.shape)?;
+        Error::expect_equal(format_args!("elements of parameter `{name}`"), len, values.len())?;
+        self.store.overwrite(
+            |other| other == index,
+            |part, held| {
+                for run in part.parameter.runs(part.of_parameter.clone()) {
+                    held[run.held.clone()]
+                        .copy_from_slice(&values[run.logical_start..][..run.held.len()]);
+                }
+                Ok(())
+            },
+        )
+    }
+
+    /// Whether one of this rank's pipeline stages has this block.
+    pub fn runs(&self, block: usize) -> bool {
+        self.layout.runs(block)
+    }
+
+    /// Steps so far, the skipped ones and those before a resume included.
+    pub fn steps(&self) -> u64 {
+        self.progress.steps
+    }
+
+    /// The steps that were applied.
+    pub fn updates(&self) -> u64 {
+        self.progress.updates
+    }
+
+    /// What this rank's steps have cost.
+    pub fn stats(&self) -> Stats {
+        self.meter.stats
+    }
+
+    /// The timers of a step's parts. They start switched off.
+    pub fn profiler(&self) -> &Profiler {
+        &self.meter.profiler
+    }
+
+    /// Runs `work` on one of this rank's compute threads. There a kernel's first task runs at once
+    /// instead of after a wake-up, and a framework that uses rayon keeps to those threads.
+    pub fn on_threads<R: Send>(&mut self, work: impl FnOnce(&mut Self) -> R + Send) -> R {
+        match self.threads.threads() {
+            1 => work(self),
+            _ => self.threads.clone().run(|| work(self)),
+        }
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.mesh.config
+    }
+
+    pub(crate) fn world(&self) -> &Group {
+        &self.mesh.world
+    }
+
+    pub(crate) fn or_abort<R>(&self, result: Result<R>) -> Result<R> {
+        Mesh::or_abort(&self.mesh.world, result)
+    }
+}
+
+/// What a model cannot have if it is one block that holds its own weights.
+fn check_holding(config: &Config, declared: &[Declaration]) -> Result<()> {
+    let is_owned = declared.iter().any(|block| block.holding == Holding::Owned);
+    refuse(&[
+        (
+            is_owned && declared.len() > 1,
+            "the model",
+            "a block that owns its weights must be the only one",
+        ),
+        (
+            is_owned && config.zero == 3,
+            "zero 3",
+            "a model in one piece needs all its weights at once; cut it into segments or layers",
+        ),
+        (
+            is_owned && config.stages > 1,
+            "stages",
+            "a model in one piece has no place to be cut; cut it into segments or layers",
+        ),
+        (
+            is_owned && config.recompute,
+            "recompute",
+            "a model in one piece would compute all its activations again at once, which saves \
+             nothing; cut it into segments or layers",
+        ),
+    ])
+}

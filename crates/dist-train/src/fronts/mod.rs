@@ -1,0 +1,49 @@
+//! The three trainers. Each turns one kind of model into blocks, and its data and loss into an
+//! objective, and leaves the rest to the engine.
+
+mod data_parallel;
+mod layers;
+mod segment;
+mod segmented;
+mod task;
+mod trainer;
+mod whole_model;
+
+pub use self::data_parallel::DataParallel;
+pub use self::segment::{Backward, Segment};
+pub use self::segmented::Segmented;
+pub use self::task::Task;
+pub use self::trainer::Trainer;
+pub use self::whole_model::MicroBatch;
+
+/// The methods that each front passes straight on to its field `engine`, which computes in `$real`.
+macro_rules! engine_methods {
+    ($real:ty) => {
+        /// Collective: compresses gradients with a codec of your own, in place of the configured one.
+        #[cfg(feature = "compress")]
+        pub fn with_codec(mut self, codec: dist_compress::PayloadCodec<$real>) -> Result<Self> {
+            self.engine.set_codec(codec).map(|()| self)
+        }
+
+        /// Steps so far, the skipped ones and those before a resume included.
+        pub fn steps(&self) -> u64 {
+            self.engine.steps()
+        }
+
+        /// The steps that were applied.
+        pub fn updates(&self) -> u64 {
+            self.engine.updates()
+        }
+
+        /// What this rank's steps have cost. What a framework's graph holds is not among the activations.
+        pub fn stats(&self) -> crate::stats::Stats {
+            self.engine.stats()
+        }
+
+        /// The timers of a step's parts. They start switched off.
+        pub fn profiler(&self) -> &dist_core::Profiler {
+            self.engine.profiler()
+        }
+    };
+}
+use engine_methods;

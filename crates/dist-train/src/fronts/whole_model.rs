@@ -1,0 +1,165 @@
+//! A model with its own storage and its own backward pass, as the one block of a step.
+
+use std::fmt;
+
+use dist_core::{BoxError, Error, LossSum, Parameters, RandomKey, Real, Result, Stash, Tensor};
+
+use crate::data::{Batch, read};
+use crate::engine::{
+    Block, Borrower, Cpu, CpuBuffer, Declaration, Gradients, Holding, Objective, Pass, View,
+};
+use crate::layout::parameter_error;
+use crate::storage::{Storage, UPDATED, WEIGHTS};
+
+/// Takes a parameter's name and its gradient.
+type Sink<'a, T> = &'a mut dyn FnMut(&str, &[T]) -> Result<()>;
+
+/// One micro-batch for [`DataParallel::step`](super::DataParallel::step)'s closure to run forward
+/// and backward.
+pub struct MicroBatch<'a, T = f32, S = usize> {
+    /// Its part of the global batch.
+    pub samples: &'a [S],
+    /// What to multiply the *summed* loss by before the backward pass.
+    pub loss_factor: T,
+    /// A key for its random numbers, which does not depend on the rank.
+    pub key: RandomKey,
+    gradients: Sink<'a, T>,
+}
+
+impl<T, S> MicroBatch<'_, T, S> {
+    /// Hands over a parameter's gradient of [`MicroBatch::loss_factor`] × the summed loss, row-major.
+    /// Several for one parameter add up, and one for a frozen parameter is dropped.
+    pub fn add_gradient(&mut self, name: &str, gradient: &[T]) -> Result<()> {
+        (self.gradients)(name, gradient)
+    }
+}
+
+impl<T, S: fmt::Debug> fmt::Debug for MicroBatch<'_, T, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "MicroBatch({:?})", self.samples)
+    }
+}
+
+type Train<'a, M, T, S> =
+    &'a mut dyn FnMut(&mut M, &mut MicroBatch<'_, T, S>) -> Result<LossSum, BoxError>;
+type Measure<'a, M, S> = &'a mut dyn FnMut(&mut M, &[S], &mut [f64]) -> Result<(), BoxError>;
+
+/// The user's closure for the call at hand.
+pub(super) enum Closure<'a, M, T, S> {
+    /// It runs both passes at once, so it takes the place of the block's backward pass.
+    Train(Train<'a, M, T, S>),
+    /// It takes the place of the forward pass, whose one output is this many sums.
+    Measure(Measure<'a, M, S>, usize),
+    /// The call runs no pass.
+    None,
+}
+
+pub(super) struct WholeModel<'a, M, T, B: Batch + ?Sized> {
+    pub(super) storage: &'a mut Storage<M, T>,
+    pub(super) batch: &'a B,
+    /// That of the step, from which each micro-batch's key is drawn.
+    pub(super) key: RandomKey,
+    pub(super) closure: Closure<'a, M, T, B::Sample>,
+}
+
+impl<'a, M, T> WholeModel<'a, M, T, [usize]> {
+    /// For a call that runs no pass.
+    pub(super) fn idle(storage: &'a mut Storage<M, T>) -> [Self; 1] {
+        [Self { storage, batch: &[], key: RandomKey::new(0), closure: Closure::None }]
+    }
+}
+
+impl<M: Parameters<T>, T: Real, B: Batch + ?Sized> Block<Cpu<T>> for WholeModel<'_, M, T, B> {
+    fn declare(&self) -> Declaration {
+        let specs = self.storage.entries(WEIGHTS).map(|entry| entry.spec.clone());
+        Declaration::new(specs.collect(), Holding::Owned)
+    }
+
+    fn lend(&mut self, borrower: Borrower<'_, T>) -> Result<()> {
+        self.storage.visit(UPDATED, |number, _, values| borrower(number, values))
+    }
+
+    fn forward(
+        &mut self,
+        pass: &Pass<'_>,
+        _: &[View<'_, CpuBuffer>],
+        _: Vec<Tensor>,
+        _: &mut Stash,
+    ) -> Result<Vec<Tensor>> {
+        let Closure::Measure(measure, count) = &mut self.closure else { return Ok(Vec::new()) };
+        let samples = read(self.batch, pass.positions.clone())?;
+        let mut sums = Tensor::zeros::<f64>(pass.context.buffers, &[*count])?;
+        self.storage.model.seed(self.key.at(pass.positions.start as u64));
+        measure(&mut self.storage.model, &samples, sums.as_slice_mut()?)
+            .map_err(Error::external)?;
+        Ok(vec![sums])
+    }
+
+    fn backward(
+        &mut self,
+        pass: &Pass<'_>,
+        _: &[View<'_, CpuBuffer>],
+        _: Vec<Tensor>,
+        _: Stash,
+        gradients: &mut Gradients<'_, Cpu<T>>,
+    ) -> Result<Vec<Tensor>> {
+        let Closure::Train(train) = &mut self.closure else { return Ok(Vec::new()) };
+        let (model, find) = self.storage.model_and_weights();
+        let sink = &mut |name: &str, gradient: &[T]| {
+            let unknown = || parameter_error(name, "the model has no weight of this name");
+            let (number, entry) = find(name).ok_or_else(unknown)?;
+            Error::expect_equal(
+                format_args!("elements of the gradient of `{name}`"),
+                entry.len,
+                gradient.len(),
+            )?;
+            gradients.add_from_host(number, gradient)
+        };
+        let samples = read(self.batch, pass.positions.clone())?;
+        let key = self.key.at(pass.positions.start as u64);
+        model.seed(key);
+        let micro = &mut MicroBatch {
+            samples: &samples,
+            loss_factor: T::of(pass.loss_factor),
+            key,
+            gradients: sink,
+        };
+        let loss = train(model, micro).map_err(Error::external)?;
+        gradients.add_loss(loss);
+        Ok(Vec::new())
+    }
+}
+
+/// The objective of a [`WholeModel`], which reads its own samples and computes its own loss.
+pub(super) struct Outline {
+    pub(super) size: usize,
+    pub(super) fingerprint: u64,
+    pub(super) nominal_weight: f64,
+}
+
+impl<T: Real> Objective<Cpu<T>> for Outline {
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+
+    fn nominal_weight(&self) -> f64 {
+        self.nominal_weight
+    }
+
+    fn inputs(&mut self, _: &Pass<'_>) -> Result<Vec<Tensor>> {
+        Ok(Vec::new())
+    }
+
+    fn loss(&mut self, _: &Pass<'_>, _: Vec<Tensor>) -> Result<(LossSum, Vec<Tensor>)> {
+        Ok(Default::default())
+    }
+
+    fn measure(&mut self, _: &Pass<'_>, outputs: Vec<Tensor>, sums: &mut [f64]) -> Result<()> {
+        sums.copy_from_slice(outputs[0].as_slice()?);
+        Ok(())
+    }
+}

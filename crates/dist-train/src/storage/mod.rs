@@ -1,0 +1,204 @@
+//! A model that keeps its own storage, as a trainer holds it: its parameters numbered, checked on
+//! every visit, and kept equal on all ranks.
+
+mod buffers;
+mod master;
+mod start;
+mod statistics;
+
+use std::collections::BTreeMap;
+
+use dist_amp::Precision;
+use dist_core::state::{Placement, Restore, Snapshot};
+use dist_core::{DType, Error, Init, ParameterSpec, Parameters, Real, Result, Role, bf16, f16};
+
+use self::master::Master;
+use crate::config::Config;
+use crate::layout::{parameter_error, read_real};
+
+pub(crate) const UPDATED: &[Role] = &[Role::Trained, Role::Optional];
+pub(crate) const WEIGHTS: &[Role] = &[Role::Trained, Role::Optional, Role::Frozen];
+pub(crate) const STATISTICS: &[Role] = &[Role::Statistic];
+pub(crate) const ALL: &[Role] = &[Role::Trained, Role::Optional, Role::Frozen, Role::Statistic];
+
+/// What is known of one parameter.
+pub(crate) struct Entry {
+    /// With the role that the model gives it.
+    pub(crate) spec: ParameterSpec,
+    /// Its role once the parameter groups have been applied.
+    pub(crate) role: Role,
+    /// The type in which the model stores it.
+    pub(crate) dtype: DType,
+    pub(crate) len: usize,
+}
+
+pub(crate) struct Storage<M, T> {
+    pub(crate) model: M,
+    /// The weights in name order, as a layout numbers them, and then the statistics.
+    entries: Vec<Entry>,
+    numbers: BTreeMap<String, usize>,
+    /// By name, for the weights that are updated and that the model stores in 16 bits.
+    masters: BTreeMap<String, Master<T>>,
+    /// The statistics, by number, as all ranks last had them.
+    agreed: BTreeMap<usize, Vec<T>>,
+    /// Whether this is rank 0, whose buffers are the ones that are saved.
+    saves_buffers: bool,
+}
+
+/// The precision that a parameter is stored in, if that is less than `T`'s.
+fn narrow_storage<T: Real>(
+    name: &str,
+    storage: DType,
+    config: &Config,
+) -> Result<Option<Precision>> {
+    match storage {
+        _ if storage == T::DTYPE => Ok(None),
+        DType::BF16 => Ok(Some(Precision::BF16)),
+        DType::F16 if config.precision == Precision::F16 => Ok(Some(Precision::F16)),
+        DType::F16 => Err(parameter_error(
+            name,
+            "it is f16, whose gradients vanish without a loss scale: set the precision to f16",
+        )),
+        _ => Err(parameter_error(
+            name,
+            format_args!("it is {storage}, not {}, bf16 or f16", T::DTYPE),
+        )),
+    }
+}
+
+impl<M: Parameters<T>, T: Real> Storage<M, T> {
+    pub(crate) fn new(mut model: M, config: &Config) -> Result<Self> {
+        if config.tensor > 1 {
+            let reason = "each rank would have to compute a part of every layer, which only a model \
+                          written for that can; that takes split layers and a Trainer";
+            return Err(Error::invalid("tensor", reason));
+        }
+        let mut entries = Vec::new();
+        let mut masters = BTreeMap::new();
+        model.visit(&mut |it| {
+            let role = config.role_of(it.name, it.role);
+            let narrow = narrow_storage::<T>(it.name, it.storage, config)?;
+            if let Some(precision) = narrow.filter(|_| UPDATED.contains(&role)) {
+                masters.insert(it.name.to_owned(), Master::new(precision, it.values)?);
+            }
+            let spec =
+                ParameterSpec::new(it.name, it.shape, Init::Constant(0.0)).with_role(it.role);
+            entries.push(Entry {
+                spec,
+                role,
+                dtype: it.storage,
+                len: dist_core::element_count(it.shape)?,
+            });
+            Ok(())
+        })?;
+        entries.sort_by_cached_key(|it| (it.role == Role::Statistic, it.spec.name.clone()));
+        let mut numbers = BTreeMap::new();
+        for (number, Entry { spec, .. }) in entries.iter().enumerate() {
+            if numbers.insert(spec.name.clone(), number).is_some() {
+                return Err(parameter_error(&spec.name, "the model lists it twice"));
+            }
+        }
+        let storage = Self {
+            model,
+            entries,
+            numbers,
+            masters,
+            agreed: BTreeMap::new(),
+            saves_buffers: false,
+        };
+        storage.check_statistics(config).map(|()| storage)
+    }
+
+    /// The parameters that have one of these roles, in the order of their numbers.
+    pub(crate) fn entries(&self, roles: &[Role]) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| roles.contains(&entry.role))
+    }
+
+    /// The model, and a way to find its weights with their numbers while it is borrowed.
+    pub(crate) fn model_and_weights<'a>(
+        &'a mut self,
+    ) -> (&'a mut M, impl Fn(&str) -> Option<(usize, &'a Entry)>) {
+        let Self { model, entries, numbers, .. } = self;
+        let entries = &*entries;
+        let find = move |name: &str| {
+            let found = numbers.get(name).map(|&number| (number, &entries[number]));
+            found.filter(|(_, entry)| entry.role != Role::Statistic)
+        };
+        (model, find)
+    }
+
+    /// Lends the full-precision values of each parameter that has one of these roles, with its
+    /// number, and checks that the model is still the one it was at the start.
+    pub(crate) fn visit(
+        &mut self,
+        roles: &[Role],
+        mut visitor: impl FnMut(usize, &Entry, &mut [T]) -> Result<()>,
+    ) -> Result<()> {
+        // The model knows its parameters by the roles that it gave them.
+        let is_wanted = |role: &Role| self.entries(roles).any(|entry| entry.spec.role == *role);
+        let declared: Vec<_> = ALL.iter().copied().filter(is_wanted).collect();
+        let Self { model, entries, numbers, masters, .. } = self;
+        let mut seen = vec![false; entries.len()];
+        model.visit_roles(&declared, &mut |parameter| {
+            let name = parameter.name;
+            let Some(&number) = numbers.get(name) else {
+                return Err(parameter_error(name, "the model had none of this name at the start"));
+            };
+            if std::mem::replace(&mut seen[number], true) {
+                return Err(parameter_error(name, "the model lists it twice"));
+            }
+            let entry = &entries[number];
+            Error::expect_equal(
+                format_args!("shape, role and elements of parameter `{name}`"),
+                (&entry.spec.shape[..], entry.spec.role, entry.len),
+                (parameter.shape, parameter.role, parameter.values.len()),
+            )?;
+            match masters.get_mut(name) {
+                _ if !roles.contains(&entry.role) => Ok(()),
+                Some(master) => master.lend(parameter.values, |full| visitor(number, entry, full)),
+                None => visitor(number, entry, parameter.values),
+            }
+        })?;
+        let mut listed = entries.iter().zip(seen);
+        match listed.find(|(entry, seen)| !seen && roles.contains(&entry.role)) {
+            Some((gone, _)) => {
+                Err(parameter_error(&gone.spec.name, "the model no longer lists it"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn save(&mut self, roles: &[Role], to: &mut Snapshot<'_>) -> Result<()> {
+        if self.saves_buffers {
+            buffers::save(&mut self.model, to)?;
+        }
+        to.nest("model", |to| self.visit(roles, |_, entry, values| entry.save(to, values)))
+    }
+
+    /// `roles` must include the statistics.
+    pub(crate) fn load(&mut self, roles: &[Role], from: &Restore<'_>) -> Result<()> {
+        buffers::load(&mut self.model, from)?;
+        let from = from.nest("model");
+        self.visit(roles, |_, Entry { spec, .. }, values| {
+            read_real(&from, &spec.name, &spec.shape, &Placement::Replicated, values)
+        })?;
+        self.remember_statistics()
+    }
+}
+
+impl Entry {
+    /// A frozen weight is saved in the model's own type, and everything else in full precision.
+    fn save<T: Real>(&self, to: &mut Snapshot<'_>, values: &[T]) -> Result<()> {
+        let ParameterSpec { name, shape, .. } = &self.spec;
+        let whole = Placement::Replicated;
+        if self.role != Role::Frozen {
+            return to.tensor(name, shape, whole, values.to_vec());
+        }
+        let exact = values.iter().map(|value| value.as_f64() as f32);
+        to.constants(|to| match self.dtype {
+            DType::BF16 => to.tensor(name, shape, whole, Vec::from_iter(exact.map(bf16::from_f32))),
+            DType::F16 => to.tensor(name, shape, whole, Vec::from_iter(exact.map(f16::from_f32))),
+            _ => to.tensor(name, shape, whole, values.to_vec()),
+        })
+    }
+}
