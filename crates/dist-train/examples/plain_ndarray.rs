@@ -62,8 +62,10 @@ fn main() -> Result<()> {
     };
     let network = Network([random((3, 64), 1.5), random((64, 1), 0.1)]);
 
-    let (group, mut config) = (Group::from_env(&Options::default())?, Config::default());
-    (config.lr, config.micro_batch) = (0.01, 8);
+    let group = Group::from_env(&Options::default())?;
+    let mut config = Config::default();
+    config.lr = 0.01;
+    config.micro_batch = 8;
     let mut trainer = DataParallel::new(Mesh::new(&group, &config)?, network)?;
     let sampler = Sampler::new(POINTS, 64, config.seed)?;
     for step in 0..1000 {

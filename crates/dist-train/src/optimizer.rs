@@ -7,7 +7,7 @@ use std::sync::Arc;
 use dist_core::state::{Placement, Restore, Snapshot, State};
 use dist_core::{Element, Error, Result, ThreadPool, element_count};
 
-use crate::device::{Device, DeviceBuffer, View, ViewMut, update_on_host, write_real};
+use crate::device::{Device, DeviceBuffer, View, ViewMut, apply_rule, write_real};
 use crate::layout::{Layout, Parameter, parameter_error};
 use crate::rules::{StateSpec, Update};
 
@@ -97,7 +97,7 @@ impl<D: Device> Optimizer<D> {
             Weights::OnDevice(weights) => {
                 self.device.update(rule, &update, weights, factor, gradient, &mut shard.tensors)
             }
-            Weights::OnHost(weights) => update_on_host(
+            Weights::OnHost(weights) => apply_rule(
                 &self.device,
                 rule,
                 &update,

@@ -112,3 +112,20 @@ fn other_kinds_of_parameter_start_as_rank_0s_and_come_back_from_a_checkpoint() {
         assert_eq!(held.unwrap(), contents(&build(5)));
     }
 }
+
+#[test]
+fn segments_measure_sums_of_their_outputs() {
+    let sums = on_ranks(2, PLAIN_SGD, |_, mesh| {
+        let model = Model::new([one(DType::F32)])?;
+        let segments = vec![model.segment(model[0].clone(), |w, x: Tensor<1>| x + w.val())?];
+        let input =
+            |samples: &[usize]| Ok(Tensor::<1>::from_data([samples[0] as f32], &Device::flex()));
+        let task = model.task(input, |y: Tensor<1>, _| Ok(y));
+        let measure = model.measure(|y: Tensor<1>, samples: &[usize], sums| {
+            sums[samples[0] % 2] += f64::from(y.into_scalar::<f32>());
+            Ok(())
+        });
+        dist_burn::Segmented::new(mesh, model, segments)?.evaluate_sums(&(0..5), &task, 2, measure)
+    });
+    assert_eq!(sums.unwrap(), [1.0 + 3.0 + 5.0, 2.0 + 4.0]);
+}

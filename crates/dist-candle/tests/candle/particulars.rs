@@ -162,3 +162,60 @@ fn an_integer_variable_starts_as_rank_0s_and_comes_back_from_a_checkpoint() {
     assert_eq!(run(2, 5).unwrap(), [5, i64::MAX - 5]);
     assert_eq!(run(3, 70).unwrap(), [5, i64::MAX - 5]);
 }
+
+#[test]
+fn segments_are_recomputed_unless_their_dropout_cannot_be_repeated() {
+    let train = |words: &str, dropout: f32| {
+        on_ranks(2, &format!("{PLAIN_SGD} lr=0.25 {words}"), |_, mesh| {
+            let (w, vars) = single(DType::F32);
+            let model = Model::new(&vars)?;
+            let forward = move |x: Tensor, train| {
+                let wide = x.broadcast_mul(&w)?.repeat((1, 20))?;
+                if train { candle_nn::ops::dropout(&wide, dropout) } else { Ok(wide) }
+            };
+            let segments = vec![model.segment(&["w"], forward)?];
+            let task = model.task(points, |y: Tensor, _| y.mean_all());
+            let measure = model.measure(|y: Tensor, samples: &[usize], sums| {
+                sums[samples[0]] += f64::from(y.max_all()?.to_scalar::<f32>()?);
+                Ok(())
+            });
+            let mut trainer = Segmented::new(mesh, model, segments)?;
+            trainer.step(&[4, 10], &task)?;
+            trainer.evaluate_sums(&(1..4), &task, 4, measure)
+        })
+    };
+    // The mean input is 2, which takes the weight from 1 to 0.5.
+    for words in ["", "recompute=true"] {
+        let sums = train(words, 0.0).unwrap();
+        assert!(
+            sums.iter().zip([0.0, 0.5, 1.0, 1.5]).all(|(sum, it)| (sum - it).abs() < 1e-5),
+            "{sums:?}"
+        );
+    }
+    assert_fails(train("recompute=true", 0.5), "segment 0 gave other outputs when it ran again");
+}
+
+#[test]
+fn an_optional_weight_that_a_step_does_not_reach_stays_under_segments() {
+    let weights = on_ranks(2, "micro-batch=1 optimizer=sgd lr=0.5 clip=0", |_, mesh| {
+        let ((w, rare), vars) = build(DType::F32, |vars| {
+            Ok((
+                vars.get_with_hints(1, "w", Init::Const(1.0))?,
+                vars.get_with_hints(1, "rare", Init::Const(1.0))?,
+            ))
+        });
+        let model = Model::new(&vars)?.with_role("rare", Role::Optional)?;
+        let forward = move |x: Tensor, _| match x.max_all()?.to_scalar::<f32>()? {
+            5.0 => &w + &rare,
+            _ => &w * 1.0,
+        };
+        let segments = vec![model.segment(&[""], forward)?];
+        let task = model.task(points, |y: Tensor, _| y.mean_all());
+        let mut trainer = Segmented::new(mesh, model, segments)?;
+        trainer.step(&[0, 5], &task)?;
+        // Momentum would move it on, if it were given zeros.
+        trainer.step(&[0, 1], &task)?;
+        Ok(values(&mut trainer.into_model()?, false)["rare"].clone())
+    });
+    assert_eq!(weights.unwrap(), [0.75]);
+}

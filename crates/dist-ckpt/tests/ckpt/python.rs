@@ -5,8 +5,8 @@ use std::path::Path;
 use std::process::Command;
 
 use dist_ckpt::ndarray::{Array, ArrayD, arr0, s};
-use dist_ckpt::{ByteOrder, Checkpoint, Codec, Encoding, SaveOptions};
-use dist_core::state::Snapshot;
+use dist_ckpt::{ByteOrder, Checkpoint, Codec, Directory, Encoding, SaveOptions};
+use dist_core::state::{Placement, Restore, Snapshot, State};
 
 use crate::fixture::{everything, fixture};
 use crate::{Scratch, assert_refused};
@@ -24,6 +24,18 @@ fn convert(from: &Path, to: &Path, encoding: Encoding) {
     options.convert(&Checkpoint::open(from).unwrap(), to).unwrap();
 }
 
+struct Frozen;
+
+impl State for Frozen {
+    fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> dist_core::Result<()> {
+        to.constants(|to| to.tensor("frozen", &[3], Placement::Replicated, vec![1.5f32, -2.0, 7.0]))
+    }
+
+    fn load(&mut self, _: &Restore<'_>) -> dist_core::Result<()> {
+        Ok(())
+    }
+}
+
 #[test]
 #[ignore = "system: needs Python with numpy and safetensors in $DISTKIT_PEERS"]
 fn an_independent_reader_gets_the_same_tensors() {
@@ -36,6 +48,9 @@ fn an_independent_reader_gets_the_same_tensors() {
         options.save(&path, &everything()).unwrap();
         files.push(path);
     }
+    let mut directory = Directory::new(scratch.path("linked"));
+    (1..=2).for_each(|step| directory.save(step, &Frozen).unwrap());
+    files.push(directory.step_path(2).join("manifest.dkpt"));
     for file in files {
         convert(&file, &scratch.path("expected.safetensors"), Encoding::default());
         python("read_checkpoint.py", &[&file, &scratch.path("expected.safetensors")]);

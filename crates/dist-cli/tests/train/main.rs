@@ -2,6 +2,7 @@
 
 mod data;
 mod divergence;
+mod groups;
 mod layouts;
 mod mistakes;
 mod ownership;

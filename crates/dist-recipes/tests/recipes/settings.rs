@@ -29,6 +29,17 @@ fn a_file_gives_the_same_run_however_it_was_typed() {
 }
 
 #[test]
+fn groups_may_be_typed_as_loosely_and_their_patterns_keep_their_case() {
+    let tidy =
+        "freeze = ['LayerNorm']\n[[groups]]\npaths = ['Head']\nlr-factor = 2.0\noptimizer = 'sgd'";
+    let typed =
+        "Freeze = 'LayerNorm'\n[[Groups]]\nPaths = 'Head'\nLR_factor = 2\noptimizer = 'SGD'";
+    let config = read(typed).unwrap();
+    assert_eq!(config, read(tidy).unwrap());
+    assert_eq!([&config.freeze[0], &config.train.groups[0].paths[0]], ["LayerNorm", "Head"]);
+}
+
+#[test]
 fn mistakes_name_their_key_or_line() {
     for (text, expected) in [
         ("stpes = 5", "`stpes`: no such key; did you mean `steps`?"),
@@ -42,6 +53,11 @@ fn mistakes_name_their_key_or_line() {
             "`scaler.min-scael`: no such key; did you mean `scaler.min-scale`?",
         ),
         ("[scaler]\nsteps = 1", "did you mean `steps`, above the tables?"),
+        (
+            "[[groups]]\nlr-facter = 1",
+            "`groups.lr-facter`: no such key; did you mean `groups.lr-factor`?",
+        ),
+        ("[[groups]]\nlr-factor = inf", "`groups.lr-factor`: it is not a finite number"),
         ("warmup = 1", "did you mean `warmup-steps`?"),
     ] {
         assert_fails(read(text), expected);

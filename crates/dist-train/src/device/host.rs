@@ -127,7 +127,7 @@ pub(crate) fn write_real<D: Device>(
 }
 
 /// [`Device::update`], for weights that are in the host's memory.
-pub(crate) fn update_on_host<D: Device>(
+pub(crate) fn apply_rule<D: Device>(
     device: &D,
     rule: &dyn UpdateRule<D::Real>,
     update: &Update<'_>,

@@ -10,7 +10,7 @@ use std::ops::Range;
 use dist_core::{BufferPool, DType, Float, Real, Result, Tensor};
 
 pub use self::cpu::{Cpu, CpuBuffer};
-pub(crate) use self::host::{download_real, modify, update_on_host, with_element, write_real};
+pub(crate) use self::host::{apply_rule, download_real, modify, with_element, write_real};
 pub use self::transport::{Sending, Transport};
 use crate::rules::{Update, UpdateRule};
 
@@ -169,8 +169,21 @@ pub trait Device: Clone + Send + Sync + 'static {
         gradient: View<'_, Self::Buffer>,
         state: &mut [Self::Buffer],
     ) -> Result<()> {
+        self.update_on_host(rule, update, weights, gradient_factor, gradient, state)
+    }
+
+    /// The default of [`Device::update`], for an override to call with the rules that it does not know.
+    fn update_on_host(
+        &self,
+        rule: &dyn UpdateRule<Self::Real>,
+        update: &Update<'_>,
+        weights: ViewMut<'_, Self::Buffer>,
+        gradient_factor: f64,
+        gradient: View<'_, Self::Buffer>,
+        state: &mut [Self::Buffer],
+    ) -> Result<()> {
         modify(self, weights, |weights| {
-            update_on_host(self, rule, update, weights, gradient_factor, gradient, state)
+            apply_rule(self, rule, update, weights, gradient_factor, gradient, state)
         })
     }
 

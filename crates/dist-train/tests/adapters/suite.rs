@@ -229,8 +229,23 @@ pub(crate) fn segments_give_the_same_bits_on_any_layout<N: Net>() {
             assert!(outcome.statistics == alone.statistics && loss == held_out, "{words}");
         }
     }
-    let early = whole::<N>(2, "zero=1", 4, Some(folder.path()));
+    let early = whole::<N>(2, "zero=2", 4, Some(folder.path()));
     let (mut resumed, _) = segmented::<N>(2, "stages=2", Some(folder.path()));
+    resumed.losses.splice(..0, early.losses);
+    resumed.assert_within(&alone, 1e-5);
+}
+
+pub(crate) fn a_group_freezes_weights_at_rank_0s_values<N: Net>() {
+    let first = values(&mut seeded::<N>(0, false).1, false);
+    let frozen = Vec::from_iter(first.keys().step_by(2));
+    let words = format!("groups={}", serde_json::json!([{"paths": frozen, "frozen": true}]));
+    let (alone, _) = segmented::<N>(1, &words, None);
+    for (name, values) in &first {
+        assert_eq!(alone.weights[name] == *values, frozen.contains(&name), "{name}");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let early = whole::<N>(2, &words, 4, Some(folder.path()));
+    let (mut resumed, _) = segmented::<N>(2, &format!("{words} zero=3"), Some(folder.path()));
     resumed.losses.splice(..0, early.losses);
     resumed.assert_within(&alone, 1e-5);
 }
@@ -325,7 +340,8 @@ macro_rules! adapter_tests {
     ($name:ident, $net:ty) => {
         adapter_tests!($name, $net: same_bits_on_any_ranks close_to_the_frameworks_own_loop
             compressed_gradients_keep_the_replicas_equal segments_give_the_same_bits_on_any_layout
-            weights_are_updated_where_they_lie resumes_exactly_after_a_kill);
+            a_group_freezes_weights_at_rank_0s_values weights_are_updated_where_they_lie
+            resumes_exactly_after_a_kill);
     };
     ($name:ident, $net:ty: $($test:ident)+) => {
         mod $name {

@@ -199,3 +199,15 @@ fn statistics_are_the_mean_over_the_ranks_that_moved_them_and_survive_a_skipped_
         (1, &[2.5, -5.0][..], &[0.1; 2][..])
     );
 }
+
+#[test]
+fn settings_that_could_not_take_effect_are_refused() {
+    let start = |ranks, words: &str| {
+        on_ranks(ranks, |group| {
+            let entries = [("w".into(), 1, Role::Trained), ("mean".into(), 1, Role::Statistic)];
+            parallel(&group, words, Model::new(entries, 0.0)).map(drop)
+        })
+    };
+    assert_fails(start(1, "precision=bf16"), "computes in the type of its own weights");
+    assert_fails(start(2, "servers=1 staleness=1"), "staleness with running statistics");
+}

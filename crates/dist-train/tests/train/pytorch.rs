@@ -58,6 +58,8 @@ fn the_gradients_are_pytorchs() {
 }
 
 const SETTINGS: &str = "epsilon=1e-6 weight-decay=0.1 clip=0.3";
+/// The keys' biases have a gradient of 0 but for rounding, which AdamW divides by its ε.
+const MUON: &str = "optimizer=muon epsilon=1e-5";
 
 /// Only matrices decay, unless a group says otherwise.
 fn check_training<T: Real>(optimizer: &str, for_losses: f64, for_weights: f64) {
@@ -67,12 +69,12 @@ fn check_training<T: Real>(optimizer: &str, for_losses: f64, for_weights: f64) {
         {"paths": ["h.?.mlp"], "optimizer": "sgd"},
         {"paths": ["wpe", "h.0.attn"], "frozen": true},
     ]);
-    let choice = if optimizer == "groups" {
-        format!("groups={groups}")
-    } else {
-        format!("optimizer={optimizer}")
+    let choice = match optimizer {
+        "groups" => format!("groups={groups}"),
+        "muon" => MUON.into(),
+        _ => format!("optimizer={optimizer}"),
     };
-    let (steps, _, weights) = run::<T>(&format!("{choice} {SETTINGS}"), 10);
+    let (steps, _, weights) = run::<T>(&format!("{SETTINGS} {choice}"), 10);
     let losses: Vec<_> = steps.iter().map(|step| step.loss.mean().unwrap()).collect();
     let norms: Vec<_> = steps.iter().map(|step| step.gradient_norm).collect();
     assert_close("losses", &losses, &expected(&format!("/{optimizer}/losses")), for_losses);
@@ -105,6 +107,6 @@ fn ten_muon_steps_are_pytorchs() {
     check_training::<f64>("muon", 3e-7, 3e-7);
     check_training::<f32>("muon", 2e-6, 1e-5);
     // As it comes, PyTorch's rounds its direction to bf16. The weights move by up to 0.1.
-    let (_, _, weights) = run::<f32>(&format!("optimizer=muon {SETTINGS}"), 10);
+    let (_, _, weights) = run::<f32>(&format!("{SETTINGS} {MUON}"), 10);
     assert_close("weights", &weights, &expected("/muon-bf16/weights"), 5e-3);
 }

@@ -15,6 +15,8 @@ fn impossible_settings_are_refused_with_the_reason() {
             "decay=cosine warmup-steps=5 decay-steps=5",
             "decay-steps: expected more than the 5 of warm-up",
         ),
+        (1, "decay=wsd decay-steps=5 cooldown-steps=6", "cooldown-steps: expected at most the 5"),
+        (1, "cooldown-steps=6", "only the decay wsd has a cooldown"),
         (3, "tensor=2", "ranks: expected a multiple of stages × tensor = 2, got 3"),
         (2, "servers=2", "servers: expected fewer than the 2 ranks"),
         (2, "servers=1 zero=1", "servers already hold the optimizer's state"),
@@ -39,6 +41,22 @@ fn the_learning_rate_warms_up_and_follows_a_cosine() {
     let config = config("lr=1 warmup-steps=4 decay=cosine decay-steps=10 min-lr=0.2");
     let rates = [0, 3, 4, 6, 7, 10, 99].map(|updates| config.lr_after(updates));
     assert_close("rates", &rates, &[0.25, 1.0, 1.0, 0.8, 0.6, 0.2, 0.2], 1e-15);
+}
+
+#[test]
+fn the_linear_decays_end_where_they_should() {
+    let rates = |words: &str| {
+        let config = config(&format!("lr=1 warmup-steps=2 decay-steps=12 min-lr=0.2 {words}"));
+        [0, 2, 7, 10, 11, 12, 99].map(|updates| config.lr_after(updates))
+    };
+    assert_close("linear", &rates("decay=linear"), &[0.5, 1.0, 0.6, 0.36, 0.28, 0.2, 0.2], 1e-15);
+    assert_close("wsd", &rates("decay=wsd"), &[0.5, 1.0, 1.0, 1.0, 0.6, 0.2, 0.2], 1e-15);
+    assert_close(
+        "wsd",
+        &rates("decay=wsd cooldown-steps=8"),
+        &[0.5, 1.0, 0.7, 0.4, 0.3, 0.2, 0.2],
+        1e-15,
+    );
 }
 
 #[test]
