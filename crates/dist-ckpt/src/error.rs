@@ -1,8 +1,6 @@
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io;
 use std::path::{Path, PathBuf};
-
-use crate::Skipped;
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -86,6 +84,22 @@ pub enum Error {
     #[cfg(feature = "comm")]
     #[error(transparent)]
     Comm(#[from] dist_comm::Error),
+}
+
+/// A step that a run could not come back from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Skipped {
+    /// The step.
+    pub step: u64,
+    /// What is wrong with it, naming the file and the tensor.
+    pub reason: String,
+}
+
+impl Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "step {}: {}", self.step, self.reason)
+    }
 }
 
 fn in_tensor(tensor: &Option<String>) -> String {

@@ -37,9 +37,12 @@ mod error;
 mod format;
 mod geometry;
 mod identify;
+mod label;
+mod layout;
 mod memory;
 mod options;
 mod safetensors;
+mod save;
 mod sink;
 mod storage;
 mod structs;
@@ -50,10 +53,10 @@ mod tests;
 use std::path::Path;
 
 pub use checkpoint::{Checkpoint, StoredTensor};
-pub use directory::{Directory, Resumed, Skipped};
+pub use directory::{Directory, Resumed};
 pub use element::ElementType;
 pub use encoding::{ByteOrder, Codec, Encoding};
-pub use error::{Error, Result};
+pub use error::{Error, Result, Skipped};
 pub use ndarray;
 pub use options::{Progress, SaveOptions};
 

@@ -30,6 +30,14 @@ pub(crate) fn filled<T: Element>(
     Ok(values)
 }
 
+/// The first `len` bytes of a buffer that only ever grows.
+pub(crate) fn room(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
+    if buffer.len() < len {
+        buffer.resize(len, 0);
+    }
+    &mut buffer[..len]
+}
+
 /// The allocator knows that fresh pages are zero already, and leaves them untouched.
 fn zeros<T: Element>(len: usize) -> Result<Vec<T>> {
     let layout = Layout::array::<T>(len).map_err(|_| out_of_memory::<T>(len))?;

@@ -1,17 +1,15 @@
+//! The settings of a save, and the reports of its progress.
+
 use std::fmt;
-use std::path::Path;
 use std::sync::Arc;
 
-use dist_core::state::Snapshot;
-use serde::Serialize;
+use crate::label::Label;
+use crate::sink::{Contents, Sink};
+use crate::storage::Storage;
+use crate::{Encoding, Result};
 
-use crate::format::header::FIRST_VERSION;
-use crate::format::index::Label;
-use crate::format::{CHUNK_BYTES, writer};
-use crate::sink::{self, Contents, Pieces, Sink};
-use crate::storage::{Replacement, Storage};
-use crate::target::Target;
-use crate::{Checkpoint, Encoding, Result, safetensors, structs};
+/// The raw size of the chunks that we write.
+pub(crate) const CHUNK_BYTES: usize = 1 << 20;
 
 /// Each thread holds a few chunks, so their number bounds the memory of a save or a read.
 const MAX_THREADS: usize = 8;
@@ -107,41 +105,6 @@ impl SaveOptions {
     /// tensor gets a file to itself.
     pub fn with_max_shard_bytes(self, max_shard_bytes: u64) -> Self {
         Self { max_shard_bytes, ..self }
-    }
-
-    /// Saves anything that serde can. See [`save`](crate::save).
-    pub fn save(&self, path: impl AsRef<Path>, value: &(impl Serialize + ?Sized)) -> Result<()> {
-        self.write(path.as_ref(), None, &|sink| structs::emit(value, sink))
-    }
-
-    /// Saves a [`State`](dist_core::State) that this process holds all of. Pieces are put
-    /// together, and a gap is an error.
-    pub fn save_snapshot(&self, path: impl AsRef<Path>, snapshot: &Snapshot<'_>) -> Result<()> {
-        self.write(path.as_ref(), None, &|sink| sink::emit_snapshot(snapshot, Pieces::Joined, sink))
-    }
-
-    /// Saves all that another checkpoint holds, a few MiB at a time.
-    ///
-    /// If `from` is a single file, `path` may be that file. Any other `path` that would replace or
-    /// remove a file of `from` is refused, and so is an existing file that is not a checkpoint.
-    pub fn convert(&self, from: &Checkpoint, path: impl AsRef<Path>) -> Result<()> {
-        self.write(path.as_ref(), Some(from), &|sink| from.emit(sink))
-    }
-
-    fn write(
-        &self,
-        path: &Path,
-        source: Option<&Checkpoint>,
-        contents: Contents<'_>,
-    ) -> Result<()> {
-        let target = Target::new(&self.storage, path, source)?;
-        if safetensors::is_named(path) {
-            return safetensors::write(&target, contents, self);
-        }
-        let replacement = Replacement::begin(&self.storage, path)?;
-        let written = writer::write_chunks(replacement.file(), None, contents, self)?;
-        writer::write_index(replacement.file(), FIRST_VERSION, 0, &written)?;
-        replacement.commit()
     }
 
     pub(crate) fn encoding_of(&self, name: &str) -> Encoding {

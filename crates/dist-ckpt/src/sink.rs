@@ -3,8 +3,9 @@
 
 use dist_core::state::{Placement, SavedTensor, Snapshot};
 
-use crate::format::index::Label;
 use crate::geometry::{self, Region};
+use crate::label::Label;
+use crate::memory::room;
 use crate::{Error, Result};
 
 /// How much of a tensor is put together at a time on its way to a sink.
@@ -45,7 +46,7 @@ pub(crate) fn emit_windows(
     }
     let (whole, size, total) = (label.tensor_region(), label.dtype.size(), label.tensor_bytes());
     for start in (0..total).step_by(WINDOW_BYTES) {
-        let window = crate::format::codec::room(buffer, WINDOW_BYTES.min(total - start));
+        let window = room(buffer, WINDOW_BYTES.min(total - start));
         fill(&whole.window(start / size, window.len() / size), window)?;
         sink.write(window)?;
     }

@@ -9,9 +9,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::directory::layout::{MANIFEST, save_of_shard};
 use crate::format::header::Header;
 use crate::identify::{FileType, identify};
+use crate::layout::{MANIFEST, save_of_shard};
 use crate::storage::{Kind, Storage, folder_of};
 use crate::{Checkpoint, Error, Result, safetensors};
 

@@ -11,14 +11,14 @@ use dist_core::state::{Piece, Placement, Source, TensorInfo};
 use dist_core::{Element, ThreadPool};
 use ndarray::ArrayD;
 use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
 
 use crate::format::header::Header;
-use crate::format::index::{Index, Label, Part};
+use crate::format::index::{Index, Part};
 use crate::geometry::Region;
+use crate::label::Label;
 use crate::sink::{self, Sink};
 use crate::storage::{OpenFile, Storage};
-use crate::{ByteOrder, Codec, ElementType, Error, Progress, Result, memory, structs};
+use crate::{ByteOrder, Codec, ElementType, Error, Progress, Result, memory};
 
 /// An open checkpoint or safetensors model, from which anything can be read alone.
 ///
@@ -129,11 +129,6 @@ impl Checkpoint {
     /// The small values as JSON text, in name order. The metadata of safetensors are strings here.
     pub fn values(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {
         self.index.values.iter().map(|(name, json)| (name.as_str(), json.as_str()))
-    }
-
-    /// Reads everything into a value. See [`load`](crate::load).
-    pub fn load<T: DeserializeOwned>(&self) -> Result<T> {
-        structs::load(self)
     }
 
     /// Reads one tensor, whose elements must be of type `T`.

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Checkpoint;
-use crate::directory::layout::{Layout, MANIFEST};
 use crate::format::header::Header;
 use crate::format::index::Index;
 use crate::identify::{FileType, identify};
+use crate::layout::{Layout, MANIFEST};
 use crate::storage::{Kind, OpenFile, Storage};
 use crate::{Error, Result, safetensors};
 

@@ -7,12 +7,13 @@ use dist_core::ThreadPool;
 use rayon::prelude::*;
 
 use super::Checkpoint;
-use crate::format::codec::{self, Decompressor, room};
+use crate::format::MAX_CHUNK_BYTES;
+use crate::format::codec::{self, Decompressor};
 use crate::format::header::Header;
 use crate::format::index::{Chunk, Part};
-use crate::format::{CHUNK_BYTES, MAX_CHUNK_BYTES};
 use crate::geometry::{self, Region};
-use crate::options::default_threads;
+use crate::memory::room;
+use crate::options::{CHUNK_BYTES, default_threads};
 use crate::storage::OpenFile;
 use crate::{Error, Progress, Result};
 

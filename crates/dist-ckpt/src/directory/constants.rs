@@ -10,10 +10,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Setup;
-use super::layout::shard_name;
 use super::save::Section;
 use crate::format::header::Header;
-use crate::format::index::Label;
+use crate::label::Label;
+use crate::layout::shard_name;
 use crate::sink::{Contents, Sink};
 use crate::{Error, Result};
 

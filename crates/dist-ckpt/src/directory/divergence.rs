@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use dist_core::Health;
 use dist_core::state::Restore;
 
-use super::layout::Layout;
+use crate::layout::Layout;
 use crate::{Checkpoint, Result};
 
 /// What a step that was saved in doubt says about the earlier ones.

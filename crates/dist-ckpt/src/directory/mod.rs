@@ -1,8 +1,8 @@
 mod constants;
 mod divergence;
-pub(crate) mod layout;
 mod ownership;
 mod resume;
+mod retention;
 mod save;
 mod share;
 mod source;
@@ -21,14 +21,14 @@ use dist_core::state::{Restore, Snapshot};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use resume::{Resumed, Skipped};
+pub use resume::Resumed;
 
 use self::constants::LastStored;
-use self::layout::Layout;
 use self::ownership::Ownership;
 use self::source::Source;
 use self::staging::Staging;
 use self::team::Team;
+use crate::layout::Layout;
 use crate::{Error, Result, SaveOptions, structs};
 
 /// Hears of a background save that failed, with its step.

@@ -1,9 +1,7 @@
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use super::Setup;
-use crate::{Checkpoint, Error, Result};
+use crate::{Checkpoint, Error, Result, Skipped};
 
 /// Where a run came back.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,22 +11,6 @@ pub struct Resumed {
     pub step: u64,
     /// The later steps that could not be, newest first. Tell the user of them.
     pub skipped: Vec<Skipped>,
-}
-
-/// A step that a run could not come back from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Skipped {
-    /// The step.
-    pub step: u64,
-    /// What is wrong with it, naming the file and the tensor.
-    pub reason: String,
-}
-
-impl fmt::Display for Skipped {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "step {}: {}", self.step, self.reason)
-    }
 }
 
 /// What rank 0 finds in the directory.

@@ -3,13 +3,13 @@
 
 use super::Setup;
 use super::constants::Stored;
-use super::layout::shard_name;
 use super::share::{self, Share};
 use super::source::Source;
 use crate::format::draft::{self, Draft};
 use crate::format::header::{FIRST_VERSION, HEADER_BYTES, Header, LINKING_VERSION};
 use crate::format::index::{Index, Record, Shard};
 use crate::format::writer::{self, Written, no_index};
+use crate::layout::shard_name;
 use crate::sink::{Contents, Sink};
 use crate::storage::{Replacement, new_save_id};
 use crate::{Error, Result};

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use crate::format::index::Label;
+use crate::label::Label;
 use crate::sink::{Contents, Sink};
 use crate::{Error, Result};
 

@@ -1,4 +1,4 @@
-use crate::format::index::Label;
+use crate::label::Label;
 use crate::sink::Sink;
 use crate::{Result, memory};
 

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use flate2::{Compression, bufread, write};
 use zstd::zstd_safe::CParameter;
 
+use crate::memory::room;
 use crate::{ByteOrder, Codec, ElementType, Encoding};
 
 /// A codec's own framing outweighs what it could save on less than this.
@@ -79,14 +80,6 @@ fn join_planes(planes: &[u8], word: usize, words: &mut [u8]) {
         8 => join!(u64),
         _ => words.copy_from_slice(planes),
     }
-}
-
-/// The first `len` bytes of a buffer that only ever grows.
-pub(crate) fn room(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
-    if buffer.len() < len {
-        buffer.resize(len, 0);
-    }
-    &mut buffer[..len]
 }
 
 /// One thread's means of compressing.

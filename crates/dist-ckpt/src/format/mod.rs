@@ -9,9 +9,6 @@ pub(crate) mod header;
 pub(crate) mod index;
 pub(crate) mod writer;
 
-/// The raw size of the chunks that we write.
-pub(crate) const CHUNK_BYTES: usize = 1 << 20;
 /// The largest raw chunk that the format allows.
 pub(crate) const MAX_CHUNK_BYTES: usize = 4 << 20;
 pub(crate) const MAX_INDEX_BYTES: u64 = 1 << 30;
-pub(crate) const MAX_AXES: usize = 32;

@@ -9,7 +9,7 @@ mod write;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use read::{listed_files, read_file, read_index};
-pub(crate) use write::{is_named, write};
+pub(crate) use write::{Export, is_named};
 
 /// The limit of the reference library.
 const MAX_HEADER_BYTES: u64 = 100_000_000;

@@ -7,9 +7,10 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 
 use super::{Entry, JSON_PREFIX, MAX_HEADER_BYTES, METADATA_KEY};
-use crate::format::CHUNK_BYTES;
-use crate::format::index::{Chunk, Index, Label, Part, Shard, check_file_name};
+use crate::format::index::{Chunk, Index, Part, Shard, check_file_name};
 use crate::identify::{FileType, identify};
+use crate::label::Label;
+use crate::options::CHUNK_BYTES;
 use crate::storage::{OpenFile, Storage};
 use crate::{ByteOrder, Codec, ElementType, Error, Result};
 

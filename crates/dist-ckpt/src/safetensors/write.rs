@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 use serde::ser::{SerializeMap, Serializer};
 
 use super::{Entry, JSON_PREFIX, MAX_HEADER_BYTES, METADATA_KEY};
-use crate::format::index::Label;
-use crate::format::{CHUNK_BYTES, codec};
+use crate::format::codec;
+use crate::label::Label;
+use crate::options::CHUNK_BYTES;
 use crate::sink::{Contents, Sink};
 use crate::storage::{Kind, OpenFile, Replacement};
-use crate::target::Target;
 use crate::{ByteOrder, Codec, Error, Result, SaveOptions};
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
@@ -213,53 +213,81 @@ fn write_files(
     placer.next_file()
 }
 
-pub(crate) fn write(
-    target: &Target<'_>,
-    contents: Contents<'_>,
-    options: &SaveOptions,
-) -> Result<()> {
-    let path = target.path;
-    let mut listing = Listing::default();
-    contents(&mut listing)?;
-    listing.check(path, options)?;
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let Some(stem) = name.strip_suffix(INDEX_SUFFIX) else {
-        let only = (path.to_owned(), 0..listing.tensors.len());
-        let outdated = target.older_index_files()?;
-        write_files(&[only], &listing, contents, options)?;
-        return target.remove_outdated(&outdated);
-    };
-    if options.storage.kind(path)? != Kind::Missing {
-        let reason = "it exists, and a set of files cannot be replaced at once; use a new folder";
-        return Err(refusal(path, reason));
-    }
-    if listing.tensors.is_empty() && !listing.metadata.is_empty() {
-        let reason = "with no tensor, an index lists no file to hold the values; use a single file";
-        return Err(refusal(path, reason));
-    }
-    let outdated = target.older_single_file()?;
-    let shards = listing.shards(options.max_shard_bytes);
-    let (mut weight_map, mut files) = (BTreeMap::new(), Vec::new());
-    let names: Vec<String> = (1..=shards.len())
-        .map(|number| format!("{stem}-{number:05}-of-{:05}.safetensors", shards.len()))
-        .collect();
-    for (name, range) in names.iter().zip(shards) {
-        weight_map.extend(listing.tensors[range.clone()].iter().map(|label| (&label.name, name)));
-        files.push((path.with_file_name(name), range));
-    }
-    files.iter().try_for_each(|(shard, _)| target.check_replaceable(shard))?;
-    write_files(&files, &listing, contents, options)?;
+/// A save whose files are known and not yet written, so that the caller can still refuse them.
+pub(crate) struct Export<'a> {
+    listing: Listing,
+    /// Each file of tensors, with its range of the listing.
+    files: Vec<(PathBuf, Range<usize>)>,
+    /// Hugging Face's index, or `None` for a single file.
+    index: Option<&'a Path>,
+}
 
-    #[derive(serde::Serialize)]
-    struct Index<Map> {
-        metadata: serde_json::Value,
-        weight_map: Map,
+impl<'a> Export<'a> {
+    /// Lists `contents`, and fails if they cannot be saved at `path`.
+    pub(crate) fn plan(
+        path: &'a Path,
+        contents: Contents<'_>,
+        options: &SaveOptions,
+    ) -> Result<Self> {
+        let mut listing = Listing::default();
+        contents(&mut listing)?;
+        listing.check(path, options)?;
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let Some(stem) = name.strip_suffix(INDEX_SUFFIX) else {
+            let files = vec![(path.to_owned(), 0..listing.tensors.len())];
+            return Ok(Self { listing, files, index: None });
+        };
+        if options.storage.kind(path)? != Kind::Missing {
+            let reason =
+                "it exists, and a set of files cannot be replaced at once; use a new folder";
+            return Err(refusal(path, reason));
+        }
+        if listing.tensors.is_empty() && !listing.metadata.is_empty() {
+            let reason =
+                "with no tensor, an index lists no file to hold the values; use a single file";
+            return Err(refusal(path, reason));
+        }
+        let shards = listing.shards(options.max_shard_bytes);
+        let count = shards.len();
+        let names =
+            (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.safetensors"));
+        let files = names.map(|name| path.with_file_name(name)).zip(shards).collect();
+        Ok(Self { listing, files, index: Some(path) })
     }
-    let total_size: usize = listing.tensors.iter().map(Label::bytes).sum();
-    let index = Index { metadata: serde_json::json!({ "total_size": total_size }), weight_map };
-    let text = serde_json::to_vec_pretty(&index).expect("the keys are strings");
-    let replacement = Replacement::begin(&options.storage, path)?;
-    replacement.file().write_at(0, &text)?;
-    replacement.commit()?;
-    target.remove_outdated(outdated.as_slice())
+
+    pub(crate) fn has_index(&self) -> bool {
+        self.index.is_some()
+    }
+
+    /// The files that will hold the tensors.
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|(path, _)| path.as_path())
+    }
+
+    /// The index is written last, so that it never lists a file that is missing.
+    pub(crate) fn write(&self, contents: Contents<'_>, options: &SaveOptions) -> Result<()> {
+        write_files(&self.files, &self.listing, contents, options)?;
+        let Some(index) = self.index else { return Ok(()) };
+        let replacement = Replacement::begin(&options.storage, index)?;
+        replacement.file().write_at(0, &self.index_text())?;
+        replacement.commit()
+    }
+
+    fn index_text(&self) -> Vec<u8> {
+        #[derive(serde::Serialize)]
+        struct Index<Map> {
+            metadata: serde_json::Value,
+            weight_map: Map,
+        }
+        let tensors = &self.listing.tensors;
+        let mut weight_map = BTreeMap::new();
+        for (path, range) in &self.files {
+            let file = path.file_name().unwrap_or_default().to_string_lossy();
+            weight_map
+                .extend(tensors[range.clone()].iter().map(|label| (&label.name, file.clone())));
+        }
+        let total_size: usize = tensors.iter().map(Label::bytes).sum();
+        let index = Index { metadata: serde_json::json!({ "total_size": total_size }), weight_map };
+        serde_json::to_vec_pretty(&index).expect("the keys are strings")
+    }
 }

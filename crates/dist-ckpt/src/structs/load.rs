@@ -10,10 +10,14 @@ use super::node::Node;
 use super::{Failure, cast};
 use crate::{Checkpoint, Error, Result};
 
-pub(crate) fn load<T: DeserializeOwned>(checkpoint: &Checkpoint) -> Result<T> {
-    T::deserialize(Loader { checkpoint, node: Node::of(checkpoint)? }).map_err(|failure| {
-        failure.into_error(format_args!("loading {}", checkpoint.path().display()))
-    })
+impl Checkpoint {
+    /// Reads everything into a value. See [`load`](crate::load).
+    pub fn load<T: DeserializeOwned>(&self) -> Result<T> {
+        let loader = Loader { checkpoint: self, node: Node::of(self)? };
+        T::deserialize(loader).map_err(|failure| {
+            failure.into_error(format_args!("loading {}", self.path().display()))
+        })
+    }
 }
 
 struct Loader<'a> {

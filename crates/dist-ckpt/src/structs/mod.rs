@@ -11,7 +11,6 @@ mod walk;
 
 use std::fmt::{self, Display};
 
-pub(crate) use load::load;
 pub(crate) use walk::emit;
 
 use crate::Error;

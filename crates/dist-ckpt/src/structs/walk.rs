@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::{Failure, TREE, cast};
 use crate::Result;
-use crate::format::index::Label;
+use crate::label::Label;
 use crate::sink::{self, Sink};
 
 /// Under the 128 levels that the JSON parser takes.

@@ -15,7 +15,7 @@ fn step_name(step: u64) -> String {
     format!("step-{step:08}")
 }
 
-pub(super) fn shard_name(number: usize, save_id: u64) -> String {
+pub(crate) fn shard_name(number: usize, save_id: u64) -> String {
     format!("shard-{number:05}-{save_id:016x}.dkpt")
 }
 
@@ -31,7 +31,7 @@ pub(crate) struct Layout<'a> {
 }
 
 impl Layout<'_> {
-    pub(super) fn folder(&self, step: u64) -> PathBuf {
+    pub(crate) fn folder(&self, step: u64) -> PathBuf {
         self.root.join(step_name(step))
     }
 
@@ -40,7 +40,7 @@ impl Layout<'_> {
     }
 
     /// Fails if the root is itself one step's folder, where no other command would look for steps.
-    pub(super) fn require_not_a_step(&self) -> Result<()> {
+    pub(crate) fn require_not_a_step(&self) -> Result<()> {
         let names = self.storage.list(self.root)?;
         let is_a_step = names.iter().any(|name| name == MANIFEST || save_of_shard(name).is_some());
         if !is_a_step {
@@ -53,7 +53,7 @@ impl Layout<'_> {
     }
 
     /// Every step that has a folder, ascending, and whether it is committed.
-    pub(super) fn steps(&self) -> Result<Vec<(u64, bool)>> {
+    pub(crate) fn steps(&self) -> Result<Vec<(u64, bool)>> {
         let mut steps = Vec::new();
         for name in self.storage.list(self.root)? {
             if let Some(step) = name.strip_prefix("step-").and_then(|digits| digits.parse().ok())
@@ -72,11 +72,11 @@ impl Layout<'_> {
     }
 
     /// Removes what failed, killed and replaced saves left. No save may be under way.
-    pub(super) fn tidy(&self) -> Result<()> {
+    pub(crate) fn tidy(&self) -> Result<()> {
         self.steps()?.into_iter().try_for_each(|(step, committed)| self.tidy_step(step, committed))
     }
 
-    pub(super) fn tidy_step(&self, step: u64, is_committed: bool) -> Result<()> {
+    pub(crate) fn tidy_step(&self, step: u64, is_committed: bool) -> Result<()> {
         let folder = self.folder(step);
         let mut names = self.storage.list(&folder)?;
         let saves: BTreeSet<u64> = names.iter().filter_map(|name| save_of_shard(name)).collect();
@@ -101,23 +101,7 @@ impl Layout<'_> {
         if is_committed { Ok(()) } else { self.storage.remove_folder_if_empty(&folder) }
     }
 
-    /// Removes the steps before `newest`, but for the last `keep - 1` not known to be `damaged`,
-    /// and the last from before a divergence. Later steps stay: after a fall back they are
-    /// damaged, and must not push out a sound one.
-    pub(super) fn prune(&self, newest: u64, keep: usize, damaged: &BTreeSet<u64>) -> Result<()> {
-        let sound = self.doubt(newest, damaged)?.map(|doubt| doubt.sound);
-        let mut room = keep.saturating_sub(1);
-        for step in self.committed_steps()?.into_iter().rev().filter(|&step| step < newest) {
-            if room > 0 && !damaged.contains(&step) {
-                room -= 1;
-            } else if Some(step) != sound {
-                self.remove(step)?;
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn remove(&self, step: u64) -> Result<()> {
+    pub(crate) fn remove(&self, step: u64) -> Result<()> {
         self.storage.remove(&self.manifest(step))?;
         self.tidy_step(step, false)
     }
