@@ -11,9 +11,6 @@ use crate::resources::{Allowance, ThreadLimit};
 use crate::transport::TransportGroup;
 use crate::{Backend, Environment, Error, Group, Options, Result, Secret, VariableError, linux};
 
-/// Longer timeouts mean the same, and would overflow an `Instant`.
-const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-
 impl Group {
     /// The group of all the processes that `distkit run`, torchrun, mpirun, srun or Kubeflow
     /// started, or a group of one if none of them started this process. See [`Environment`].
@@ -30,7 +27,7 @@ impl Group {
     /// | `DISTKIT_SECRET`, `DISTKIT_ALLOW_NO_SECRET` (1 or 0) | `secret`, `allow_no_secret` |
     /// | `DISTKIT_GENERATION` | `generation` |
     pub fn from_env(options: &Options) -> Result<Self> {
-        let mut options = checked(&with_variables(options)?)?;
+        let mut options = with_variables(options)?.checked()?;
         let thread_limit = ThreadLimit::claim();
         let environment = Environment::detect()?;
         let rank = environment.rank();
@@ -75,7 +72,7 @@ impl Group {
     /// Rank 0 listens at `master`, which is `HOST:PORT` or `[IPV6]:PORT`, and the others may
     /// start before or after it.
     pub fn connect(rank: usize, size: usize, master: &str, options: &Options) -> Result<Self> {
-        let (options, master) = (&checked(options)?, &Master::parse(master)?);
+        let (options, master) = (&options.checked()?, &Master::parse(master)?);
         check_size(size)?;
         if rank >= size {
             return Err(Error::invalid(
@@ -97,7 +94,7 @@ impl From<VariableError> for Error {
 
 /// Every rank of a job within this process.
 pub(crate) fn in_process(size: usize, options: &Options) -> Result<Vec<Group>> {
-    let mut options = checked(options)?;
+    let mut options = options.checked()?;
     check_size(size)?;
     linux::allow_files_for(size.saturating_mul(size + 16));
     if options.backend == Backend::Memory
@@ -172,25 +169,6 @@ fn check_between_processes(backend: Backend) -> Result<()> {
         _ => return Ok(()),
     };
     Err(Error::invalid(format_args!("the {backend} back end"), reason))
-}
-
-pub(crate) fn checked(options: &Options) -> Result<Options> {
-    options.backend.check_built_in()?;
-    let zeros = [
-        ("timeout", options.timeout.is_zero()),
-        ("heartbeat", options.heartbeat.is_zero()),
-        ("chunk_bytes", options.chunk_bytes == Some(0)),
-        ("ranks_per_host", options.ranks_per_host == Some(0)),
-        ("secret", options.secret.as_ref().is_some_and(|secret| secret.expose().is_empty())),
-    ];
-    if let Some((name, _)) = zeros.iter().find(|(_, zero)| *zero) {
-        return Err(Error::invalid(
-            format_args!("the option `{name}`"),
-            "it must not be zero or empty",
-        ));
-    }
-    let (timeout, heartbeat) = (options.timeout.min(FOREVER), options.heartbeat.min(FOREVER));
-    Ok(Options { timeout, heartbeat, ..options.clone() })
 }
 
 fn with_variables(given: &Options) -> Result<Options> {

@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::backend::signature::Signature;
+use crate::collective::signature::Signature;
 use crate::net::{control, handshake};
 use crate::transport::mailbox::fuzzing as mailbox;
 use crate::{Environment, Error, Secret, job};

@@ -20,7 +20,9 @@
 mod algorithms;
 pub mod backend;
 pub mod bench;
+mod collective;
 mod connect;
+mod digest;
 mod environment;
 mod error;
 #[cfg(fuzzing)]
@@ -46,6 +48,7 @@ mod plan;
 mod resources;
 mod service;
 mod stop;
+mod topology;
 mod transport;
 
 pub mod scheduler;

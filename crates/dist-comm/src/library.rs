@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 use crate::algorithms::{
     self, Fold, NETWORK_CHUNK_BYTES, Reduction, Runner, Scratch, Sink, Tuning, Wire,
 };
-use crate::backend::signature::{Kind, Signature};
 use crate::backend::{
     Collective, Envelope, Operation, Payload, ProcessGroup, Request, Topology, Traffic,
 };
+use crate::collective::signature::{Kind, Signature};
 use crate::job::Job;
 use crate::transport::TransportGroup;
 use crate::{Algorithm, Backend, Error, ReduceOp, Result};

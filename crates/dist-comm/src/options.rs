@@ -7,6 +7,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Error, Result};
 
+/// Longer timeouts mean the same, and would overflow an `Instant`.
+const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
 /// An enum that is written as a lower-case word, and read in any letter case.
 macro_rules! keywords {
     ($(#[$doc:meta])* $name:ident, $noun:literal {
@@ -191,6 +194,29 @@ pub struct Options {
     /// Treats each run of this many ranks as a host of its own, to try a cluster's layout on one
     /// machine.
     pub ranks_per_host: Option<usize>,
+}
+
+impl Options {
+    /// These options with their timeouts bounded, or an error if no group can be made with them.
+    pub(crate) fn checked(&self) -> Result<Self> {
+        self.backend.check_built_in()?;
+        let zeros = [
+            ("timeout", self.timeout.is_zero()),
+            ("heartbeat", self.heartbeat.is_zero()),
+            ("chunk_bytes", self.chunk_bytes == Some(0)),
+            ("ranks_per_host", self.ranks_per_host == Some(0)),
+            ("secret", self.secret.as_ref().is_some_and(|secret| secret.expose().is_empty())),
+        ];
+        if let Some((name, _)) = zeros.iter().find(|(_, zero)| *zero) {
+            return Err(Error::invalid(
+                format_args!("the option `{name}`"),
+                "it must not be zero or empty",
+            ));
+        }
+        let timeout = self.timeout.min(FOREVER);
+        let heartbeat = self.heartbeat.min(FOREVER);
+        Ok(Self { timeout, heartbeat, ..self.clone() })
+    }
 }
 
 impl Default for Options {

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use dist_core::{Subtree, TreeSum};
 
-use crate::backend::signature::digest;
+use crate::digest::digest;
 use crate::{Error, Result};
 
 /// Which rank holds which leaves of an [ordered sum](crate::Group::ordered_sum). Make it once:

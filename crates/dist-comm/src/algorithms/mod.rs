@@ -21,7 +21,8 @@ use std::ops::Range;
 use self::direct::Contribution;
 pub(crate) use self::kernel::{Fold, Order, Reduction};
 pub(crate) use self::streaming::{prefetch_for_writing, take_and_refill};
-use crate::backend::{Collective, Operation, Topology};
+use crate::collective::{Collective, Operation};
+use crate::topology::Topology;
 use crate::{Algorithm, ReduceOp, Result};
 
 /// The chunk where a step costs system calls and a network's latency.

@@ -3,7 +3,7 @@
 
 use super::{GATHERED_BYTES, Runner, Scratch, Sink, doublings, even_share, grown};
 use crate::Result;
-use crate::backend::Shares;
+use crate::collective::Shares;
 
 /// From here up, a broadcast is a scatter and an all-gather.
 const SCATTERED_BROADCAST_BYTES: usize = 1 << 20;

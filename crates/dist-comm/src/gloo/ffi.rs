@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::slice;
 
 use crate::algorithms::Fold;
-use crate::backend::signature::Signature;
+use crate::collective::signature::Signature;
 use crate::job::Stall;
 use crate::library::Host;
 use crate::{Error, Result};

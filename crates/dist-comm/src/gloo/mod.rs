@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use self::ffi::{ADDRESS_BYTES, Handle};
 use crate::algorithms::Fold;
-use crate::backend::signature::Signature;
 use crate::backend::{Collective, Operation, Shares};
+use crate::collective::signature::Signature;
 use crate::library::{Host, Library};
 use crate::{Backend, Error, Result};
 

@@ -2,7 +2,7 @@ use dist_core::Number;
 use dist_core::ndarray::{ArrayRef, Dimension};
 
 use super::Group;
-use crate::backend::signature::Kind;
+use crate::collective::signature::Kind;
 use crate::{Error, ReduceOp, Result};
 
 /// How much of an array goes into one collective, and so the most that is ever copied.

@@ -5,8 +5,8 @@ use std::ops::{Deref, DerefMut};
 use dist_core::{Buffer, DType, Number};
 
 use super::Group;
-use crate::backend::signature::Kind;
 use crate::backend::{Collective, Memory, Operation};
+use crate::collective::signature::Kind;
 use crate::{Error, Result};
 
 /// A slice from [`Group::alloc`], aligned to 64 bytes.

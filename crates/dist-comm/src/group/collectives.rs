@@ -2,8 +2,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use dist_core::{DType, Number};
 
 use super::Group;
-use crate::backend::signature::Kind;
 use crate::backend::{Collective, Operation, Shares};
+use crate::collective::signature::Kind;
 use crate::{Error, ReduceOp, Result};
 
 /// Blocking collectives. Where a buffer holds a share for every rank, they lie in rank order;

@@ -19,8 +19,8 @@ use parking_lot::Mutex;
 pub use self::buffer::GroupBuffer;
 pub use self::pending::Pending;
 use self::queue::Queue;
-use crate::backend::signature::Kind;
 use crate::backend::{Collective, Operation, ProcessGroup, Shares, Topology};
+use crate::collective::signature::Kind;
 use crate::{Backend, Error, Result};
 
 /// A reason must fit a socket's buffer, since its rank does not wait for it to be read.

@@ -26,10 +26,10 @@ use self::health::{Health, Notice};
 use self::monitor::{Line, Monitor};
 pub(crate) use self::rendezvous::Rendezvous;
 pub(crate) use self::stall::Stall;
-use crate::backend::Topology;
 use crate::net::{Acceptor, TICK};
 use crate::resources::Allowance;
 use crate::service::Service;
+use crate::topology::Topology;
 use crate::{Backend, Error, Options, Result};
 
 /// How long a wait spins when every rank of the host has a processor to itself.

@@ -13,9 +13,9 @@ use socket2::{SockAddr, Socket};
 
 use super::address::advertised_ip;
 use super::{Job, Master, Witness};
-use crate::backend::Topology;
 use crate::net::{self, Acceptor, HANDSHAKE_LIMIT, Patient, TICK, control, handshake};
 use crate::resources::Allowance;
+use crate::topology::Topology;
 use crate::{Backend, Error, Options, Result, Secret, linux};
 
 /// How long past its deadline a rank waits for rank 0 to say who is missing.

@@ -11,11 +11,12 @@ use super::mailbox::{Address, INLINE_BYTES, Mailbox, Slot};
 use super::raw::Comm;
 use super::runtime;
 use super::session::{Awaited, Owner, Session};
-use crate::backend::signature::{Kind, Signature, digest};
 use crate::backend::{
     COLLECTIVE_TAG, Collective, Envelope, Operation, Payload, ProcessGroup, Request, Topology,
     Traffic, match_call,
 };
+use crate::collective::signature::{Kind, Signature};
+use crate::digest::digest;
 use crate::{Backend, Error, Options, Result};
 
 /// Up to this size a send is copied, and does not wait for its receive.

@@ -45,7 +45,7 @@ use crate::{Environment, Error, Group, Launcher, Options, Result};
 /// under way and closes the groups that are left, whose later calls are errors.
 pub fn wrap(communicator: &impl Communicator, options: &Options) -> Result<Group> {
     let _permit = runtime::first_permit()?;
-    let options = &crate::connect::checked(options)?;
+    let options = &options.checked()?;
     let making = || group::MpiGroup::new(communicator, options);
     runtime::within(options.timeout, "making a group of MPI's ranks", making)?.map(Group::new)
 }

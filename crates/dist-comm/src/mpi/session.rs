@@ -14,8 +14,8 @@ use parking_lot::{Mutex, MutexGuard};
 use super::mailbox::{Address, Mailbox, Note, Slot};
 use super::raw::Comm;
 use super::runtime::{self, UNSETTLED};
-use crate::backend::signature::Signature;
 use crate::backend::{COLLECTIVE_TAG, Payload};
+use crate::collective::signature::Signature;
 use crate::{Error, Options, Result};
 
 /// A wait yields for this long, and then sleeps between polls.

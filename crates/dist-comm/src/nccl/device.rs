@@ -14,7 +14,7 @@ use super::gpu::Call;
 use super::lent::Lent;
 use super::through_host::nccl_drops_nan;
 use super::turns::Turn;
-use crate::backend::signature::{Kind, Signature};
+use crate::collective::signature::{Kind, Signature};
 use crate::library::LibraryGroup;
 use crate::{Error, Group, ReduceOp, Result};
 

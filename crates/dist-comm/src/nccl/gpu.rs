@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::api::{Api, Handle, unavailable};
 use super::messages::Message;
 use super::settings;
-use crate::backend::signature::Signature;
+use crate::collective::signature::Signature;
 use crate::job::Job;
 use crate::net::{self, TICK};
 use crate::service::Stop;

@@ -12,8 +12,8 @@ use super::DeviceGroup;
 use super::communicator::{Memory, Work};
 use super::gpu::Call;
 use super::lent::Lent;
-use crate::backend::signature::dtype_of;
 use crate::backend::{COLLECTIVE_TAG, Envelope, ProcessGroup};
+use crate::collective::signature::dtype_of;
 use crate::library::{Host, LibraryGroup};
 use crate::{Error, Result};
 

@@ -9,8 +9,8 @@ use super::api::{Operator, Transfer};
 use super::communicator::{Communicator, Memory, Work};
 use super::gpu::{Call, cuda_error};
 use super::turns::Turn;
-use crate::backend::signature::Signature;
 use crate::backend::{Collective, Operation};
+use crate::collective::signature::Signature;
 use crate::library::Host;
 use crate::{ReduceOp, Result};
 

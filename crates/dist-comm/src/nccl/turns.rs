@@ -15,7 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::communicator::Communicator;
 use super::gpu::Gpu;
 use crate::backend::Operation;
-use crate::backend::signature::Signature;
+use crate::collective::signature::Signature;
 use crate::library::Host;
 use crate::net::TICK;
 use crate::service::Service;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::fmt;
 
 use super::fusion::{self, Part};
-use crate::backend::signature::digest;
+use crate::digest::digest;
 use crate::{Error, Group, Result};
 
 type Closure = Box<dyn FnOnce(&Group) -> Result<()> + Send>;

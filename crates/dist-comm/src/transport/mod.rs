@@ -21,10 +21,10 @@ use self::mailbox::Mailbox;
 use self::shared::SharedMemory;
 use self::wire::{Call, Links};
 use crate::algorithms::{NETWORK_CHUNK_BYTES, Runner, Scratch, Tuning};
-use crate::backend::signature::{Kind, Signature};
 use crate::backend::{
     Collective, Envelope, Memory, Operation, Payload, ProcessGroup, Request, Topology, Traffic,
 };
+use crate::collective::signature::{Kind, Signature};
 use crate::job::{GroupPath, Job};
 use crate::{Backend, Error, Result};
 

@@ -9,7 +9,7 @@ use super::Site;
 use super::link::{Interest, Link};
 use crate::algorithms::{Sink, Wire};
 use crate::backend::Traffic;
-use crate::backend::signature::Signature;
+use crate::collective::signature::Signature;
 use crate::job::{Endpoint, Lane, Stall};
 use crate::net::TICK;
 use crate::{Error, Result};

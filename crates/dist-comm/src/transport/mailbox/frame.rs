@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use dist_core::DType;
 
 use super::transfer::Transfers;
-use crate::backend::signature::dtype_of;
+use crate::collective::signature::dtype_of;
 use crate::transport::link::Link;
 
 const HEADER_BYTES: usize = 24;

@@ -6,6 +6,7 @@ use dist_core::DType;
 
 use super::{Operation, Shares};
 use crate::ReduceOp;
+use crate::digest::digest;
 
 macro_rules! kinds {
     ($($variant:ident $name:literal,)*) => {
@@ -165,14 +166,6 @@ fn head(kind: Kind, dtype: DType, op: Option<ReduceOp>, root: Option<usize>) -> 
 /// The inverse of `dtype as u8`.
 pub(crate) fn dtype_of(code: u8) -> Option<DType> {
     DType::ALL.iter().copied().find(|&dtype| dtype as u8 == code)
-}
-
-/// A hash that is the same in every process and build.
-pub(crate) fn digest(values: impl IntoIterator<Item = usize>) -> u64 {
-    values.into_iter().fold(1, |state: u64, value| {
-        let mixed = (state ^ value as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (mixed ^ mixed >> 29).wrapping_add(1)
-    })
 }
 
 fn digest_of_uneven(shares: &Shares) -> u64 {

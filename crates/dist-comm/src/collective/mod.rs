@@ -1,9 +1,13 @@
+//! One rank's part in a collective, as the back ends and the algorithms are given it.
+
+pub(crate) mod signature;
+
 use std::ops::Range;
 
 use dist_core::DType;
 
-use super::Topology;
-use super::signature::{Kind, Signature};
+use self::signature::{Kind, Signature};
+use crate::topology::Topology;
 use crate::{Error, ReduceOp, Result, SumPlan};
 
 /// One rank's part in a collective, as bytes. The lengths and the root have been checked, and

@@ -4,19 +4,15 @@
 //! [`run_portable`]. One with collectives of its own overrides [`ProcessGroup::collective`]: it
 //! calls [`match_call`] and then its library for those it has, and [`run_portable`] for the rest.
 
-mod collective;
-pub(crate) mod signature;
-mod topology;
-
 use std::any::Any;
 use std::ops::DerefMut;
 
 use dist_core::DType;
 
-pub use self::collective::{Collective, Operation, Shares};
-use self::signature::Signature;
-pub use self::topology::Topology;
 use crate::algorithms::{self, Runner, Scratch, Sink, Tuning, Wire};
+use crate::collective::signature::Signature;
+pub use crate::collective::{Collective, Operation, Shares};
+pub use crate::topology::Topology;
 use crate::{Algorithm, Backend, Error, Result};
 
 /// The tag of the messages that [`run_portable`] and [`match_call`] exchange. Callers of a
