@@ -4,7 +4,9 @@ use std::str::FromStr;
 use dist_core::{Error, Float, Result, bf16, element_count, f16};
 use serde::{Deserialize, Serialize};
 
-use crate::methods::{cast, low_rank, quantize, random_k, top_k};
+use crate::methods::quantize::{self, Rounding};
+use crate::methods::random_k::{self, Estimate};
+use crate::methods::{cast, low_rank, top_k};
 use crate::wire::{Reader, put_values};
 use crate::{Call, Compressor, Exchange};
 
@@ -46,26 +48,6 @@ impl fmt::Display for Keep {
             Self::Ratio(ratio) => write!(f, "{ratio}"),
         }
     }
-}
-
-/// What random-k makes of the k values that it sends out of n.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Estimate {
-    /// They are left as they are, and error feedback sends the others later.
-    Plain,
-    /// They are multiplied by n ÷ k, so that the result is right on average.
-    Unbiased,
-}
-
-/// Which of its two neighbouring levels a quantized value becomes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Rounding {
-    /// The nearer.
-    Nearest,
-    /// Either, with the odds that make the result right on average.
-    Stochastic,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

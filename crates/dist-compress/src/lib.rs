@@ -34,8 +34,10 @@ mod sum;
 mod wire;
 
 pub use codec::PayloadCodec;
-pub use compression::{Compression, Estimate, Keep, Rounding};
+pub use compression::{Compression, Keep};
 pub use compressor::{Call, Compressor, Exchange};
 pub use feedback::ErrorFeedback;
+pub use methods::quantize::Rounding;
+pub use methods::random_k::Estimate;
 #[cfg(feature = "comm")]
 pub use sum::{CompressedSum, SumConfig};

@@ -8,8 +8,18 @@ use dist_core::{DType, Float, RandomKey, Real, Result, kernels};
 
 use super::packing::{BLOCK, PACKED_ROOM, pack, packed_len, unpack};
 use super::{prefetch_ahead, settle, wide_room, widened};
+use crate::Call;
 use crate::wire::{Reader, damaged, put_values};
-use crate::{Call, Rounding};
+
+/// Which of its two neighbouring levels a quantized value becomes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rounding {
+    /// The nearer.
+    Nearest,
+    /// Either, with the odds that make the result right on average.
+    Stochastic,
+}
 
 /// Adding one of these to a smaller number rounds it to an integer, ties to even, and leaves that
 /// integer in the low bits. Unlike a cast, it vectorises.

@@ -2,8 +2,18 @@
 
 use dist_core::{Float, RandomKey, Real, Result};
 
+use crate::Call;
 use crate::wire::{Reader, put_values};
-use crate::{Call, Estimate};
+
+/// What random-k makes of the k values that it sends out of n.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Estimate {
+    /// They are left as they are, and error feedback sends the others later.
+    Plain,
+    /// They are multiplied by n ÷ k, so that the result is right on average.
+    Unbiased,
+}
 
 /// One index from each of `k` runs that tile `0..len`, so that they are distinct and memory is
 /// visited in order. The runs differ in length by one; starting them at a random place, and wrapping
