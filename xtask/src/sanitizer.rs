@@ -9,7 +9,7 @@ use crate::{Outcome, cargo, run, target};
 /// Parts of the names of tests, for accesses out of bounds or after a free.
 const ADDRESS_TESTS: &[&str] = &[
     // dist-core: the 16-bit casts.
-    "kernels::cast::",
+    "element::cast::",
     // dist-nn: the tiles and their packing, on each instruction set that the processor has.
     "matmul::",
     // dist-compress: the prefetches.

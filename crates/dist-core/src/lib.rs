@@ -31,6 +31,7 @@ mod loss;
 mod parameter;
 mod profiler;
 mod random;
+mod simd;
 mod stash;
 pub mod state;
 mod tensor;

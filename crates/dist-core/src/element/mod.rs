@@ -1,9 +1,11 @@
+mod cast;
+
 use std::fmt::{self, Debug};
 
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, kernels};
+use crate::{Error, Result};
 
 mod sealed {
     pub trait Sealed {}
@@ -191,10 +193,10 @@ macro_rules! half_float {
                 Self::from_f32(value)
             }
             fn widen(from: &[Self], to: &mut [f32]) {
-                kernels::cast::$widen(from, to);
+                cast::$widen(from, to);
             }
             fn narrow(from: &[f32], to: &mut [Self]) {
-                kernels::cast::$narrow(from, to);
+                cast::$narrow(from, to);
             }
         }
     };

@@ -3,12 +3,12 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::vectorize;
+use crate::simd::vectorize;
 
 /// Values converted at a time: a cache line of 16-bit ones.
 const RUN: usize = 32;
 
-pub(crate) fn widen_f16(from: &[f16], to: &mut [f32]) {
+pub(super) fn widen_f16(from: &[f16], to: &mut [f32]) {
     assert_eq!(from.len(), to.len(), "widen: the slices differ in length");
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("f16c") {
@@ -18,7 +18,7 @@ pub(crate) fn widen_f16(from: &[f16], to: &mut [f32]) {
     from.convert_to_f32_slice(to);
 }
 
-pub(crate) fn narrow_f16(from: &[f32], to: &mut [f16]) {
+pub(super) fn narrow_f16(from: &[f32], to: &mut [f16]) {
     assert_eq!(from.len(), to.len(), "narrow: the slices differ in length");
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("f16c") {
@@ -62,7 +62,7 @@ mod f16c {
 
 // `half` converts bf16 with branches, which do not vectorise; these use selects.
 
-pub(crate) fn widen_bf16(from: &[bf16], to: &mut [f32]) {
+pub(super) fn widen_bf16(from: &[bf16], to: &mut [f32]) {
     assert_eq!(from.len(), to.len(), "widen: the slices differ in length");
     convert_each(from, to, |value| {
         let bits = value.to_bits();
@@ -71,7 +71,7 @@ pub(crate) fn widen_bf16(from: &[bf16], to: &mut [f32]) {
     });
 }
 
-pub(crate) fn narrow_bf16(from: &[f32], to: &mut [bf16]) {
+pub(super) fn narrow_bf16(from: &[f32], to: &mut [bf16]) {
     assert_eq!(from.len(), to.len(), "narrow: the slices differ in length");
     convert_each(from, to, |value| {
         let bits = value.to_bits();

@@ -4,29 +4,11 @@
 //! falls in a loop's body or its tail. Kernels over two slices panic if the lengths differ, as
 //! [`slice::copy_from_slice`] does.
 
-pub(crate) mod cast;
-
 use crate::Real;
+pub use crate::simd::vectorize;
 
 /// Lanes of a sum. Fixed, so that the order of additions is not the processor's choice.
 const LANES: usize = 32;
-
-/// Compiles `kernel` once per instruction set, and runs the best one that this processor has.
-///
-/// Only inlined code benefits: mark the closure, and what it calls, `#[inline(always)]`.
-///
-/// ```
-/// let mut values = [1.0f32; 100];
-/// dist_core::kernels::vectorize(
-///     #[inline(always)]
-///     || values.iter_mut().for_each(|value| *value = value.mul_add(2.0, 1.0)),
-/// );
-/// assert_eq!(values, [3.0; 100]);
-/// ```
-#[inline]
-pub fn vectorize<R>(kernel: impl FnOnce() -> R) -> R {
-    pulp::Arch::new().dispatch(kernel)
-}
 
 /// `sum[i] += term[i]`.
 pub fn add<T: Real>(sum: &mut [T], term: &[T]) {
