@@ -53,5 +53,5 @@ pub use executor::{Stages, Timings, execute};
 #[cfg(fuzzing)]
 pub use links::fuzzing;
 pub use pipeline::{Pipeline, PipelineOptions};
-pub use schedule::{Action, Pass, Schedule, ScheduleError, ScheduleKind};
-pub use simulator::{Simulation, Span};
+pub use schedule::{Action, Pass, Schedule, ScheduleError, ScheduleKind, Span};
+pub use simulator::Simulation;

@@ -4,6 +4,7 @@ mod action;
 mod error;
 mod generate;
 mod kind;
+mod play;
 mod text;
 mod validate;
 
@@ -13,6 +14,8 @@ pub(crate) use self::action::Handover;
 pub use self::action::{Action, Pass};
 pub use self::error::ScheduleError;
 pub use self::kind::ScheduleKind;
+pub use self::play::Span;
+pub(crate) use self::play::play;
 
 const MAX_STAGES: usize = 1 << 12;
 /// The most stages × micro-batches, which bounds every table that is sized by a schedule.

@@ -1,5 +1,5 @@
+use super::play::play;
 use super::{Action, MAX_CELLS, MAX_STAGES, Pass, Schedule, ScheduleError};
-use crate::simulator::play;
 
 /// The rank of each stage, and the number of micro-batches.
 pub(super) fn layout(actions: &[Vec<Action>]) -> Result<(Vec<usize>, usize), ScheduleError> {
