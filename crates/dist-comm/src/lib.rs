@@ -19,7 +19,6 @@
 
 mod algorithms;
 pub mod backend;
-pub mod bench;
 mod collective;
 mod connect;
 mod digest;

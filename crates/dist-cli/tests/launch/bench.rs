@@ -1,6 +1,5 @@
 //! `distkit bench`, which also serves as a program whose ranks talk to each other.
 
-use dist_comm::bench::Operation;
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -11,16 +10,30 @@ use crate::several_hosts::Master;
 pub(crate) const LONG_BENCH: &str =
     "bench --json --iterations 2000 --bytes 4,4MiB,4MiB,4MiB,4MiB,4MiB,4MiB,4MiB,4MiB";
 
+const COLLECTIVES: [&str; 11] = [
+    "allreduce",
+    "orderedsum",
+    "reduce",
+    "broadcast",
+    "allgather",
+    "reducescatter",
+    "gather",
+    "scatter",
+    "alltoall",
+    "sendrecv",
+    "barrier",
+];
+
 #[test]
 fn every_collective_reports_its_figures_as_json() {
     let backends = ["auto", "memory", "shm", "tcp"].into_iter().cycle();
-    for (operation, backend) in Operation::ALL.iter().zip(backends) {
+    for (operation, backend) in COLLECTIVES.into_iter().zip(backends) {
         let options = format!("--ranks 3 --backend {backend} --bytes 300KiB --iterations 3 --json");
         let report =
             finish(&mut distkit(&format!("bench {operation} {options}"))).succeeded().json();
         let number = |name| report[name].as_f64().unwrap();
         assert_eq!(report["ranks"], Value::from(3));
-        let bytes = if *operation == Operation::Barrier { 0.0 } else { 307_200.0 };
+        let bytes = if operation == "barrier" { 0.0 } else { 307_200.0 };
         assert!((number("algbw_gbs") * number("median_us") * 1e3 - bytes).abs() < 1.0, "{report}");
         assert_eq!(number("busbw_gbs") > 0.0, bytes > 0.0, "{report}");
     }

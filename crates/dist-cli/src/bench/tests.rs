@@ -1,8 +1,10 @@
 use std::sync::Arc;
 
-use super::*;
-use crate::backend::{Envelope, Payload, ProcessGroup, Request, Topology};
-use crate::{Options, run_ranks};
+use dist_comm::backend::{Envelope, Payload, ProcessGroup, Request, Topology};
+use dist_comm::{Error, Group, Options, Result, run_ranks};
+
+use super::benchmark::Benchmark;
+use super::operation::Operation;
 
 fn short(operation: Operation, bytes: usize) -> Benchmark {
     Benchmark { iterations: Some(2), ..Benchmark::new(operation, bytes) }

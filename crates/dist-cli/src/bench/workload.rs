@@ -2,10 +2,11 @@
 
 use std::ops::DerefMut;
 
+use dist_comm::{Error, Group, ReduceOp, Result, SumPlan};
 use dist_core::Buffer;
 
-use super::{Benchmark, Operation};
-use crate::{Error, Group, ReduceOp, Result, SumPlan};
+use super::benchmark::Benchmark;
+use super::operation::Operation;
 
 /// The values repeat with this prime period, which no chunk size shares. They are small whole
 /// numbers, so that their sums are exact in any order.

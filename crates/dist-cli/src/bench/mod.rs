@@ -1,13 +1,20 @@
 //! `distkit bench`.
 
+mod benchmark;
+mod operation;
+#[cfg(test)]
+mod tests;
+mod workload;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use dist_comm::bench::{Benchmark, Measurement, Operation};
 use dist_comm::launch::{Job, Output};
 use dist_comm::{Algorithm, Backend, Environment, Group, Options, run_ranks};
 use serde_json::{Value, json};
 
+use self::benchmark::{Benchmark, Measurement};
+use self::operation::Operation;
 use crate::Usage;
 
 const SWEEP: [usize; 8] = [4, 256, 4 << 10, 32 << 10, 256 << 10, 1 << 20, 4 << 20, 25 << 20];
