@@ -19,11 +19,16 @@ struct Target {
 }
 
 #[cfg(fuzzing)]
-use {dist_comm::fuzzing as comm, dist_pipeline::fuzzing as stages};
+use {
+    dist_comm::fuzzing as comm, dist_comm::launch::fuzzing as launcher,
+    dist_pipeline::fuzzing as stages,
+};
 
 const TARGETS: &[Target] = &[
     #[cfg(fuzzing)]
     Target { name: "wire", parse: comm::wire, seeds: comm::wire_seeds },
+    #[cfg(fuzzing)]
+    Target { name: "launcher", parse: launcher::message, seeds: launcher::message_seeds },
     #[cfg(fuzzing)]
     Target { name: "variables", parse: comm::variables, seeds: comm::variables_seeds },
     #[cfg(fuzzing)]

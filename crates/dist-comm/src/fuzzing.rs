@@ -56,11 +56,7 @@ pub fn wire(bytes: &[u8]) {
                 assert!(bytes.len() - peer.0.len() <= 88, "more than a handshake was read");
             }
         }
-        1 => {
-            job::read_as_messages(bytes);
-            #[cfg(feature = "launch")]
-            read_as::<crate::launch::protocol::Message>(bytes);
-        }
+        1 => job::read_as_messages(bytes),
         2 => {
             let signature = bytes.first_chunk().map(Signature::from_bytes);
             assert!(signature.is_none_or(|signature| !signature.to_string().is_empty()));

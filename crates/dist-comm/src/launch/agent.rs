@@ -13,9 +13,8 @@ use super::events::Event;
 use super::link::Settings;
 use super::protocol::{End, Message, Placement};
 use super::workers::Workers;
-use super::{Job, LaunchError};
+use super::{Job, LaunchError, hex};
 use crate::Secret;
-use crate::environment::report::hex;
 
 /// One Ctrl-C can arrive twice, from the terminal and from a parent that passes it on.
 const SECOND_PRESS: Duration = Duration::from_millis(500);

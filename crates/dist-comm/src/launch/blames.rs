@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use crate::environment::report::{Blame, abstract_address};
+use super::{Blame, abstract_address};
 
 pub(super) struct Blames {
     socket: Arc<UnixDatagram>,

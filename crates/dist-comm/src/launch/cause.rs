@@ -2,10 +2,9 @@
 
 use libc::SIGKILL;
 
-use super::LaunchError;
 use super::error::{signal_exit_code, signal_name};
 use super::protocol::End;
-use crate::environment::report::Blame;
+use super::{Blame, LaunchError};
 
 /// What is known of how an attempt ended.
 #[derive(Default)]

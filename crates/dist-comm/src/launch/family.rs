@@ -100,7 +100,7 @@ impl Family {
         let entries = entries.flatten().flatten();
         let processes =
             entries.filter_map(|entry| Process::read(entry.file_name().to_str()?.parse().ok()?));
-        let own_group = crate::linux::process_group().unwrap_or(0);
+        let own_group = super::process_group().unwrap_or(0);
         processes.filter(move |found| {
             // The main thread of a dying process turns zombie before the others have ended.
             let is_alive = found.state != 'Z' || found.threads > 1;

@@ -5,10 +5,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
 
-use super::LaunchError;
 use super::events::{Event, asks_to_end};
-use crate::environment::{MAX_RANKS, Meeting};
-use crate::job::{LOOKUP_PAUSE, Master};
+use super::{LOOKUP_PAUSE, LaunchError, MAX_RANKS, Master, Meeting, check_exposure};
 use crate::{Environment, Launcher, Secret};
 
 pub(super) const JOIN_TIMEOUT: Duration = Duration::from_secs(300);
@@ -118,7 +116,7 @@ impl Hosts {
         let found = self.parsed_master()?.resolve();
         let addresses = found.map_err(|error| LaunchError::Start(error.to_string()))?;
         for address in &addresses {
-            crate::net::check_exposure(address.ip(), self.secret.is_some(), self.allow_no_secret)
+            check_exposure(address.ip(), self.secret.is_some(), self.allow_no_secret)
                 .map_err(|error| LaunchError::Invalid(error.to_string()))?;
         }
         Ok(addresses)

@@ -13,9 +13,7 @@ use super::events::Event;
 use super::link::{self, Link, Settings};
 use super::output::notice;
 use super::protocol::{Message, Placement};
-use super::{Hosts, Job, LaunchError};
-use crate::environment::{fresh_token, reserve_port};
-use crate::net::{self, Acceptor};
+use super::{Acceptor, Hosts, Job, LaunchError, fresh_token, reserve_port};
 
 struct Leader<'a> {
     coordinator: Coordinator,
@@ -81,7 +79,7 @@ fn listen(
     let mut address = hosts.await_master(events)?[0];
     address
         .set_ip(master.reachable_ip(address.ip(), hosts.secret.is_some() || hosts.allow_no_secret));
-    let listener = net::listen(&address.into()).map_err(|it| LaunchError::cannot(&action, it))?;
+    let listener = super::listen(&address.into()).map_err(|it| LaunchError::cannot(&action, it))?;
     let listener =
         link::accept(listener, settings.clone()).map_err(|it| LaunchError::cannot(&action, it))?;
     if master.is_hidden_at(address.ip()) {

@@ -9,12 +9,10 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use socket2::Socket;
 
-use super::Hosts;
 use super::events::Event;
 use super::protocol::Message;
+use super::{Acceptor, HANDSHAKE_LIMIT, Hosts, LOOKUP_PAUSE, control, handshake};
 use crate::Secret;
-use crate::job::LOOKUP_PAUSE;
-use crate::net::{Acceptor, HANDSHAKE_LIMIT, control, handshake};
 
 /// Keeps a launcher from being taken for a rank, or the other way round.
 const PURPOSE: &str = "launcher 1";

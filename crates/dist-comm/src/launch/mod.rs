@@ -23,11 +23,15 @@ mod error;
 mod events;
 mod family;
 mod follower;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzzing;
 mod hosts;
 mod leader;
 mod link;
 mod output;
-pub(crate) mod protocol;
+mod protocol;
 mod workers;
 
 use std::ffi::OsString;
@@ -38,6 +42,22 @@ pub use error::LaunchError;
 use events::SignalWatch;
 pub use hosts::Hosts;
 
+// The launcher's boundary. Nothing else in the crate depends on this module, and the lines below
+// are all that it takes from the crate's private parts. Its other files import them from here.
+//
+// - `environment` is the contract with the ranks, whose two ends must agree: the limit on their
+//   number, their port and token, and their reports of blame. Launchers that a scheduler started
+//   also find node 0 as ranks find rank 0, by `Environment`'s private `check_placed` and `meet`.
+// - `job` parses and resolves the master's address, so that it means the same to both.
+// - `linux` has the system calls for the limit on open files and for the process group.
+// - `net` gives the links between launchers the ranks' handshake, framing and rule on exposure.
+use crate::environment::report::{Blame, TOKEN_VARIABLE, abstract_address, hex};
+use crate::environment::{MAX_RANKS, Meeting, fresh_token, reserve_port};
+#[cfg(any(test, fuzzing))]
+use crate::fuzzing::read_as;
+use crate::job::{LOOKUP_PAUSE, Master};
+use crate::linux::{allow_files_for, process_group};
+use crate::net::{Acceptor, HANDSHAKE_LIMIT, check_exposure, control, handshake, listen};
 use crate::{Environment, Launcher, Options};
 
 /// More than this on one host is a typing mistake, and would exhaust it.
@@ -166,7 +186,7 @@ impl Job {
             }
             None => Hosts::from_env(hosts::JOIN_TIMEOUT)?,
         };
-        crate::linux::allow_files_for(self.ranks);
+        allow_files_for(self.ranks);
         let (sender, events) = crossbeam_channel::unbounded();
         let _signals = SignalWatch::start(sender.clone())
             .map_err(|error| LaunchError::cannot("watch for signals", error))?;

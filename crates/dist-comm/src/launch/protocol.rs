@@ -6,11 +6,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::LaunchError;
-use crate::environment::report::Blame;
+use super::{Blame, LaunchError};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Message {
+pub(super) enum Message {
     Heartbeat,
 
     // From an agent.
@@ -43,7 +42,7 @@ pub(crate) enum Message {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Join {
+pub(super) struct Join {
     pub(super) node_rank: usize,
     pub(super) ranks: usize,
     pub(super) min_hosts: usize,
@@ -52,7 +51,7 @@ pub(crate) struct Join {
 
 /// One host's part in one attempt.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Placement {
+pub(super) struct Placement {
     pub(super) first_rank: usize,
     pub(super) size: usize,
     /// Counts only the hosts of this attempt, so it may be less than the node rank.
@@ -64,7 +63,7 @@ pub(crate) struct Placement {
 
 /// How a rank ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum End {
+pub(super) enum End {
     Exited(u8),
     /// By this signal.
     Killed(i32),

@@ -14,8 +14,7 @@ use super::events::Event;
 use super::family::{self, Family};
 use super::output::{can_break, notice, pump};
 use super::protocol::{End, Message};
-use super::{Job, LaunchError, Output};
-use crate::environment::{fresh_token, report};
+use super::{Job, LaunchError, Output, TOKEN_VARIABLE, fresh_token};
 
 /// After a failure, how long the other ranks have to notice it and say so themselves.
 const SETTLE: Duration = Duration::from_secs(2);
@@ -70,7 +69,7 @@ impl<'a> Workers<'a> {
         Ok(Self {
             job,
             workers: Vec::new(),
-            family: Family::new(format!("{}={token}", report::TOKEN_VARIABLE)),
+            family: Family::new(format!("{}={token}", TOKEN_VARIABLE)),
             blames: Blames::listen(&token, job.ranks)?,
             token,
             pumps: Vec::new(),
@@ -87,7 +86,7 @@ impl<'a> Workers<'a> {
         mut command: Command,
         events: &Sender<Event>,
     ) -> io::Result<()> {
-        command.env(report::TOKEN_VARIABLE, &self.token);
+        command.env(TOKEN_VARIABLE, &self.token);
         if rank != 0 {
             command.stdin(Stdio::null());
         }

@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 
 use libc::SIGTERM;
 
-use super::LaunchError;
 use super::cause::Evidence;
 use super::error::{signal_exit_code, signal_name};
 use super::events::asks_to_end;
 use super::protocol::{End, Join, Message, Placement};
-use crate::environment::MAX_RANKS;
+use super::{LaunchError, MAX_RANKS};
 
 #[derive(Clone, Debug)]
 pub(super) struct Rules {

@@ -1,0 +1,28 @@
+//! How `cargo xtask fuzz` reaches the launchers' messages. No user's build has this module.
+#![cfg_attr(not(fuzzing), allow(unreachable_pub))]
+
+use super::protocol::{End, Join, Message};
+use super::{Blame, LaunchError, control, read_as};
+
+/// Takes `bytes` for what another launcher sends.
+pub fn message(bytes: &[u8]) {
+    read_as::<Message>(bytes);
+}
+
+/// Sound inputs of [`message`].
+pub fn message_seeds() -> Vec<Vec<u8>> {
+    let messages = [
+        Message::Join(Join { node_rank: 1, ranks: 2, min_hosts: 2, max_hosts: 3 }),
+        Message::Ended { rank: 1, end: End::Killed(9) },
+        Message::Idle { blames: vec![Blame { rank: 0, culprit: 1 }] },
+        Message::Finish(Err(LaunchError::Invalid("no ranks".into()))),
+    ];
+    messages.iter().map(|message| control::encode(message).unwrap()).collect()
+}
+
+#[test]
+fn every_start_of_every_seed_is_survived() {
+    for seed in message_seeds() {
+        (0..=seed.len()).for_each(|len| message(&seed[..len]));
+    }
+}
