@@ -2,8 +2,10 @@
 
 mod fuzz;
 mod gpu;
+mod modules;
 mod packages;
 mod sanitizer;
+mod tokens;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -16,7 +18,7 @@ usage: cargo xtask test                   the tests that need only Rust and a C 
        cargo xtask test --packages        the last commit's crates, used from outside the checkout
        cargo xtask soak [FAULTS [SEED]]   random faults on random layouts (500), and a long run
        cargo xtask fuzz [NAME [SECONDS]]  each parser, or one, under a memory cap (600 s)
-       cargo xtask lint                   rustfmt, clippy, rustdoc and cargo-deny; ruff and mypy
+       cargo xtask lint                   rustfmt, module cycles, clippy, rustdoc, cargo-deny; ruff, mypy
        cargo xtask bench [FILTER]         the criterion benchmarks
        cargo xtask bench --peers [NAME]   benches/src/bin/NAME, or all, into docs/benchmarks.md";
 
@@ -122,6 +124,9 @@ fn deny() -> Outcome {
 
 fn lint() -> Outcome {
     run(&mut cargo("fmt --all --check"))?;
+    // `cargo xtask test` leaves this crate out, so the check's own tests run here.
+    run(&mut cargo("test -p xtask"))?;
+    modules::check()?;
     run(&mut cargo("clippy --workspace --all-targets --all-features -- -D warnings"))?;
     // The crates whose code changes shape without their features.
     let bare = "-p dist-amp -p dist-ckpt -p dist-comm -p dist-compress -p dist-nn -p dist-train";
