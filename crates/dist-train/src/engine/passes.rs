@@ -43,8 +43,8 @@ pub(super) struct Passes<'a, D: Transport, B> {
     loss_factor: f64,
     /// Per block, whether its copy of the weights has been brought up to date.
     is_loaded: Vec<bool>,
-    /// By block and round, each with its bytes.
-    kept: HashMap<(usize, usize), (Kept<D::Tensor>, usize)>,
+    /// By block and round.
+    kept: HashMap<(usize, usize), Kept<D::Tensor>>,
     kept_bytes: usize,
     /// By round.
     loss_gradients: HashMap<usize, Vec<D::Tensor>>,
@@ -124,27 +124,29 @@ impl<'a, D: Transport, B: Block<D>> Passes<'a, D, B> {
         Ok(())
     }
 
-    fn keep(&mut self, block: usize, round: usize, kept: Kept<D::Tensor>) {
-        let bytes = match &kept {
+    fn bytes(&self, kept: &Kept<D::Tensor>) -> usize {
+        match kept {
             Kept::Tape(tape) => tape.bytes(),
             Kept::Inputs(inputs) => {
                 inputs.iter().map(|input| self.device.tensor_bytes(input)).sum()
             }
-        };
-        self.kept_bytes += bytes;
+        }
+    }
+
+    fn keep(&mut self, block: usize, round: usize, kept: Kept<D::Tensor>) {
+        self.kept_bytes += self.bytes(&kept);
         let peak = &mut self.meter.stats.peak_activation_bytes;
         *peak = self.kept_bytes.max(*peak);
-        self.kept.insert((block, round), (kept, bytes));
+        self.kept.insert((block, round), kept);
     }
 
     /// The pass and the tape for a block's backward pass. `None` in a round without a micro-batch.
     fn take_tape(&mut self, block: usize, round: usize) -> Result<Option<(Pass<'a>, Stash)>> {
-        let Some((pass, (kept, bytes))) =
-            self.pass(block, round).zip(self.kept.remove(&(block, round)))
+        let Some((pass, kept)) = self.pass(block, round).zip(self.kept.remove(&(block, round)))
         else {
             return Ok(None);
         };
-        self.kept_bytes -= bytes;
+        self.kept_bytes -= self.bytes(&kept);
         let tape = match kept {
             Kept::Tape(tape) => tape,
             Kept::Inputs(inputs) => {
