@@ -192,11 +192,11 @@ fn describe(checkpoint: &Checkpoint, steps: &[u64]) -> Result<serde_json::Value>
 fn verify_one(path: &Path) -> Result<String> {
     let checkpoint = Checkpoint::open(path)?;
     checkpoint.verify(progress_bar()?)?;
-    let verdict = match checkpoint.has_checksums() {
+    let finding = match checkpoint.has_checksums() {
         true => "ok",
         false => "ok as far as can be told (safetensors has no checksums)",
     };
-    Ok(format!("{}: {verdict}: {}", path.display(), summary(&checkpoint)))
+    Ok(format!("{}: {finding}: {}", path.display(), summary(&checkpoint)))
 }
 
 fn verify(path: &Path) -> Result<()> {

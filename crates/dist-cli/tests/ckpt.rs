@@ -61,8 +61,8 @@ fn a_chain_of_conversions_keeps_every_value() {
     ] {
         ckpt(&folder, &format!("convert {from} {to}{options}"), 0);
         assert!(dist_ckpt::load::<Model>(folder.path().join(to)).unwrap() == model(20), "{to}");
-        let verdict = ckpt(&folder, &format!("verify {to}"), 0);
-        assert_eq!(verdict.contains("no checksums"), to.contains("safetensors"), "{verdict}");
+        let finding = ckpt(&folder, &format!("verify {to}"), 0);
+        assert_eq!(finding.contains("no checksums"), to.contains("safetensors"), "{finding}");
         from = to;
     }
     let text = ckpt(&folder, "inspect a.dkpt", 0);

@@ -77,18 +77,18 @@ impl Setup {
             checkpoint.verify_share(self.team.rank(), self.team.size(), &mut |_| ())?;
             Ok(checkpoint.header.map(|header| header.save_id))
         });
-        let verdict = match checked {
+        let finding = match checked {
             Ok(save_id) => Ok(Ok(save_id)),
             Err(error) if error.is_damage() => Ok(Err(error.to_string())),
             Err(error) => Err(error),
         };
-        let verdicts: Result<Vec<_>, String> = self.team.agree_on(verdict)?.into_iter().collect();
-        match verdicts {
+        let findings: Result<Vec<_>, String> = self.team.agree_on(finding)?.into_iter().collect();
+        match findings {
             Ok(saves) if saves.iter().any(|&save| save != saves[0]) => Err(Error::invalid(
                 format_args!("resuming from {}", self.layout().folder(step).display()),
                 "the ranks see different checkpoints there; they must share a file system",
             )),
-            verdicts => Ok(verdicts.map(|_| kept.expect("no rank failed"))),
+            findings => Ok(findings.map(|_| kept.expect("no rank failed"))),
         }
     }
 }

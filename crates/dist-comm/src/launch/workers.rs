@@ -17,7 +17,7 @@ use super::protocol::{End, Message};
 use super::{Job, LaunchError, Output, TOKEN_VARIABLE, fresh_token};
 
 /// After a failure, how long the other ranks have to notice it and say so themselves.
-const SETTLE: Duration = Duration::from_secs(2);
+const LINGER: Duration = Duration::from_secs(2);
 /// After a failure there is nothing to save, so the grace period is at most this.
 const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(3);
 /// A process that is stuck in the kernel outlives SIGKILL.
@@ -54,7 +54,7 @@ enum Phase {
     Running,
     /// Ranks are ending on SIGUSR1 or SIGUSR2, and some may still be saving.
     Warned(Instant),
-    Settling(Instant),
+    Lingering(Instant),
     Signalled {
         at: Instant,
         grace: Duration,
@@ -132,7 +132,7 @@ impl<'a> Workers<'a> {
     /// Begins to clear the attempt away after a failure.
     pub(super) fn abort(&mut self, now: Instant) {
         if let Phase::Running | Phase::Warned(_) = self.phase {
-            self.phase = Phase::Settling(now);
+            self.phase = Phase::Lingering(now);
             self.kill_stopped(now, Duration::ZERO);
         }
     }
@@ -141,7 +141,7 @@ impl<'a> Workers<'a> {
     pub(super) fn interrupt(&mut self, signal: Signal, now: Instant) {
         match self.phase {
             Phase::Running | Phase::Warned(_) => self.ask_to_end(signal, now, self.job.grace),
-            Phase::Settling(_) => self.terminate(now),
+            Phase::Lingering(_) => self.terminate(now),
             Phase::Signalled { .. } | Phase::Killed(_) => {}
         }
     }
@@ -188,11 +188,11 @@ impl<'a> Workers<'a> {
             // A wrapping shell dies of the signal, while the program under it saves.
             Phase::Running if ranks_ended && self.warned => self.phase = Phase::Warned(now),
             // What a rank left running may still be writing its output.
-            Phase::Running if ranks_ended => self.phase = Phase::Settling(now),
+            Phase::Running if ranks_ended => self.phase = Phase::Lingering(now),
             Phase::Running if now - self.last_stop_check >= STOP_CHECK_INTERVAL => {
                 self.kill_stopped(now, self.job.heartbeat_limit);
             }
-            Phase::Settling(since) if now - since >= SETTLE => self.terminate(now),
+            Phase::Lingering(since) if now - since >= LINGER => self.terminate(now),
             Phase::Warned(since) => self.kill_if_overdue(now, since, self.job.grace),
             Phase::Signalled { at, grace } => self.kill_if_overdue(now, at, grace),
             Phase::Killed(since) if now - since >= KILL_LIMIT => {

@@ -25,7 +25,7 @@ use crate::{Error, Result};
 
 /// Sessions that are open, or that closed without every peer. `MPI_Finalize` would wait for those
 /// peers, whereas an exit without it makes `mpirun` end the job.
-pub(super) static UNSETTLED: AtomicUsize = AtomicUsize::new(0);
+pub(super) static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
 
 static IS_FINALIZING: AtomicBool = AtomicBool::new(false);
 static PERMITS: RwLock<()> = RwLock::new(());
@@ -37,7 +37,7 @@ pub(super) type Permit = RwLockReadGuard<'static, ()>;
 /// Starts MPI unless it has been, and then finalizes it at exit.
 pub(super) fn start() -> Result<()> {
     extern "C" fn finalize() {
-        if UNSETTLED.load(SeqCst) == 0 && !environment::is_finalized() {
+        if UNFINISHED.load(SeqCst) == 0 && !environment::is_finalized() {
             // SAFETY: MPI was started and is not finalized, and this crate leaves it when it is.
             unsafe { ffi::MPI_Finalize() };
         }

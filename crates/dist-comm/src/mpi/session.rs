@@ -13,7 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::mailbox::{Address, Mailbox, Note, Slot};
 use super::raw::Comm;
-use super::runtime::{self, UNSETTLED};
+use super::runtime::{self, UNFINISHED};
 use crate::backend::{COLLECTIVE_TAG, Payload};
 use crate::collective::signature::Signature;
 use crate::{Error, Options, Result};
@@ -69,7 +69,7 @@ impl Owner {
             piece_bytes,
         });
         runtime::register(&session);
-        UNSETTLED.fetch_add(1, SeqCst);
+        UNFINISHED.fetch_add(1, SeqCst);
         let ((stop, stopped), shared) = (bounded(0), session.clone());
         let thread =
             thread::Builder::new().name("dist-mpi".into()).spawn(move || shared.tend(&stopped));
@@ -88,7 +88,7 @@ impl Drop for Owner {
         }
         let dropped = Error::invalid("mpi", "the group has been dropped");
         if session.close(dropped).is_ok() && all_left {
-            UNSETTLED.fetch_sub(1, SeqCst);
+            UNFINISHED.fetch_sub(1, SeqCst);
         }
     }
 }

@@ -187,7 +187,7 @@ impl Api {
     }
 
     /// Starts making a communicator on the thread's device. It is non-blocking, the only kind that
-    /// NCCL can always abort, so each call on it goes on until [`Api::is_settled`].
+    /// NCCL can always abort, so each call on it goes on until [`Api::is_done`].
     pub(super) fn start(&self, id: UniqueId, rank: usize, size: usize) -> Result<Handle> {
         let mut config = Config {
             size: size_of::<Config>(),
@@ -213,7 +213,7 @@ impl Api {
 /// In all of these, the communicator is alive and no other thread is using it.
 impl Api {
     /// Whether the last call has finished on the host. A network's errors show here too.
-    pub(super) unsafe fn is_settled(&self, handle: Handle) -> Result<bool> {
+    pub(super) unsafe fn is_done(&self, handle: Handle) -> Result<bool> {
         let mut state = 0;
         // SAFETY: the caller vouches for the handle.
         self.check(unsafe { (self.ncclCommGetAsyncError)(handle, &mut state) })?;

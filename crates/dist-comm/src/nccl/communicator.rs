@@ -170,7 +170,7 @@ impl Communicator {
         let gpu = self.gpu();
         let limit = gpu.job.options.timeout;
         let has_ended = || {
-            let has_ended = gpu.is_settled(self.handle)?;
+            let has_ended = gpu.is_done(self.handle)?;
             if has_ended {
                 ended();
             }
@@ -190,7 +190,7 @@ impl Communicator {
         gpu.synchronize()?;
         // SAFETY: `with` is what the call asks for.
         gpu.with(self.handle, |api| unsafe { api.finalize(self.handle) })?;
-        gpu.poll(limit, || gpu.is_settled(self.handle))
+        gpu.poll(limit, || gpu.is_done(self.handle))
     }
 }
 

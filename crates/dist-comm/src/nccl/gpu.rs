@@ -119,9 +119,9 @@ impl Gpu {
         if alive.contains(&handle) { work(&self.api) } else { Err(unavailable("it has closed")) }
     }
 
-    pub(super) fn is_settled(&self, handle: Handle) -> Result<bool> {
+    pub(super) fn is_done(&self, handle: Handle) -> Result<bool> {
         // SAFETY: `with` is what the call asks for.
-        self.with(handle, |api| unsafe { api.is_settled(handle) })
+        self.with(handle, |api| unsafe { api.is_done(handle) })
     }
 
     /// Whether `is_done` came true within `limit`, with the job still sound after it.
@@ -195,7 +195,7 @@ impl Gpu {
             *since = None;
         };
         // A communicator closes as soon as its last launch is done, which may be just now.
-        if let Err(error) = self.is_settled(oldest.handle) {
+        if let Err(error) = self.is_done(oldest.handle) {
             return if self.has_passed(&oldest.done)? { Ok(()) } else { Err(error) };
         }
         let (waited, limit) =

@@ -5,7 +5,7 @@
 
 use dist_core::{Float, RandomKey, Real, Result, element_count, kernels};
 
-use super::{settle, wide_room, widened};
+use super::{narrow_back, wide_room, widened};
 use crate::Call;
 use crate::wire::{Reader, put_values};
 
@@ -187,6 +187,6 @@ pub(crate) fn decode<T: Float>(
     let matrix = wide_room(values, &mut scratch);
     matrix.fill(T::Wide::default());
     sizes.add_product(T::Wide::of(1.0), p, q, matrix);
-    settle(values, &scratch);
+    narrow_back(values, &scratch);
     Ok(())
 }

@@ -20,7 +20,7 @@ fn widened<'a, T: Float>(values: &'a [T], scratch: &'a mut [T::Wide]) -> &'a [T:
     scratch
 }
 
-/// Where to compute `values` in their wide type, before [`settle`]: in place if they are wide.
+/// Where to compute `values` in their wide type, before [`narrow_back`]: in place if they are wide.
 #[inline(always)]
 fn wide_room<'a, T: Float>(values: &'a mut [T], scratch: &'a mut [T::Wide]) -> &'a mut [T::Wide] {
     match T::DTYPE == T::Wide::DTYPE {
@@ -31,7 +31,7 @@ fn wide_room<'a, T: Float>(values: &'a mut [T], scratch: &'a mut [T::Wide]) -> &
 
 /// Makes `values` hold what was written to their [`wide_room`].
 #[inline(always)]
-fn settle<T: Float>(values: &mut [T], scratch: &[T::Wide]) {
+fn narrow_back<T: Float>(values: &mut [T], scratch: &[T::Wide]) {
     if T::DTYPE != T::Wide::DTYPE {
         T::narrow(&scratch[..values.len()], values);
     }

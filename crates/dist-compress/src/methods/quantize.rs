@@ -7,7 +7,7 @@
 use dist_core::{DType, Float, RandomKey, Real, Result, kernels};
 
 use super::packing::{BLOCK, PACKED_ROOM, pack, packed_len, unpack};
-use super::{prefetch_ahead, settle, wide_room, widened};
+use super::{narrow_back, prefetch_ahead, wide_room, widened};
 use crate::Call;
 use crate::wire::{Reader, damaged, put_values};
 
@@ -177,7 +177,7 @@ pub(crate) fn decode<T: Float>(bits: u32, body: &mut Reader<'_>, values: &mut [T
                 for (value, &code) in wide_room(block, &mut wide).iter_mut().zip(codes) {
                     *value = T::Wide::of((f64::from(code) - half) * step * scale);
                 }
-                settle(block, &wide);
+                narrow_back(block, &wide);
             }
             Ok(())
         },

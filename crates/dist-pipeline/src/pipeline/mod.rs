@@ -99,9 +99,9 @@ impl<T: Real> Pipeline<T> {
         self.model.parameters.iter_mut().for_each(|slot| slot.gradient = None);
         abort_on_error(&self.group.clone(), || {
             let results = self.run(Goal::Gradients { step }, inputs, targets)?;
-            let (loss, seed) = self.share_loss(&results)?;
+            let (loss, loss_factor) = self.share_loss(&results)?;
             if loss.weight > 0.0 {
-                let factor = T::of(1.0 / (seed * loss.weight));
+                let factor = T::of(1.0 / (loss_factor * loss.weight));
                 self.model.finish_gradients(&self.group, &self.buffers, results.sums, factor)?;
             }
             Ok(loss)
@@ -194,13 +194,13 @@ impl<T: Real> Pipeline<T> {
         Ok(results)
     }
 
-    /// The batch's loss and the seed of its backward pass, as the last stage knows them.
+    /// The batch's loss and what it was multiplied by for the backward pass, as the last stage knows them.
     fn share_loss(&self, results: &Results<T>) -> Result<(LossSum, f64)> {
         let total: LossSum = results.losses.iter().copied().sum();
-        let mut words = [total.sum, total.weight, results.seed.as_f64()];
+        let mut words = [total.sum, total.weight, results.loss_factor.as_f64()];
         self.group.broadcast(&mut words, self.schedule.rank_of(self.cuts.len() - 1))?;
-        let [sum, weight, seed] = words;
-        Ok((LossSum { sum, weight }, seed))
+        let [sum, weight, loss_factor] = words;
+        Ok((LossSum { sum, weight }, loss_factor))
     }
 
     fn check_agreement(&self) -> Result<()> {

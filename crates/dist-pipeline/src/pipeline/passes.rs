@@ -47,7 +47,7 @@ pub(super) struct Results<T> {
     pub(super) sums: Sums<T>,
     /// What the summed loss was multiplied by. Its true weight is known only after the last
     /// micro-batch, so the rows stand in for it until then.
-    pub(super) seed: T,
+    pub(super) loss_factor: T,
     /// By micro-batch, filled in on the last stage's rank.
     pub(super) losses: Vec<LossSum>,
     pub(super) outputs: Vec<Vec<Tensor>>,
@@ -57,7 +57,7 @@ impl<'a, T: Real> Run<'a, T> {
     pub(super) fn new(pipeline: &'a Pipeline<T>, batch: &'a Batch<'a>, goal: Goal) -> Self {
         let results = Results {
             sums: Sums::new(),
-            seed: T::of(pipeline.loss_scale / batch.rows as f64),
+            loss_factor: T::of(pipeline.loss_scale / batch.rows as f64),
             losses: vec![LossSum::default(); batch.micro_batches],
             outputs: Vec::new(),
         };
@@ -110,9 +110,10 @@ impl<'a, T: Real> Run<'a, T> {
             self.results.outputs[micro_batch] = outputs;
             return Ok(Vec::new());
         }
-        let (targets, seed) = (batch.cut(pool, batch.targets, micro_batch)?, self.results.seed);
+        let (targets, loss_factor) =
+            (batch.cut(pool, batch.targets, micro_batch)?, self.results.loss_factor);
         let context = context.for_layer(pipeline.model.layers.len());
-        let (loss, gradients) = pipeline.loss.evaluate(&context, outputs, &targets, seed)?;
+        let (loss, gradients) = pipeline.loss.evaluate(&context, outputs, &targets, loss_factor)?;
         self.results.losses[micro_batch] = loss;
         precision.narrow(pool, gradients)
     }

@@ -6,7 +6,7 @@ use super::{StateSpec, Update, UpdateRule, flushed};
 /// Adam with decoupled weight decay, as `torch.optim.AdamW`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AdamW {
-    /// The share of the gradient's moving average that is kept at each update.
+    /// The fraction of the gradient's moving average that is kept at each update.
     pub beta1: f64,
     /// The same for the moving average of its square.
     pub beta2: f64,

@@ -20,7 +20,7 @@ const ROWS_PER_TASK: usize = 256;
 /// A tensor of more than two axes counts as a matrix with one row per index of the first.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Muon {
-    /// The share of the gradient's moving average that is kept at each update.
+    /// The fraction of the gradient's moving average that is kept at each update.
     pub momentum: f64,
 }
 

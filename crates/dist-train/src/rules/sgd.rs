@@ -6,7 +6,7 @@ use super::{StateSpec, Update, UpdateRule, flushed};
 /// Gradient descent with momentum, as `torch.optim.SGD`. Weight decay is added to the gradient.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sgd {
-    /// The share of the velocity that is kept at each update.
+    /// The fraction of the velocity that is kept at each update.
     pub momentum: f64,
 }
 

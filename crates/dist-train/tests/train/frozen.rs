@@ -1,7 +1,7 @@
 //! Frozen weights cost their own bytes and nothing else, and roles may change between runs.
 
 use dist_ckpt::{Checkpoint, Directory};
-use dist_core::state::Snapshot;
+use dist_core::state::{Placement, Restore, Snapshot, Source, State, TensorInfo};
 use dist_core::{Context, DType, Layer, ParameterSpec, Result, Stash, Tensor, bf16};
 use dist_nn::CrossEntropy;
 use dist_train::{Mesh, Sampler, Segmented, Trainer};
@@ -106,6 +106,44 @@ fn a_parameter_that_is_unfrozen_resumes_with_fresh_state() {
         assert_eq!(counts, [1, 3, 1]);
     }
     on_each_front!(check);
+}
+
+/// A snapshot as version 0.1.0 wrote it, with one optimizer's name and no rule per parameter.
+struct FirstRelease<'a>(Snapshot<'a>);
+
+impl Source for FirstRelease<'_> {
+    fn value(&self, name: &str) -> Result<Option<String>> {
+        match name {
+            "optimizer.rules" => Ok(None),
+            "optimizer.kind" => Ok(Some(r#""sgd""#.into())),
+            _ => Source::value(&self.0, name),
+        }
+    }
+
+    fn describe(&self, name: &str) -> Result<Option<TensorInfo>> {
+        self.0.describe(name)
+    }
+
+    fn read(&self, name: &str, placement: &Placement, bytes: &mut [u8]) -> Result<()> {
+        self.0.read(name, placement, bytes)
+    }
+}
+
+#[test]
+fn a_parameter_that_the_first_release_had_frozen_is_unfrozen_alike() {
+    let same = on_ranks(1, |group| {
+        let mut first =
+            Trainer::build(&group, &config(&format!("optimizer=sgd {ONLY_THE_END}")), gpt())?;
+        train(&mut first, 0..2)?;
+        let resumed = |source: &dyn Source| {
+            let mut trainer = Trainer::build(&group, &config("optimizer=sgd"), gpt())?;
+            trainer.load(&Restore::new(source))?;
+            train(&mut trainer, 2..4)?;
+            weights(&mut trainer)
+        };
+        Ok(resumed(&FirstRelease(Snapshot::of(&first)?))? == resumed(&Snapshot::of(&first)?)?)
+    });
+    assert_eq!(same.unwrap(), [true]);
 }
 
 /// A layer whose frozen weights are held in bf16, and which knows nothing else of freezing.

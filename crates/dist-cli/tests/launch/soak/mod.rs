@@ -1,7 +1,7 @@
 //! Random faults on random layouts, with real processes. `cargo xtask soak` sets how many.
 
-mod census;
 mod draw;
+mod processes;
 mod steady;
 
 use std::path::Path;
@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use dist_ckpt::{Checkpoint, Directory};
 use rustix::process::Signal;
 
-use self::census::{Census, MARK};
 use self::draw::{Draws, Fault};
+use self::processes::{MARK, Processes};
 use crate::harness::{DISTKIT, Running, distkit, finish, wait_until};
 use crate::network::{ADDRESSES, Network};
 use crate::training::write_text;
@@ -81,26 +81,29 @@ impl Run<'_> {
         );
 
         let launchers = self.start(fault, ranks, &format!("{layout} --ckpt-every {every}"));
-        let (census, output) = (Census::of(self.folder), || launchers[0].output());
+        let (processes, output) = (Processes::of(self.folder), || launchers[0].output());
         wait_until(output, || {
-            census.ranks().len() == ranks && self.logged().len() >= lines + steps
+            processes.ranks().len() == ranks && self.logged().len() >= lines + steps
         });
         std::thread::sleep(delay);
-        let victim = draws.pick(&census.ranks());
+        let victim = draws.pick(&processes.ranks());
         match fault {
-            Fault::KillRank => census.signal(victim, Signal::KILL),
-            Fault::StopRank => census.signal(victim, Signal::STOP),
-            Fault::KillLauncher => census.signal(launchers[0].pid(), Signal::KILL),
-            Fault::Terminate => census.signal(launchers[0].pid(), Signal::TERM),
+            Fault::KillRank => processes.signal(victim, Signal::KILL),
+            Fault::StopRank => processes.signal(victim, Signal::STOP),
+            Fault::KillLauncher => processes.signal(launchers[0].pid(), Signal::KILL),
+            Fault::Terminate => processes.signal(launchers[0].pid(), Signal::TERM),
             Fault::KillAll => {
-                census.all().into_iter().for_each(|it| census.signal(it, Signal::KILL))
+                processes.all().into_iter().for_each(|it| processes.signal(it, Signal::KILL))
             }
             Fault::Cut => self.network.cut(),
         }
         for ended in launchers.into_iter().map(Running::finish) {
             assert!(ended.code != Some(0) && !ended.stderr.contains("panicked"), "{ended:#?}");
         }
-        wait_until(|| format!("the orphans {:?} to end", census.all()), || census.all().is_empty());
+        wait_until(
+            || format!("the orphans {:?} to end", processes.all()),
+            || processes.all().is_empty(),
+        );
         self.network.mend();
 
         // A save starts only once the one before it is on the disk.
@@ -124,7 +127,8 @@ impl Run<'_> {
 #[ignore = "soak: needs root and iproute2"]
 fn faults_change_no_bit_and_leave_nothing_behind() {
     let (faults, mut draws) = (setting("SOAK_FAULTS", 12), Draws::new(setting("SOAK_SEED", 0)));
-    let (network, start, shared_before) = (Network::new(), Instant::now(), census::shared_memory());
+    let (network, start, shared_before) =
+        (Network::new(), Instant::now(), processes::shared_memory());
     for first in (0..faults).step_by(FAULTS_PER_RUN as usize) {
         assert!(start.elapsed() < LIMIT, "only {first} faults were run in {LIMIT:?}");
         let folder = tempfile::tempdir().unwrap();
@@ -138,7 +142,7 @@ fn faults_change_no_bit_and_leave_nothing_behind() {
         let resumed = run.hash(&format!("--steps {steps} --ckpt run --ranks {ranks} {layout}"));
         assert!(resumed.is_string());
         assert_eq!(resumed, run.hash(&format!("--steps {steps}")), "{}", run.train);
-        assert_eq!(census::shared_memory(), shared_before);
+        assert_eq!(processes::shared_memory(), shared_before);
     }
     eprintln!(
         "{faults} faults in {:.0?}, and every run ended on the undisturbed hash",

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use dist_ckpt::Directory;
 
-use super::census::{Census, MARK};
+use super::processes::{MARK, Processes};
 use super::{MODEL, setting};
 use crate::harness::{Running, distkit, wait_until};
 use crate::training::write_text;
@@ -37,12 +37,13 @@ fn memory_and_descriptors_stay_flat() {
     // With a threshold that moves, glibc keeps a save's freed MiB at one look and not at another.
     command.env("MALLOC_MMAP_THRESHOLD_", "131072");
     let running = Running::start(command.current_dir(folder.path()).env(MARK, folder.path()));
-    let (census, saved) = (Census::of(folder.path()), Directory::new(folder.path().join("run")));
+    let (processes, saved) =
+        (Processes::of(folder.path()), Directory::new(folder.path().join("run")));
     let after = |steps: u64| {
         for step in (0..=steps).step_by(100) {
             wait_until(|| running.output(), || saved.steps().unwrap().pop() >= Some(step));
         }
-        Vec::from_iter(census.all().into_iter().map(holdings))
+        Vec::from_iter(processes.all().into_iter().map(holdings))
     };
     let (early, late) = (after(500), after(500 + steps));
     eprintln!(

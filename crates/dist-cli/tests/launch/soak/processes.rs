@@ -9,9 +9,9 @@ use rustix::process::{Pid, Signal, kill_process};
 pub(super) const MARK: &str = "SOAK_RUN";
 
 /// Finds the processes that this test started for one run, those that lost their parent too.
-pub(super) struct Census(String);
+pub(super) struct Processes(String);
 
-impl Census {
+impl Processes {
     pub(super) fn of(folder: &Path) -> Self {
         Self(format!("{MARK}={}", folder.display()))
     }
@@ -42,7 +42,7 @@ impl Census {
     }
 }
 
-impl Drop for Census {
+impl Drop for Processes {
     fn drop(&mut self) {
         self.all().into_iter().for_each(|pid| self.signal(pid, Signal::KILL));
     }
