@@ -3,7 +3,8 @@ use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::prelude::{Device, Tensor};
-use dist_core::{Context, Error, Mode, Result, Role};
+use burn::tensor::FloatDType;
+use dist_core::{Context, DType, Error, Mode, Result, Role};
 use dist_train::{Backward, Segment};
 
 use crate::boundary::{Floats, enter, leave};
@@ -162,12 +163,23 @@ impl ModuleMapper for Change<'_> {
             let new = match &self.1 {
                 How::Forget => stand_in(&old.device()),
                 How::Load(weights) => match weights.get(&id) {
-                    Some(values) => upload(values, &known.shape, &old.device()),
+                    Some(values) => {
+                        upload(values, &known.shape, &old.device()).cast(float_type(known.storage))
+                    }
                     None => return old,
                 },
                 How::Detach => old.detach(),
             };
             leaf(new, tracked)
         })
+    }
+}
+
+/// Only a frozen weight of a segment can have 16 bits.
+fn float_type(storage: DType) -> FloatDType {
+    match storage {
+        DType::BF16 => FloatDType::BF16,
+        DType::F16 => FloatDType::F16,
+        _ => FloatDType::F32,
     }
 }

@@ -1,7 +1,9 @@
 //! Tensors on their way between candle and the trainer, which passes them from stage to stage.
 
+use std::collections::HashSet;
+
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Tensor, Var, WithDType};
+use candle_core::{DType, Device, Tensor, TensorId, Var, WithDType};
 use dist_core::{BufferPool, Element, Error, Result};
 
 use crate::host::{External, read};
@@ -114,6 +116,12 @@ fn float_out(tensor: &Tensor, pool: &BufferPool) -> Result<dist_core::Tensor> {
 impl Floats {
     fn among(tensors: Vec<Tensor>) -> Self {
         Self(tensors.into_iter().filter(|tensor| tensor.dtype().is_float()).collect())
+    }
+
+    /// The variables that these tensors were computed from.
+    pub(crate) fn variables(&self) -> HashSet<TensorId> {
+        let nodes = self.0.iter().flat_map(Tensor::sorted_nodes);
+        nodes.filter(|node| node.is_variable()).map(Tensor::id).collect()
     }
 
     /// The backward pass from these tensors, given their gradients. candle starts only from ones,

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::marker::PhantomData;
 
 use candle_core::Device;
-use dist_core::{Context, Mode, Result, Role, Tensor};
+use dist_core::{Context, Error, Mode, Result, Role, Tensor};
 use dist_train::{Backward, Segment};
 
 use crate::boundary::{Floats, enter, leave};
@@ -13,8 +13,12 @@ struct Piece<F, I> {
     model: Model,
     /// The numbers of its weights among the model's variables.
     own: Vec<usize>,
+    /// What the user named them by.
+    paths: Vec<String>,
     device: Device,
     forward: F,
+    /// Whether a forward pass has been checked for weights that are not its own.
+    is_checked: bool,
     input: PhantomData<fn(I)>,
 }
 
@@ -66,7 +70,31 @@ impl Model {
             own.into_iter().filter(|&it| self.variables[it].role != Role::Statistic).collect();
         let device =
             own.first().map_or(self.device(), |&it| self.variables[it].var.device().clone());
-        Ok(Box::new(Piece { model: self.clone(), own, device, forward, input: PhantomData }))
+        let paths = paths.iter().map(|&path| path.to_owned()).collect();
+        Ok(Box::new(Piece {
+            model: self.clone(),
+            own,
+            paths,
+            device,
+            forward,
+            is_checked: false,
+            input: PhantomData,
+        }))
+    }
+}
+
+impl<F, I> Piece<F, I> {
+    /// The backward pass would show them too, but a segment before the first trained one has none.
+    fn refuse_other_weights(&self, outputs: &Floats) -> Result<()> {
+        let used = outputs.variables();
+        let mut variables = self.model.variables.iter().enumerate();
+        let other = variables.find(|(number, it)| {
+            it.role != Role::Statistic && used.contains(&it.var.id()) && !self.own.contains(number)
+        });
+        other.map_or(Ok(()), |(_, other)| {
+            let reason = format_args!("a segment uses it, and was given only {:?}", self.paths);
+            Err(Error::invalid(format_args!("parameter `{}`", other.name), reason))
+        })
     }
 }
 
@@ -104,6 +132,9 @@ where
         let train = context.mode == Mode::Train;
         let (input, inputs) = enter(&inputs, &self.device, train && context.needs_input_gradients)?;
         let (tensors, outputs) = leave((self.forward)(input, train).external()?, context.buffers)?;
+        if train && !std::mem::replace(&mut self.is_checked, true) {
+            self.refuse_other_weights(&outputs)?;
+        }
         Ok((tensors, Box::new(Graph { model: self.model.clone(), inputs, outputs })))
     }
 }

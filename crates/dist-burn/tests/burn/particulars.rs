@@ -129,3 +129,18 @@ fn segments_measure_sums_of_their_outputs() {
     });
     assert_eq!(sums.unwrap(), [1.0 + 3.0 + 5.0, 2.0 + 4.0]);
 }
+
+#[test]
+fn a_segments_frozen_weight_keeps_its_sixteen_bits() {
+    let loss = on_ranks(1, PLAIN_SGD, |_, mesh| {
+        let model = Model::new([one(DType::BF16).no_grad(), one(DType::F32)])?;
+        let segment = model.segment((*model).clone(), |[base, gain], x: Tensor<1>| {
+            assert_eq!(base.val().dtype(), DType::BF16);
+            (x + base.val().cast(burn::tensor::FloatDType::F32)) * gain.val()
+        })?;
+        let input = |_: &[usize]| Ok(Tensor::<1>::from_data([2f32], &Device::flex()));
+        let task = model.task(input, |y: Tensor<1>, _| Ok(y));
+        Ok(dist_burn::Segmented::new(mesh, model, vec![segment])?.step(&[0], &task)?.loss.mean())
+    });
+    assert_eq!(loss.unwrap(), Some(3.0));
+}

@@ -136,7 +136,12 @@ fn mistakes_in_cutting_are_named() {
     let right: [&[&str]; 2] = [&["first"], &["norm", "last"]];
     assert!(step(right, "").unwrap());
     assert_fails(step([&["first"], &["norm"]], ""), "`last.bias`: no segment has it");
-    assert_fails(step([&["first", "last"], &["norm"]], ""), "`last.bias`: segment 1 uses it");
+    assert_fails(
+        step([&["first", "last"], &["norm"]], ""),
+        r#"`last.bias`: a segment uses it, and was given only ["norm"]"#,
+    );
+    // With nothing to train, the first segment has no backward pass that could show it.
+    assert_fails(step([&[], &["first", "norm", "last"]], ""), "`first.bias`: a segment uses it");
     assert_fails(step(right, "unused"), "`last.bias`: it got no gradient in segment 1");
     assert_fails(step(right, "fused"), "inputs of segment 1: none came back");
     assert_fails(step(right, "loss"), "`last.bias`: the loss uses it");

@@ -4,6 +4,7 @@
 //! step gets that shard as a hard link. So every step's folder is whole, and can be copied or
 //! removed alone.
 
+use std::io::BufRead;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -11,11 +12,13 @@ use parking_lot::Mutex;
 
 use super::Setup;
 use super::save::Section;
+use crate::format::draft;
 use crate::format::header::Header;
+use crate::format::index::{Chunk, Record};
 use crate::label::Label;
 use crate::layout::shard_name;
 use crate::sink::{Contents, Sink};
-use crate::{Error, Result};
+use crate::{Error, Result, memory};
 
 /// One rank's shard of constants.
 #[derive(Clone)]
@@ -66,7 +69,8 @@ impl Setup {
         // A file system may have no links, and the last step may be gone: then they are written.
         let last = self.last_constants.lock().clone().filter(|last| last.hash == hash);
         let linked = last.filter(|last| {
-            self.is_intact(last) && self.options.storage.link(&last.path, &path).is_ok()
+            self.is_intact(last) == Some(true)
+                && self.options.storage.link(&last.path, &path).is_ok()
         });
         let message = linked.map(|last| last.section.into_message()).unwrap_or_default();
         let messages = self.team.agree(hashed.map(|()| message))?;
@@ -80,10 +84,22 @@ impl Setup {
         Ok((Stored { hash, path, section: sections[self.team.rank()].clone() }, sections))
     }
 
-    fn is_intact(&self, Stored { path, section, .. }: &Stored) -> bool {
-        let header = self.options.storage.open(path).and_then(|file| Header::read(&file));
-        header.is_ok_and(|header| {
-            (header.save_id, header.index_offset) == (section.save_id, section.bytes)
-        })
+    /// Reads the whole shard. Damage to it would otherwise pass to every later step, although the
+    /// right values are still in memory. `None` if it cannot be read.
+    fn is_intact(&self, Stored { path, section, .. }: &Stored) -> Option<bool> {
+        let file = self.options.storage.open(path).ok()?;
+        let header = Header::read(&file).ok()?;
+        let mut is_intact =
+            (header.save_id, header.index_offset) == (section.save_id, section.bytes);
+        let mut buffer = Vec::new();
+        for line in draft::text(&section.index).ok()?.lines() {
+            let Record::Part(part) = serde_json::from_str(&line.ok()?).ok()? else { continue };
+            for Chunk(offset, len, checksum) in part.chunks {
+                let stored = memory::room(&mut buffer, len as usize);
+                file.read_at(offset, stored).ok()?;
+                is_intact &= crc32fast::hash(stored) == checksum;
+            }
+        }
+        Some(is_intact)
     }
 }

@@ -21,7 +21,7 @@ const GRAIN_CHUNKS: usize = 4;
 #[derive(Clone)]
 pub(super) struct Section {
     /// The finished [`Draft`]s of its lines in the index.
-    index: Vec<u8>,
+    pub(super) index: Vec<u8>,
     pub(super) bytes: u64,
     /// The save that wrote it.
     pub(super) save_id: u64,

@@ -115,7 +115,7 @@ fn power_loss_while_linking_leaves_the_old_step_or_the_new() {
 }
 
 #[test]
-fn a_step_stands_alone_and_a_shard_that_was_cut_short_is_not_linked() {
+fn a_step_stands_alone_and_a_damaged_shard_is_not_linked() {
     let folder = tempfile::tempdir().unwrap();
     let mut directory = Directory::new(folder.path());
     let state = |step| Tuned::new(step, 5, 100, 0, 1);
@@ -128,8 +128,14 @@ fn a_step_stands_alone_and_a_shard_that_was_cut_short_is_not_linked() {
     std::fs::remove_dir_all(directory.step_path(1)).unwrap();
     assert_eq!(resumed(folder.path(), Storage::default(), 100), Some(state(2)));
 
-    let constants = directory.step_path(2).join(names_in(directory.step_path(2)).pop().unwrap());
-    std::fs::File::options().write(true).open(constants).unwrap().set_len(60).unwrap();
-    directory.save(3, &state(3)).unwrap();
-    assert_eq!(resumed(folder.path(), Storage::default(), 100), Some(state(3)));
+    let damages: [fn(&mut Vec<u8>); 2] = [|bytes| bytes.truncate(60), |bytes| bytes[200] ^= 1];
+    for (last, damage) in (2..).zip(damages) {
+        let constants =
+            directory.step_path(last).join(names_in(directory.step_path(last)).pop().unwrap());
+        let mut bytes = std::fs::read(&constants).unwrap();
+        damage(&mut bytes);
+        std::fs::write(constants, bytes).unwrap();
+        directory.save(last + 1, &state(last + 1)).unwrap();
+        assert_eq!(resumed(folder.path(), Storage::default(), 100), Some(state(last + 1)));
+    }
 }

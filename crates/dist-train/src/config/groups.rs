@@ -40,7 +40,8 @@ pub struct ParameterGroup {
     /// An update rule of your own, in place of `optimizer`. Only code can give it.
     #[serde(skip)]
     pub rule: Option<Rule>,
-    /// Whether the parameters are frozen, whatever role the model gives them.
+    /// Whether the parameters are frozen, whatever role the model gives them. A burn parameter that
+    /// requires no gradient has to be thawed in its module, with `set_require_grad`.
     pub frozen: Option<bool>,
 }
 
@@ -189,5 +190,5 @@ fn is_embedding_or_head(name: &str) -> bool {
         ["wte", "wpe", "head", "lm_head", "classifier", "score"].contains(&part)
             || part.split('_').any(|word| word == "emb" || word.starts_with("embed"))
     };
-    name.starts_with("output.") || name.split('.').any(is_named_so)
+    name.starts_with("output") || name.split('.').any(is_named_so)
 }

@@ -55,7 +55,8 @@ struct Progress {
 /// who passes the same ones to every call.
 ///
 /// An error from a collective call ends the job on every rank. A step that fails before it has
-/// been decided on changes nothing, so the engine can still be saved, and the step taken again.
+/// been decided on changes nothing, so an engine on a new mesh that loads this one's state can
+/// take the step again.
 ///
 /// As a [`State`] it saves all that later steps depend on, but for the weights that blocks hold.
 pub struct Engine<D: Transport> {

@@ -181,9 +181,10 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
         &mut self.storage.get_mut().model
     }
 
-    /// Ends training, and gives the model back.
+    /// Ends training, and gives the model back. With a staleness, call [`DataParallel::settle`]
+    /// first, to learn whether the last steps came back from the servers.
     pub fn into_model(mut self) -> M {
-        // If the servers are lost, the newest weights that have arrived are all that there is.
+        // After a failure, the newest weights that have arrived are all that there is.
         self.settle().ok();
         self.storage.into_inner().model
     }
