@@ -3,10 +3,11 @@
 //!
 //! ```
 //! use dist_log::{Log, Position};
+//! use serde::Serialize;
 //! # let folder = tempfile::tempdir()?;
 //! # let path = folder.path().join("log.jsonl");
 //!
-//! #[derive(serde::Serialize)]
+//! #[derive(Serialize)]
 //! struct Line {
 //!     loss: f64,
 //! }
