@@ -171,9 +171,18 @@ fn unpack_packages(into: &Path) -> Outcome {
     Ok(())
 }
 
+/// `cargo install --git` takes what it built of an earlier commit for fresh.
+fn forget_our_builds() -> Outcome {
+    let fingerprints = target().join("outside/debug/.fingerprint");
+    let entries = fingerprints.read_dir().into_iter().flatten().flatten();
+    let mut ours = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("dist-"));
+    ours.try_for_each(|entry| io(&entry.path(), fs::remove_dir_all(entry.path())))
+}
+
 /// Runs each library's opening example in a new project, and installs and runs the command.
 pub(crate) fn check() -> Outcome {
     check_dependencies()?;
+    forget_our_builds()?;
     let scratch = std::env::temp_dir().join(format!("distkit-outside-{}", std::process::id()));
     let packages = scratch.join("packages");
     unpack_packages(&packages)?;
