@@ -78,7 +78,7 @@ impl Precision {
     }
 
     /// Fails unless a model that computes in `T` can be held in this precision.
-    pub(crate) fn check_model<T: Real>(self) -> Result<()> {
+    pub fn check_model<T: Real>(self) -> Result<()> {
         if self == Self::F32 || T::DTYPE == DType::F32 {
             return Ok(());
         }

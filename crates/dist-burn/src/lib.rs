@@ -28,7 +28,7 @@
 //! # Ok::<(), dist_core::Error>(())
 //! ```
 //!
-//! [`Config`] has the optimizer, clipping, loss scaling, compression and ZeRO-1, and dist-ckpt's
+//! [`Config`] has the optimizer, clipping, loss scaling, compression and ZeRO, and dist-ckpt's
 //! `Directory` saves and resumes a trainer. For pipeline stages and overlap, cut the model with
 //! [`Model::segment`] and train it as a [`Segmented`].
 //!

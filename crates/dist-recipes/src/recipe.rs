@@ -92,12 +92,13 @@ impl Recipe {
     pub fn check_memory(&self, ranks: usize, local_ranks: usize) -> Result<()> {
         let train = self.config.resolved();
         let parameters = self.parameters()?;
+        let trained = parameters - self.frozen_parameters()?;
         let whole = 1.0 / (train.stages * train.tensor) as f64;
         let copy =
             |sharded_from: u8| if train.zero >= sharded_from { 1.0 / ranks as f64 } else { whole };
         // Besides its weights, a trained parameter has a gradient and at least one moment.
         let of_trained = copy(2) + if train.servers > 0 { 0.0 } else { copy(1) };
-        let values = copy(3) * parameters as f64 + of_trained * self.trained_parameters()? as f64;
+        let values = copy(3) * parameters as f64 + of_trained * trained as f64;
         let needed = values * local_ranks as f64 * size_of::<f32>() as f64;
         match memory::installed().map(|bytes| bytes as f64) {
             Some(installed) if needed > installed => Err(Error::invalid(
@@ -127,11 +128,11 @@ impl Recipe {
         Ok(shapes(&self.layers(None)?).values().map(|shape| shape.iter().product::<usize>()).sum())
     }
 
-    pub(crate) fn trained_parameters(&self) -> Result<usize> {
+    pub(crate) fn frozen_parameters(&self) -> Result<usize> {
         let train = self.config.resolved();
         let shapes = shapes(&self.layers(None)?).into_iter();
-        let trained = shapes.filter(|(name, _)| train.role_of(name, Role::Trained) != Role::Frozen);
-        Ok(trained.map(|(_, shape)| shape.iter().product::<usize>()).sum())
+        let frozen = shapes.filter(|(name, _)| train.role_of(name, Role::Trained) == Role::Frozen);
+        Ok(frozen.map(|(_, shape)| shape.iter().product::<usize>()).sum())
     }
 
     /// What a resumed run, and every rank of one, must have in common.

@@ -179,7 +179,7 @@ impl<'a> Run<'a> {
         }
         self.checkpoints.save(&mut self.state)?;
         let parameters = self.recipe.parameters()?;
-        let frozen = parameters - self.recipe.trained_parameters()?;
+        let frozen = self.recipe.frozen_parameters()?;
         self.tell(Event::Started { parameters, frozen, step });
         Ok(())
     }

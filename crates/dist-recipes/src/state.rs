@@ -51,7 +51,7 @@ impl<'a> RunState<'a> {
             marks_exports: true,
             identity,
             description,
-            has_frozen: recipe.trained_parameters()? < recipe.parameters()?,
+            has_frozen: recipe.frozen_parameters()? > 0,
         })
     }
 

@@ -96,15 +96,17 @@ pub(crate) fn download_real<'a, D: Device>(
     Ok(Cow::Owned(values))
 }
 
+/// The nearest values in a 16-bit type.
+pub(crate) fn rounded<T: Real, E: Float<Wide = f32>>(values: &[T]) -> Vec<E> {
+    values.iter().map(|value| E::from_wide(value.as_f64() as f32)).collect()
+}
+
 /// The reverse of [`download_real`], which rounds if the buffer's type is narrower.
 fn upload_real<D: Device>(
     device: &D,
     values: &[D::Real],
     view: ViewMut<'_, D::Buffer>,
 ) -> Result<()> {
-    fn rounded<T: Real, E: Float<Wide = f32>>(values: &[T]) -> Vec<E> {
-        values.iter().map(|value| E::from_wide(value.as_f64() as f32)).collect()
-    }
     match view.buffer.dtype() {
         DType::BF16 => device.upload::<bf16>(&rounded(values), view),
         DType::F16 => device.upload::<f16>(&rounded(values), view),

@@ -10,7 +10,7 @@ use std::ops::Range;
 use dist_core::{BufferPool, DType, Float, Real, Result, Tensor};
 
 pub use self::cpu::{Cpu, CpuBuffer};
-pub(crate) use self::host::{apply_rule, download_real, modify, with_element, write_real};
+pub(crate) use self::host::{apply_rule, download_real, modify, rounded, with_element, write_real};
 pub use self::transport::{Sending, Transport};
 use crate::rules::{Update, UpdateRule};
 

@@ -119,9 +119,7 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
         let storage = self.storage.get_mut();
         let model = WholeModel { storage, batch, key, closure: Closure::Train(&mut pass) };
         let step = self.engine.step(&mut [model], &mut outline);
-        let applied = step.as_ref().is_ok_and(|step| step.applied);
-        let agreed = self.storage.get_mut().agree_on_statistics(self.engine.world(), applied);
-        self.engine.or_abort(step.and_then(|step| agreed.map(|()| step)))
+        self.storage.get_mut().after_step(self.engine.world(), step)
     }
 
     /// The random key and the objective of a call on `batch`.
@@ -164,8 +162,7 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
             closure: Closure::Measure(&mut measure, count),
         };
         let sums = self.engine.evaluate(&mut [model], &mut outline, count)?;
-        let undone = self.storage.get_mut().agree_on_statistics(self.engine.world(), false);
-        self.engine.or_abort(undone).map(|()| sums)
+        self.storage.get_mut().after_evaluation(self.engine.world()).map(|()| sums)
     }
 
     /// Waits until the servers have applied this worker's every step, and returns the last if it

@@ -3,10 +3,13 @@
 use std::collections::HashMap;
 
 use dist_amp::Precision;
-use dist_core::{BufferPool, Context, Error, Mode, ParameterSpec, Result, Role, Stash, Tensor};
+use dist_core::{
+    BufferPool, Context, DType, Error, Mode, ParameterSpec, Result, Role, Stash, Tensor,
+};
 
-use crate::device::download_real;
-use crate::engine::{Block, Cpu, CpuBuffer, Declaration, Gradients, Holding, Pass, View};
+use crate::engine::{
+    Block, Cpu, CpuBuffer, Declaration, Device, DeviceBuffer, Gradients, Holding, Pass, View,
+};
 use crate::layout::parameter_error;
 
 /// One of the consecutive pieces that a [`Segmented`](super::Segmented) model is cut into. It
@@ -59,6 +62,8 @@ pub trait Backward: Send {
 
 pub(super) struct SegmentBlock {
     pub(super) segment: Box<dyn Segment>,
+    /// The engine's, whose pool lends the memory in which 16-bit weights are widened.
+    pub(super) device: Cpu,
     /// Its place among the model's segments.
     pub(super) index: usize,
     pub(super) specs: Vec<ParameterSpec>,
@@ -77,6 +82,16 @@ struct Tape {
 }
 
 impl SegmentBlock {
+    /// An f32 copy of weights that are held in 16 bits. Others need none.
+    fn widen(&self, weights: Option<&View<'_, CpuBuffer>>) -> Result<Option<CpuBuffer>> {
+        let Some(narrow) = weights.filter(|view| view.buffer.dtype() != DType::F32) else {
+            return Ok(None);
+        };
+        let mut wide = self.device.scratch(DType::F32, narrow.range.len())?;
+        self.device.copy(narrow.clone(), wide.view_mut())?;
+        Ok(Some(wide))
+    }
+
     /// A second forward pass that differs from the first would give the gradient of another loss.
     fn check_repeats(&mut self, pass: &Pass<'_>, outputs: &[Tensor]) -> Result<()> {
         let Some(first_outputs) = &mut self.first_outputs else { return Ok(()) };
@@ -118,15 +133,16 @@ impl Block<Cpu> for SegmentBlock {
 
     fn load(&mut self, weights: &[Option<View<'_, CpuBuffer>>]) -> Result<()> {
         self.first_outputs.iter_mut().for_each(HashMap::clear);
-        let device = Cpu::default();
-        let widened = weights
-            .iter()
-            .map(|view| view.clone().map(|view| download_real(&device, view)).transpose());
+        let widened = weights.iter().map(|view| self.widen(view.as_ref()));
         let widened = widened.collect::<Result<Vec<_>>>()?;
-        let slices = widened.iter().map(Option::as_deref);
+        let slices = widened.iter().zip(weights).map(|(widened, view)| {
+            let view = widened.as_ref().map(CpuBuffer::view).or(view.clone());
+            view.map(|view| view.as_slice()).transpose()
+        });
+        let slices = slices.collect::<Result<Vec<_>>>()?;
         match self.holding {
-            Holding::CopiedIfTrained => self.segment.load_changed(&Vec::from_iter(slices)),
-            _ => self.segment.load(&Vec::from_iter(slices.flatten())),
+            Holding::CopiedIfTrained => self.segment.load_changed(&slices),
+            _ => self.segment.load(&Vec::from_iter(slices.into_iter().flatten())),
         }
     }
 

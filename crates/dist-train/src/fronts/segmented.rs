@@ -57,8 +57,9 @@ impl<M: Parameters> Segmented<M> {
         }
         let model_has_frozen = segments.iter().all(|segment| segment.can_load_changed());
         let holding = if model_has_frozen { Holding::CopiedIfTrained } else { Holding::Copied };
-        let blocks = blocks(&mesh.config, &storage, segments, holding)?;
-        let engine = Engine::new(mesh, Cpu::default(), &blocks)?;
+        let device = Cpu::default();
+        let blocks = blocks(&mesh.config, &device, &storage, segments, holding)?;
+        let engine = Engine::new(mesh, device, &blocks)?;
         let mut trainer = Self { engine, blocks, storage: storage.into(), model_has_frozen };
 
         let held = trainer.held_by_engine();
@@ -122,9 +123,7 @@ impl<M: Parameters> Segmented<M> {
         let precision = self.engine.config().precision;
         let objective = &mut TaskObjective { task, batch, measure: None, precision };
         let step = self.engine.on_threads(|engine| engine.step(&mut self.blocks, objective));
-        let applied = step.as_ref().is_ok_and(|step| step.applied);
-        let agreed = self.storage.get_mut().agree_on_statistics(self.engine.world(), applied);
-        self.engine.or_abort(step.and_then(|step| agreed.map(|()| step)))
+        self.storage.get_mut().after_step(self.engine.world(), step)
     }
 
     /// Collective: the loss of `samples`, in evaluation mode. The ranks share the work.
@@ -158,8 +157,7 @@ impl<M: Parameters> Segmented<M> {
         let objective = &mut TaskObjective { task, batch, measure, precision };
         let sums =
             self.engine.on_threads(|engine| engine.evaluate(&mut self.blocks, objective, count))?;
-        let undone = self.storage.get_mut().agree_on_statistics(self.engine.world(), false);
-        self.engine.or_abort(undone).map(|()| sums)
+        self.storage.get_mut().after_evaluation(self.engine.world()).map(|()| sums)
     }
 
     /// Waits until the servers have applied this worker's every step, and returns the last if it
@@ -197,6 +195,7 @@ impl<M: Parameters> Segmented<M> {
 /// A block for each segment. Together they must declare every weight.
 fn blocks<M: Parameters>(
     config: &Config,
+    device: &Cpu,
     storage: &Storage<M, f32>,
     segments: Vec<Box<dyn Segment>>,
     holding: Holding,
@@ -221,6 +220,7 @@ fn blocks<M: Parameters>(
         let first_outputs = config.recompute.then(HashMap::new);
         blocks.push(SegmentBlock {
             segment,
+            device: device.clone(),
             index,
             specs,
             holding,

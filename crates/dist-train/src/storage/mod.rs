@@ -14,6 +14,7 @@ use dist_core::{DType, Error, Init, ParameterSpec, Parameters, Real, Result, Rol
 
 use self::master::Master;
 use crate::config::Config;
+use crate::device::rounded;
 use crate::layout::{parameter_error, read_real};
 
 pub(crate) const UPDATED: &[Role] = &[Role::Trained, Role::Optional];
@@ -194,10 +195,9 @@ impl Entry {
         if self.role != Role::Frozen {
             return to.tensor(name, shape, whole, values.to_vec());
         }
-        let exact = values.iter().map(|value| value.as_f64() as f32);
         to.constants(|to| match self.dtype {
-            DType::BF16 => to.tensor(name, shape, whole, Vec::from_iter(exact.map(bf16::from_f32))),
-            DType::F16 => to.tensor(name, shape, whole, Vec::from_iter(exact.map(f16::from_f32))),
+            DType::BF16 => to.tensor(name, shape, whole, rounded::<T, bf16>(values)),
+            DType::F16 => to.tensor(name, shape, whole, rounded::<T, f16>(values)),
             _ => to.tensor(name, shape, whole, values.to_vec()),
         })
     }

@@ -7,6 +7,8 @@ use dist_core::{Parameters, Real, Result};
 
 use super::{STATISTICS, Storage};
 use crate::config::{Config, refuse};
+use crate::engine::Step;
+use crate::mesh::Mesh;
 
 impl<M: Parameters<T>, T: Real> Storage<M, T> {
     pub(super) fn check_statistics(&self, config: &Config) -> Result<()> {
@@ -36,9 +38,19 @@ impl<M: Parameters<T>, T: Real> Storage<M, T> {
         Ok(())
     }
 
-    /// Collective: gives every rank the same statistics after some passes. Only those of a step
-    /// that was `applied` count. Any others may have overflowed into them, and are undone.
-    pub(crate) fn agree_on_statistics(&mut self, world: &Group, applied: bool) -> Result<()> {
+    /// Collective: gives every rank the same statistics after a step, and passes its outcome on.
+    /// One that failed or was skipped may have overflowed into them, so its changes are undone.
+    pub(crate) fn after_step(&mut self, world: &Group, step: Result<Step>) -> Result<Step> {
+        let agreed = self.agree(world, step.as_ref().is_ok_and(|step| step.applied));
+        Mesh::or_abort(world, step.and_then(|step| agreed.map(|()| step)))
+    }
+
+    /// Undoes what an evaluation did to the statistics.
+    pub(crate) fn after_evaluation(&mut self, world: &Group) -> Result<()> {
+        Mesh::or_abort(world, self.agree(world, false))
+    }
+
+    fn agree(&mut self, world: &Group, applied: bool) -> Result<()> {
         if self.agreed.is_empty() {
             return Ok(());
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use dist_comm::ReduceOp;
 use dist_core::state::{Restore, Snapshot, State};
-use dist_core::{Buffer, DType, Element, Error, RandomKey, Result, element_count};
+use dist_core::{Buffer, DType, RandomKey, Result, element_count};
 
 use self::gathered::Gathered;
 use crate::device::{
@@ -51,12 +51,8 @@ impl<D: Transport> Store<D> {
     pub(crate) fn new(mesh: &Mesh, layout: &Arc<Layout>, device: &D) -> Result<Self> {
         let is_sharded = mesh.config.zero == 3;
         let working_type = Some(mesh.config.precision.dtype()).filter(|&dtype| dtype != DType::F32);
-        if working_type.is_some()
-            && D::Real::DTYPE != DType::F32
-            && layout.flats.iter().any(|flat| flat.is_held)
-        {
-            let what = format_args!("master weights of {} training", mesh.config.precision);
-            return Err(Error::mismatch(what, "f32", D::Real::DTYPE));
+        if layout.flats.iter().any(|flat| flat.is_held) {
+            mesh.config.precision.check_model::<D::Real>()?;
         }
         let held = layout.flats.iter().map(|flat| {
             let range = match (flat.is_held, is_sharded) {
