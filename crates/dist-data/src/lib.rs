@@ -1,0 +1,2 @@
+//! Files to samples: formats, tokens, chat templates, masks and shuffling.
+#![forbid(unsafe_code)]

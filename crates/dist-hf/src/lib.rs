@@ -1,0 +1,2 @@
+//! Hugging Face folders and the hub: configurations, tokenizers, weights and adapters.
+#![forbid(unsafe_code)]
