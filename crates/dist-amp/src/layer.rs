@@ -1,8 +1,8 @@
 use std::fmt;
 
-use dist_core::{Buffer, BufferPool, Context, Layer, Mode, Real, Result, Stash, Tensor};
+use dist_core::{Buffer, BufferPool, Context, Layer, Mode, Real, Result, Stash, Tensor, Weights};
 
-use crate::{Precision, Weights};
+use crate::Precision;
 
 /// Lies on top of a stash between passes: for each of its activations, whether it was narrowed.
 /// A 16-bit tensor of the layer's own must come back as it was.
@@ -60,9 +60,13 @@ impl<'a, T: Real> MixedLayer<'a, T> {
         inputs: Vec<Tensor>,
         stash: &mut Stash,
     ) -> Result<Vec<Tensor>> {
-        let outputs = self.call(context.buffers, weights, inputs, |weights, inputs| {
-            self.layer.forward(context, weights, inputs, stash)
-        })?;
+        let outputs =
+            self.call(context.buffers, inputs, |inputs| match self.layer.as_narrow() {
+                Some(layer) => layer.forward_narrow(context, weights, inputs, stash),
+                None => with_widened(context.buffers, weights, |weights| {
+                    self.layer.forward(context, weights, inputs, stash)
+                }),
+            })?;
         self.narrow_stash(context.buffers, stash, |_| context.mode == Mode::Train)?;
         Ok(outputs)
     }
@@ -80,10 +84,13 @@ impl<'a, T: Real> MixedLayer<'a, T> {
         stash: &mut Stash,
     ) -> Result<Vec<Tensor>> {
         self.widen_stash(context.buffers, stash)?;
-        let gradients =
-            self.call(context.buffers, weights, output_gradients, |weights, wide| {
+        let pass = |wide| match self.layer.as_narrow() {
+            Some(layer) => layer.backward_input_narrow(context, weights, wide, stash),
+            None => with_widened(context.buffers, weights, |weights| {
                 self.layer.backward_input(context, weights, wide, stash)
-            })?;
+            }),
+        };
+        let gradients = self.call(context.buffers, output_gradients, pass)?;
         self.narrow_stash(context.buffers, stash, |tensor| self.precision.holds_exactly(tensor))?;
         Ok(gradients)
     }
@@ -109,23 +116,25 @@ impl<'a, T: Real> MixedLayer<'a, T> {
         gradients: &mut [&mut [T]],
     ) -> Result<Vec<Tensor>> {
         self.widen_stash(context.buffers, &mut stash)?;
-        self.call(context.buffers, weights, output_gradients, |weights, wide| {
-            self.layer.backward(context, weights, wide, stash, gradients)
+        self.call(context.buffers, output_gradients, |wide| match self.layer.as_narrow() {
+            Some(layer) => {
+                let results = layer.backward_input_narrow(context, weights, wide, &mut stash)?;
+                self.layer.backward_weights(context, stash, gradients).map(|()| results)
+            }
+            None => with_widened(context.buffers, weights, |weights| {
+                self.layer.backward(context, weights, wide, stash, gradients)
+            }),
         })
     }
 
-    /// Runs `pass` on the widened `weights` and `tensors`, and narrows its result.
+    /// Runs `pass` on the widened `tensors`, and narrows its result.
     fn call(
         &self,
         pool: &BufferPool,
-        weights: &[Weights<'_, T>],
         tensors: Vec<Tensor>,
-        pass: impl FnOnce(&[&[T]], Vec<Tensor>) -> Result<Vec<Tensor>>,
+        pass: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>>,
     ) -> Result<Vec<Tensor>> {
-        let widened = weights.iter().map(|&weights| Widened::new(pool, weights));
-        let widened = widened.collect::<Result<Vec<_>>>()?;
-        let slices: Vec<&[T]> = widened.iter().map(Widened::as_slice).collect();
-        let results = pass(&slices, self.precision.widen(pool, tensors)?)?;
+        let results = pass(self.precision.widen(pool, tensors)?)?;
         self.precision.narrow(pool, results)
     }
 
@@ -163,6 +172,16 @@ impl<T: Real> fmt::Debug for MixedLayer<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "MixedLayer({})", self.precision)
     }
+}
+
+fn with_widened<T: Real, R>(
+    pool: &BufferPool,
+    weights: &[Weights<'_, T>],
+    pass: impl FnOnce(&[&[T]]) -> Result<R>,
+) -> Result<R> {
+    let widened = weights.iter().map(|&weights| Widened::new(pool, weights));
+    let widened = widened.collect::<Result<Vec<_>>>()?;
+    pass(&Vec::from_iter(widened.iter().map(Widened::as_slice)))
 }
 
 /// One parameter in the type that the layer computes in, for the length of a call.

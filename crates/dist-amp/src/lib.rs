@@ -32,7 +32,8 @@ mod weights;
 
 #[cfg(feature = "comm")]
 pub use agreement::all_finite;
+pub use dist_core::Weights;
 pub use layer::MixedLayer;
 pub use precision::Precision;
 pub use scaler::{LossScaler, ScalerConfig};
-pub use weights::{Weights, WorkingCopy};
+pub use weights::WorkingCopy;

@@ -1,66 +1,6 @@
-use std::ops::Range;
-
-use dist_core::{Buffer, Error, Float, Real, Result, bf16, f16};
+use dist_core::{Buffer, Error, Float, Real, Result, Weights, bf16, f16};
 
 use crate::Precision;
-
-/// Borrowed weights, in the type that they are held in.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Weights<'a, T = f32> {
-    /// In the type that the model computes in.
-    Full(&'a [T]),
-    /// In bf16.
-    BF16(&'a [bf16]),
-    /// In f16.
-    F16(&'a [f16]),
-}
-
-impl<T: Real> Weights<'_, T> {
-    /// The number of weights.
-    pub fn len(self) -> usize {
-        match self {
-            Self::Full(values) => values.len(),
-            Self::BF16(values) => values.len(),
-            Self::F16(values) => values.len(),
-        }
-    }
-
-    /// Whether there are none.
-    pub fn is_empty(self) -> bool {
-        self.len() == 0
-    }
-
-    /// A part of them, such as one parameter.
-    ///
-    /// # Panics
-    /// If `range` is out of bounds, as indexing a slice does.
-    pub fn slice(self, range: Range<usize>) -> Self {
-        match self {
-            Self::Full(values) => Self::Full(&values[range]),
-            Self::BF16(values) => Self::BF16(&values[range]),
-            Self::F16(values) => Self::F16(&values[range]),
-        }
-    }
-
-    /// Writes their exact values to `wide`. This is how weights that were stored in 16 bits are
-    /// loaded into the master copy.
-    pub fn widen_into(self, wide: &mut [T]) -> Result<()> {
-        Error::expect_equal("room for the widened weights", self.len(), wide.len())?;
-        match self {
-            Self::Full(values) => wide.copy_from_slice(values),
-            Self::BF16(values) => {
-                Precision::BF16.check_model::<T>()?;
-                bf16::widen(values, bytemuck::cast_slice_mut(wide));
-            }
-            Self::F16(values) => {
-                Precision::F16.check_model::<T>()?;
-                f16::widen(values, bytemuck::cast_slice_mut(wide));
-            }
-        }
-        Ok(())
-    }
-}
 
 #[derive(Debug)]
 enum Storage {

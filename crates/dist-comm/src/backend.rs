@@ -5,7 +5,7 @@
 //! calls [`match_call`] and then its library for those it has, and [`run_portable`] for the rest.
 
 use std::any::Any;
-use std::ops::DerefMut;
+use std::ops::{Deref, DerefMut};
 
 use dist_core::DType;
 
@@ -18,6 +18,9 @@ use crate::{Algorithm, Backend, Error, Result};
 /// The tag of the messages that [`run_portable`] and [`match_call`] exchange. Callers of a
 /// [`Group`](crate::Group) cannot use it.
 pub const COLLECTIVE_TAG: u32 = u32::MAX;
+
+/// What [`ProcessGroup::share`] returns.
+pub type ReadOnlyMemory = Box<dyn Deref<Target = [u8]> + Send + Sync>;
 
 /// A back end, as one rank sees it. [`Group`](crate::Group) checks the arguments, orders the
 /// collectives, and calls one at a time; messages may be started from any thread meanwhile.
@@ -62,6 +65,12 @@ pub trait ProcessGroup: Any + Send + Sync {
     /// Zeroed memory, aligned to 64 bytes, that this back end reduces faster than any other, if it
     /// has such. Every rank calls this together, with the same length.
     fn alloc(&self, _bytes: usize) -> Result<Option<Memory>> {
+        Ok(None)
+    }
+
+    /// One read-only copy of rank 0's `bytes`, aligned to 64 bytes, that all the ranks see, if this
+    /// back end has such memory. Every rank calls this together, with the same length.
+    fn share(&self, _bytes: &[u8]) -> Result<Option<ReadOnlyMemory>> {
         Ok(None)
     }
 

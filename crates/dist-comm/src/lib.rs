@@ -56,7 +56,7 @@ mod threads;
 pub use backend::ProcessGroup;
 pub use environment::{Environment, Launcher, VariableError};
 pub use error::{Error, Result};
-pub use group::{Group, GroupBuffer, Pending, Stats};
+pub use group::{Group, GroupBuffer, Pending, SharedSlice, Stats};
 pub use options::{Algorithm, Backend, Options, ReduceOp, Secret};
 pub use plan::SumPlan;
 pub use resources::Resources;

@@ -1,4 +1,6 @@
-use crate::{BufferPool, ParameterSpec, RandomKey, Real, Result, Stash, Tensor, ThreadPool};
+use crate::{
+    BufferPool, ParameterSpec, RandomKey, Real, Result, Stash, Tensor, ThreadPool, Weights,
+};
 
 /// Whether a backward pass will follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +25,9 @@ pub struct Context<'a> {
     /// Whether anything reads the gradients of the inputs. Nothing does if no earlier layer has a
     /// parameter to train, and the layer may then skip them.
     pub needs_input_gradients: bool,
+    /// Whether anything reads the gradient of any of this layer's parameters. A layer that begins
+    /// on them in its forward pass may otherwise skip that.
+    pub needs_weight_gradients: bool,
     /// Memory for outputs and scratch.
     pub buffers: &'a BufferPool,
     /// Threads to compute on.
@@ -33,7 +38,15 @@ impl<'a> Context<'a> {
     /// A context for a micro-batch that starts its batch, with the key of seed 0.
     pub fn new(mode: Mode, buffers: &'a BufferPool, threads: &'a ThreadPool) -> Self {
         let key = RandomKey::new(0);
-        Self { mode, first_sample: 0, key, needs_input_gradients: true, buffers, threads }
+        Self {
+            mode,
+            first_sample: 0,
+            key,
+            needs_input_gradients: true,
+            needs_weight_gradients: true,
+            buffers,
+            threads,
+        }
     }
 
     /// The context for the layer at `index` of a sequence that was given this one.
@@ -65,6 +78,12 @@ pub trait Layer<T: Real = f32>: Send + Sync {
     /// then leaves out the work for it. Otherwise it is given scratch memory to write to.
     fn skips_frozen_gradients(&self) -> bool {
         self.parameters().is_empty()
+    }
+
+    /// This layer, if it can read weights that are held in 16 bits. Any other is lent a widened
+    /// copy of them for each pass.
+    fn as_narrow(&self) -> Option<&dyn NarrowLayer<T>> {
+        None
     }
 
     /// Returns the outputs, and pushes on `stash` what the backward pass needs.
@@ -119,4 +138,26 @@ pub trait Layer<T: Real = f32>: Send + Sync {
         self.backward_weights(context, stash, gradients)?;
         Ok(input_gradients)
     }
+}
+
+/// The passes of a [`Layer`] that widens 16-bit weights as it reads them. They must give the bits
+/// that the layer's own give on widened weights.
+pub trait NarrowLayer<T: Real = f32> {
+    /// [`Layer::forward`].
+    fn forward_narrow(
+        &self,
+        context: &Context<'_>,
+        weights: &[Weights<'_, T>],
+        inputs: Vec<Tensor>,
+        stash: &mut Stash,
+    ) -> Result<Vec<Tensor>>;
+
+    /// [`Layer::backward_input`].
+    fn backward_input_narrow(
+        &self,
+        context: &Context<'_>,
+        weights: &[Weights<'_, T>],
+        output_gradients: Vec<Tensor>,
+        stash: &mut Stash,
+    ) -> Result<Vec<Tensor>>;
 }

@@ -31,19 +31,21 @@ mod loss;
 mod parameter;
 mod profiler;
 mod random;
+mod sampler;
 mod simd;
 mod stash;
 pub mod state;
 mod tensor;
 mod threads;
 mod tree;
+mod weights;
 
 pub use buffer::{Buffer, BufferPool, BufferPoolStats};
 pub use element::{DType, Element, Float, Number, Real};
 pub use error::{BoxError, Error, Result};
 pub use half::{bf16, f16};
 pub use health::Health;
-pub use layer::{Context, Layer, Mode};
+pub use layer::{Context, Layer, Mode, NarrowLayer};
 pub use loss::{Loss, LossSum};
 pub use ndarray;
 pub use parameter::{
@@ -51,8 +53,10 @@ pub use parameter::{
 };
 pub use profiler::{Profiler, Scope, ScopeTotal, Summary, Trace};
 pub use random::RandomKey;
+pub use sampler::Sampler;
 pub use stash::Stash;
 pub use state::State;
 pub use tensor::{Tensor, element_count};
 pub use threads::{ThreadPool, ThreadPoolStats};
 pub use tree::{Subtree, TreeSum};
+pub use weights::Weights;

@@ -11,6 +11,11 @@ pub enum Init {
         /// The standard deviation.
         std: f64,
     },
+    /// Uniform, with mean 0.
+    Uniform {
+        /// The largest magnitude.
+        bound: f64,
+    },
     /// Uniform within ±√(6 ÷ (`fan_in` + `fan_out`)), after Glorot and Bengio.
     Xavier {
         /// Inputs that feed one output.
@@ -28,6 +33,7 @@ impl Init {
             *value = T::of(match self {
                 Self::Constant(constant) => constant,
                 Self::Normal { std } => std * key.normal(index),
+                Self::Uniform { bound } => bound * (2.0 * key.uniform(index) - 1.0),
                 Self::Xavier { fan_in, fan_out } => {
                     (6.0 / (fan_in + fan_out) as f64).sqrt() * (2.0 * key.uniform(index) - 1.0)
                 }

@@ -1,16 +1,24 @@
 //! The checks with which every layer opens, so that a wrong call is an error and never a panic.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 
-use dist_core::{Error, Result, Tensor};
+use dist_core::{Error, Real, Result, Tensor, Weights};
 use ndarray::{ArrayView2, ArrayViewMut2};
 
 /// The only tensor of a list.
 pub(crate) fn only(layer: impl Display, tensors: Vec<Tensor>) -> Result<Tensor> {
-    let [tensor] = <[Tensor; 1]>::try_from(tensors).map_err(|tensors| {
-        Error::mismatch(format_args!("{layer}: number of tensors"), 1, tensors.len())
-    })?;
-    Ok(tensor)
+    exactly(layer, tensors).map(|[tensor]| tensor)
+}
+
+/// The tensors of a list that must have `N`.
+pub(crate) fn exactly<const N: usize>(
+    layer: impl Display,
+    tensors: Vec<Tensor>,
+) -> Result<[Tensor; N]> {
+    <[Tensor; N]>::try_from(tensors).map_err(|tensors| {
+        Error::mismatch(format_args!("{layer}: number of tensors"), N, tensors.len())
+    })
 }
 
 /// Checks that there is one slice per parameter, of the right length.
@@ -19,13 +27,75 @@ pub(crate) fn check_slices<T>(
     slices: &[impl AsRef<[T]>],
     lengths: &[usize],
 ) -> Result<()> {
-    let actual = || slices.iter().map(|slice| slice.as_ref().len());
-    if actual().eq(lengths.iter().copied()) {
+    check_lengths(layer, slices.iter().map(|slice| slice.as_ref().len()), lengths)
+}
+
+/// [`check_slices`] for weights of any type.
+pub(crate) fn check_weights<T: Real>(
+    layer: impl Display,
+    weights: &[Weights<'_, T>],
+    lengths: &[usize],
+) -> Result<()> {
+    check_lengths(layer, weights.iter().map(|weights| weights.len()), lengths)
+}
+
+fn check_lengths(
+    layer: impl Display,
+    actual: impl Iterator<Item = usize> + Clone,
+    lengths: &[usize],
+) -> Result<()> {
+    if actual.clone().eq(lengths.iter().copied()) {
         return Ok(());
     }
     let what = format_args!("{layer}: lengths of the parameters");
-    Error::expect_equal(what, lengths, &actual().collect::<Vec<_>>())
+    Error::expect_equal(what, lengths, &actual.collect::<Vec<_>>())
 }
+
+/// A small parameter, such as a bias, in the type that the layer computes in.
+pub(crate) fn widened<T: Real>(weights: Weights<'_, T>) -> Result<Cow<'_, [T]>> {
+    if let Weights::Full(values) = weights {
+        return Ok(Cow::Borrowed(values));
+    }
+    let mut values = vec![T::zero(); weights.len()];
+    weights.widen_into(&mut values)?;
+    Ok(Cow::Owned(values))
+}
+
+/// The methods of `Layer<T>` that follow from a layer's being a `NarrowLayer<T>`.
+macro_rules! passes_of_narrow {
+    () => {
+        fn skips_frozen_gradients(&self) -> bool {
+            true
+        }
+
+        fn as_narrow(&self) -> Option<&dyn NarrowLayer<T>> {
+            Some(self)
+        }
+
+        fn forward(
+            &self,
+            context: &Context<'_>,
+            weights: &[&[T]],
+            inputs: Vec<Tensor>,
+            stash: &mut Stash,
+        ) -> Result<Vec<Tensor>> {
+            let weights = Vec::from_iter(weights.iter().copied().map(Weights::Full));
+            self.forward_narrow(context, &weights, inputs, stash)
+        }
+
+        fn backward_input(
+            &self,
+            context: &Context<'_>,
+            weights: &[&[T]],
+            output_gradients: Vec<Tensor>,
+            stash: &mut Stash,
+        ) -> Result<Vec<Tensor>> {
+            let weights = Vec::from_iter(weights.iter().copied().map(Weights::Full));
+            self.backward_input_narrow(context, &weights, output_gradients, stash)
+        }
+    };
+}
+pub(crate) use passes_of_narrow;
 
 /// [`check_slices`] for gradients, of which a frozen parameter's is empty.
 pub(crate) fn check_gradient_slices<T>(

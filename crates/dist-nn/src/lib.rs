@@ -24,10 +24,11 @@ mod math;
 mod matmul;
 mod models;
 
+pub use layers::llama::{Rope, RopeScaling};
 pub use layers::{
-    CausalAttention, Conv2d, Dropout, Embedding, ErfGelu, Flatten, Gelu, LayerNorm, Linear, Pool2d,
-    Relu, Residual, Sequential,
+    CausalAttention, Conv2d, Dropout, Embedding, ErfGelu, Flatten, Gelu, LayerNorm, Linear, Lora,
+    Pool2d, Relu, Residual, Sequential,
 };
-pub use losses::{CrossEntropy, MeanSquaredError};
+pub use losses::{CrossEntropy, MeanSquaredError, OwnLoss};
 pub use matmul::matmul;
-pub use models::{Activation, Decoder, Gpt, cnn, mlp};
+pub use models::{Activation, Decoder, Gpt, Llama, ModelOptions, cnn, mlp};

@@ -62,7 +62,7 @@ impl<T: Real> Loss<T> for CrossEntropy {
 
 /// Returns the row's loss.
 #[inline(always)]
-fn logits_to_gradient<T: Real>(row: &mut [T], label: usize, loss_factor: T) -> f64 {
+pub(crate) fn logits_to_gradient<T: Real>(row: &mut [T], label: usize, loss_factor: T) -> f64 {
     let largest = maximum(row);
     let margin = largest - row[label];
     for logit in &mut *row {
@@ -75,6 +75,28 @@ fn logits_to_gradient<T: Real>(row: &mut [T], label: usize, loss_factor: T) -> f
     }
     row[label] -= loss_factor;
     total.as_f64().ln() + margin.as_f64()
+}
+
+/// The loss of a model that works it out itself, as a [`Llama`](crate::Llama) does. The model's one
+/// output has two `f64`: the sum of the losses, and their weight. There are no targets.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OwnLoss;
+
+impl<T: Real> Loss<T> for OwnLoss {
+    fn evaluate(
+        &self,
+        _: &Context<'_>,
+        outputs: Vec<Tensor>,
+        _: &[Tensor],
+        loss_factor: T,
+    ) -> Result<(LossSum, Vec<Tensor>)> {
+        let mut output = only("OwnLoss", outputs)?;
+        Error::expect_equal("OwnLoss: shape", &[2][..], output.shape())?;
+        let values = output.as_slice_mut::<f64>()?;
+        let loss = LossSum { sum: values[0], weight: values[1] };
+        values.copy_from_slice(&[loss_factor.as_f64(), 0.0]);
+        Ok((loss, vec![output]))
+    }
 }
 
 /// The squared difference from a target of the same shape. Each element weighs 1.

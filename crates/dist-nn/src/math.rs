@@ -83,13 +83,13 @@ pub(crate) fn maximum<T: Real>(values: &[T]) -> T {
     reduce(values, values, T::neg_infinity(), |a, _| a, larger)
 }
 
-/// Overwrites `sums` with the sum of the rows of `values`, from first to last.
-pub(crate) fn sum_rows<T: Real>(sums: &mut [T], values: &[T]) {
+/// Overwrites `sums` with the sum of `rows`, from first to last.
+pub(crate) fn sum_rows<'a, T: Real>(sums: &mut [T], rows: impl Iterator<Item = &'a [T]>) {
     sums.fill(T::zero());
     dist_core::kernels::vectorize(
         #[inline(always)]
         move || {
-            for row in values.chunks_exact(sums.len().max(1)) {
+            for row in rows {
                 for (sum, value) in sums.iter_mut().zip(row) {
                     *sum += *value;
                 }

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use dist_core::state::{Restore, Snapshot, State};
-use dist_core::{BufferPool, Error, RandomKey, Result, Tensor};
+use dist_core::state::State;
+use dist_core::{BufferPool, Error, RandomKey, Result, Sampler, Tensor};
 
 /// Turns samples into tensors, on any rank. A sample is by default a number, and otherwise
 /// whatever a [`Batch`] gives.
@@ -95,60 +95,11 @@ impl Batch for Range<usize> {
     }
 }
 
-/// Shuffles samples into global batches. Each epoch has every sample once, in an order of its own,
-/// so its last batch may be short.
-///
-/// A batch is a function of the step, so resuming takes nothing but the step's number.
-#[derive(Clone, Copy, Debug)]
-pub struct Sampler {
-    samples: u64,
-    batch: u64,
-    key: RandomKey,
-    /// The step whose batch it is, as [`Batches`].
-    step: u64,
-}
-
-impl Sampler {
-    /// Batches of `batch` out of `samples`.
-    pub fn new(samples: usize, batch: usize, seed: u64) -> Result<Self> {
-        for (name, count) in [("number of samples", samples), ("batch", batch)] {
-            if count == 0 {
-                return Err(Error::mismatch(name, "at least 1", 0));
-            }
-        }
-        let key = RandomKey::new(seed).named("samples");
-        Ok(Self { samples: samples as u64, batch: batch as u64, key, step: 0 })
-    }
-
-    /// Steps per pass over the samples.
-    pub fn steps_per_epoch(&self) -> u64 {
-        self.samples.div_ceil(self.batch)
-    }
-
-    /// The samples of a step, counted from 0.
-    pub fn batch(&self, step: u64) -> Vec<usize> {
-        let at_step = Self { step, ..*self };
-        at_step.samples_at(0..at_step.size())
-    }
-
-    /// The place of the batch's first sample in its epoch.
-    fn first(&self) -> u64 {
-        self.step % self.steps_per_epoch() * self.batch
-    }
-
-    fn samples_at(&self, positions: Range<usize>) -> Vec<usize> {
-        let order = self.key.at(self.step / self.steps_per_epoch());
-        let sample =
-            |position| order.permute(self.first() + position as u64, self.samples) as usize;
-        positions.map(sample).collect()
-    }
-}
-
 impl Batch for Sampler {
     type Sample = usize;
 
     fn size(&self) -> usize {
-        self.batch.min(self.samples - self.first()) as usize
+        Sampler::size(self)
     }
 
     fn read(&self, positions: Range<usize>) -> Result<Cow<'_, [usize]>> {
@@ -156,24 +107,13 @@ impl Batch for Sampler {
     }
 
     fn fingerprint(&self) -> u64 {
-        self.key.at(self.samples).at(self.batch).bits(self.step)
+        Sampler::fingerprint(self)
     }
 }
 
 impl Batches for Sampler {
     fn prepare(&mut self, step: u64) -> Result<()> {
-        self.step = step;
-        Ok(())
-    }
-}
-
-/// Its position is the number of the step, which the trainer saves, so it adds nothing.
-impl State for Sampler {
-    fn save<'a>(&'a self, _: &mut Snapshot<'a>) -> Result<()> {
-        Ok(())
-    }
-
-    fn load(&mut self, _: &Restore<'_>) -> Result<()> {
+        *self = self.at_step(step);
         Ok(())
     }
 }

@@ -73,10 +73,11 @@ mod totals;
 mod weights;
 
 pub use config::{Config, Decay, LrSchedule, Optimizer, ParameterGroup};
-pub use data::{Batch, Batches, Dataset, Sampler};
+pub use data::{Batch, Batches, Dataset};
 pub use dist_amp::{Precision, ScalerConfig};
 #[cfg(feature = "compress")]
 pub use dist_compress::{Compression, SumConfig};
+pub use dist_core::Sampler;
 #[cfg(feature = "pipeline")]
 pub use dist_pipeline::ScheduleKind;
 pub use engine::Step;

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use dist_core::{Buffer, DType, Number};
 
 use super::Group;
-use crate::backend::{Collective, Memory, Operation};
+use crate::backend::{Collective, Memory, Operation, ReadOnlyMemory};
 use crate::collective::signature::Kind;
 use crate::{Error, Result};
 
@@ -13,6 +13,12 @@ use crate::{Error, Result};
 pub struct GroupBuffer<T> {
     memory: Memory,
     shared: bool,
+    element: PhantomData<T>,
+}
+
+/// A slice from [`Group::share`], aligned to 64 bytes.
+pub struct SharedSlice<T> {
+    memory: ReadOnlyMemory,
     element: PhantomData<T>,
 }
 
@@ -25,11 +31,28 @@ impl Group {
         Ok(GroupBuffer { memory, shared, element: PhantomData })
     }
 
-    fn allocate(&self, dtype: DType, len: usize) -> Result<(Memory, bool)> {
-        let bytes = len.saturating_mul(dtype.size());
+    /// Collective: `values` again, read-only, in memory that the ranks hold together. A rank that
+    /// then drops its own copy saves that much. Every rank passes the same length.
+    ///
+    /// It is `None` on a rank whose values are not rank 0's, and on all if the ranks are not on
+    /// one host or there is no room.
+    pub fn share<T: Number>(&self, values: &[T]) -> Result<Option<SharedSlice<T>>> {
+        let bytes = bytemuck::cast_slice(values);
+        self.agree_on_size(T::DTYPE, bytes.len())?;
+        let memory = self.in_turn(|backend| backend.share(bytes))?;
+        let memory = memory.filter(|memory| memory[..] == *bytes);
+        Ok(memory.map(|memory| SharedSlice { memory, element: PhantomData }))
+    }
+
+    fn agree_on_size(&self, dtype: DType, bytes: usize) -> Result<()> {
         let mut call = Collective::new(dtype, Operation::Barrier).part_of(Kind::Alloc);
         call.signature = call.signature.with_bytes(bytes);
-        self.run(call)?;
+        self.run(call)
+    }
+
+    fn allocate(&self, dtype: DType, len: usize) -> Result<(Memory, bool)> {
+        let bytes = len.saturating_mul(dtype.size());
+        self.agree_on_size(dtype, bytes)?;
         if let Some(memory) = self.in_turn(|backend| backend.alloc(bytes))? {
             return Ok((memory, true));
         }
@@ -79,5 +102,20 @@ impl<T: Number> fmt::Debug for GroupBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let place = if self.shared { "shared" } else { "private" };
         write!(f, "GroupBuffer<{}>[{}, {place}]", T::DTYPE, self.len())
+    }
+}
+
+impl<T: Number> Deref for SharedSlice<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.memory)
+    }
+}
+
+impl<T: Number> fmt::Debug for SharedSlice<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SharedSlice<{}>[{}]", T::DTYPE, self.len())
     }
 }

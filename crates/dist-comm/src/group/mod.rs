@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use dist_core::DType;
 use parking_lot::Mutex;
 
-pub use self::buffer::GroupBuffer;
+pub use self::buffer::{GroupBuffer, SharedSlice};
 pub use self::pending::Pending;
 use self::queue::Queue;
 use crate::backend::{Collective, Operation, ProcessGroup, Shares, Topology};

@@ -22,7 +22,8 @@ use self::shared::SharedMemory;
 use self::wire::{Call, Links};
 use crate::algorithms::{NETWORK_CHUNK_BYTES, Runner, Scratch, Tuning};
 use crate::backend::{
-    Collective, Envelope, Memory, Operation, Payload, ProcessGroup, Request, Topology, Traffic,
+    Collective, Envelope, Memory, Operation, Payload, ProcessGroup, ReadOnlyMemory, Request,
+    Topology, Traffic,
 };
 use crate::collective::signature::{Kind, Signature};
 use crate::job::{GroupPath, Job};
@@ -165,6 +166,14 @@ impl ProcessGroup for TransportGroup {
         self.with_runner(call.signature.with_bytes(bytes), |runner, _, shared| {
             shared.allocate(&self.site, runner, bytes)
         })
+    }
+
+    fn share(&self, bytes: &[u8]) -> Result<Option<ReadOnlyMemory>> {
+        if bytes.is_empty() || self.site.topology.size() == 1 || !self.site.all_near() {
+            return Ok(None);
+        }
+        self.site.job.health.check()?;
+        shared::read_only::share(&self.site, bytes)
     }
 
     fn backend(&self) -> Backend {

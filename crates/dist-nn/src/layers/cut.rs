@@ -41,15 +41,23 @@ impl Cut {
         &self,
         mut spec: ParameterSpec,
         input_axis: Option<usize>,
-        output_axis: usize,
+        output_axis: Option<usize>,
     ) -> ParameterSpec {
-        let (group, axis, runs) = match (self, input_axis) {
-            (Self::Columns { group, runs }, _) => (group, output_axis, *runs),
-            (Self::Rows { group }, Some(axis)) => (group, axis, 1),
+        let (group, axis, runs) = match (self, input_axis, output_axis) {
+            (Self::Columns { group, runs }, _, Some(axis)) => (group, axis, *runs),
+            (Self::Rows { group }, Some(axis), _) => (group, axis, 1),
             _ => return spec,
         };
         spec.shape[axis] *= group.size();
         spec.with_split(Split::new(axis, group.rank(), group.size()).with_runs(runs))
+    }
+
+    /// Which part of the inputs this rank has, and how many parts there are.
+    pub(super) fn part_of_inputs(&self) -> (usize, usize) {
+        match self {
+            Self::Rows { group } => (group.rank(), group.size()),
+            _ => (0, 1),
+        }
     }
 
     /// Of the ranks whose outputs are added up, only one may start from the bias.

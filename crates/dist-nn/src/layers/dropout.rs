@@ -20,7 +20,7 @@ impl Dropout {
         Ok(Self { probability })
     }
 
-    pub(super) fn mask<T: Real>(&self, context: &Context<'_>) -> Mask<T> {
+    pub(crate) fn mask<T: Real>(&self, context: &Context<'_>) -> Mask<T> {
         Mask {
             key: context.key,
             threshold: (self.probability * 2f64.powi(64)) as u64,
@@ -45,24 +45,33 @@ impl Dropout {
 
 /// A tree of random masks, which a layer walks by what identifies the values at hand.
 #[derive(Clone, Copy)]
-pub(super) struct Mask<T> {
+pub(crate) struct Mask<T> {
     key: RandomKey,
     threshold: u64,
     scale: T,
 }
 
 impl<T: Real> Mask<T> {
-    pub(super) fn at(self, index: usize) -> Self {
+    pub(crate) fn at(self, index: usize) -> Self {
         Self { key: self.key.at(index as u64), ..self }
     }
 
-    pub(super) fn apply(self, values: &mut [T]) {
+    pub(crate) fn apply(self, values: &mut [T]) {
+        self.apply_from(0, values);
+    }
+
+    /// For `values` that are the part of a longer run from index `first` on.
+    pub(crate) fn apply_from(self, first: usize, values: &mut [T]) {
         let Self { key, threshold, scale } = self;
         vectorize(
             #[inline(always)]
             move || {
                 for (index, value) in values.iter_mut().enumerate() {
-                    *value *= if key.bits(index as u64) < threshold { T::zero() } else { scale };
+                    *value *= if key.bits((first + index) as u64) < threshold {
+                        T::zero()
+                    } else {
+                        scale
+                    };
                 }
             },
         );

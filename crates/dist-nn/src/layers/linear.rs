@@ -1,12 +1,16 @@
-use dist_core::{Context, Error, Init, Layer, ParameterSpec, Real, Result, Stash, Tensor};
-use ndarray::ArrayView2;
+use dist_core::{
+    Context, Error, Init, Layer, NarrowLayer, ParameterSpec, Real, Result, Stash, Tensor, Weights,
+};
+use ndarray::{ArrayView2, ArrayViewMut2};
 
 use super::cut::Cut;
+use super::lora::{Adapter, Lora, Pass};
 use crate::arguments::{
-    check_gradient, check_gradient_slices, check_slices, matrix, matrix_mut, only, rows, with_width,
+    check_gradient, check_gradient_slices, check_weights, matrix, matrix_mut, only,
+    passes_of_narrow, rows, widened, with_width,
 };
 use crate::math::sum_rows;
-use crate::matmul::{Start, threaded_product};
+use crate::matmul::{Start, product_with_weights, threaded_product};
 
 /// `input × weight + bias` over the last axis. `NAME.weight` is `[inputs, outputs]`, as in GPT-2.
 #[derive(Clone, Debug)]
@@ -19,6 +23,7 @@ pub struct Linear {
     bias: bool,
     transposed: bool,
     cut: Cut,
+    adapter: Option<Adapter>,
 }
 
 impl Linear {
@@ -33,6 +38,7 @@ impl Linear {
             bias: true,
             transposed: false,
             cut: Cut::Whole,
+            adapter: None,
         }
     }
 
@@ -52,6 +58,11 @@ impl Linear {
         Self { transposed: true, ..self }
     }
 
+    /// The same with a low-rank adapter, whatever the targets of `lora` are. It freezes nothing.
+    pub fn with_lora(self, lora: &Lora) -> Result<Self> {
+        Ok(Self { adapter: Some(Adapter::new(lora)?), ..self })
+    }
+
     /// The same with its outputs split among `group`, for tensor parallelism. Every rank takes the
     /// whole input, and gives its part of each of the `runs` equal runs of the outputs: one, or
     /// three for fused queries, keys and values.
@@ -69,92 +80,205 @@ impl Linear {
         Ok(Self { inputs, cut: Cut::Rows { group: group.clone() }, ..self })
     }
 
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// This rank's number of outputs.
+    pub(crate) fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    pub(crate) fn parameter_count(&self) -> usize {
+        1 + usize::from(self.bias) + 2 * usize::from(self.adapter.is_some())
+    }
+
     /// The elements of each parameter.
     fn lengths(&self) -> Result<Vec<usize>> {
         if self.inputs == 0 || self.outputs == 0 {
             return Err(Error::invalid(&self.name, "a width of 0"));
         }
-        let weight = self.inputs.saturating_mul(self.outputs);
-        Ok(std::iter::once(weight).chain(self.bias.then_some(self.outputs)).collect())
+        let mut lengths = vec![self.inputs.saturating_mul(self.outputs)];
+        lengths.extend(self.bias.then_some(self.outputs));
+        if let Some(Adapter { rank, .. }) = self.adapter {
+            lengths.extend([self.inputs, self.outputs].map(|width| width.saturating_mul(rank)));
+        }
+        Ok(lengths)
     }
 
-    /// The weight as `[inputs, outputs]`.
-    fn weight<'a, T>(&self, weights: &[&'a [T]]) -> Result<ArrayView2<'a, T>> {
-        check_slices(&self.name, weights, &self.lengths()?)?;
-        Ok(match self.transposed {
-            false => matrix(weights[0], self.outputs),
-            true => matrix(weights[0], self.inputs).reversed_axes(),
-        })
+    /// The length of the weight's rows, as it is stored.
+    fn stored_columns(&self) -> usize {
+        if self.transposed { self.inputs } else { self.outputs }
+    }
+
+    fn adapter_pass<'a, T: Real>(
+        &'a self,
+        context: &'a Context<'a>,
+        weights: &[Weights<'a, T>],
+    ) -> Option<Pass<'a, T>> {
+        let adapter = self.adapter?;
+        let &[a, b] = weights.last_chunk()?;
+        Some(Pass { adapter, name: &self.name, cut: &self.cut, context, a, b })
+    }
+}
+
+/// The parts of the passes, for layers that have several linear ones work on one tensor.
+impl Linear {
+    /// Overwrites `output`, which then needs [`Linear::finish_output`].
+    pub(crate) fn project<T: Real>(
+        &self,
+        context: &Context<'_>,
+        weights: &[Weights<'_, T>],
+        input: &[T],
+        mut output: ArrayViewMut2<'_, T>,
+        stash: &mut Stash,
+    ) -> Result<()> {
+        check_weights(&self.name, weights, &self.lengths()?)?;
+        let input = matrix(input, self.inputs);
+        let bias = (self.bias && self.cut.adds_bias()).then(|| widened(weights[1])).transpose()?;
+        let start = bias.as_deref().map_or(Start::Zero, Start::Bias);
+        let weight = (weights[0], self.stored_columns(), self.transposed);
+        product_with_weights(context.threads, input, weight, output.view_mut(), start)?;
+        let adapter = self.adapter_pass(context, weights);
+        adapter.map_or(Ok(()), |adapter| adapter.forward(input, output, stash))
+    }
+
+    /// Collective, if the inputs are split: adds up the ranks' terms of the output.
+    pub(crate) fn finish_output<T: Real>(&self, output: &mut [T]) -> Result<()> {
+        self.cut.finish_output(output)
+    }
+
+    /// Writes the input's gradient from the given start, if there is room for one, which then needs
+    /// [`Linear::finish_input_gradient`]. It takes what [`Linear::project`] stashed, and returns
+    /// what [`Linear::weight_gradients`] needs.
+    pub(crate) fn project_back<T: Real>(
+        &self,
+        context: &Context<'_>,
+        weights: &[Weights<'_, T>],
+        input: &[T],
+        gradient: ArrayView2<'_, T>,
+        input_gradient: Option<(&mut [T], Start<'_, T>)>,
+        stash: &mut Stash,
+    ) -> Result<Stash> {
+        check_weights(&self.name, weights, &self.lengths()?)?;
+        let mut result = None;
+        if let Some((values, start)) = input_gradient {
+            let weight = (weights[0], self.stored_columns(), !self.transposed);
+            let result = result.insert(matrix_mut(values, self.inputs));
+            product_with_weights(context.threads, gradient, weight, result.view_mut(), start)?;
+        }
+        let mut left = Stash::new();
+        if let Some(adapter) = self.adapter_pass(context, weights) {
+            let input = matrix(input, self.inputs);
+            let gradients = adapter.backward(input, stash.pop()?, gradient, result)?;
+            gradients.into_iter().for_each(|gradient| left.push_exact(gradient));
+        }
+        Ok(left)
+    }
+
+    /// Collective, if the outputs are split: adds up the ranks' terms of the input's gradient.
+    pub(crate) fn finish_input_gradient<T: Real>(&self, gradient: &mut [T]) -> Result<()> {
+        self.cut.finish_input_gradient(gradient)
+    }
+
+    /// Overwrites those of `gradients` that are not empty.
+    pub(crate) fn weight_gradients<T: Real>(
+        &self,
+        context: &Context<'_>,
+        input: &[T],
+        gradient: ArrayView2<'_, T>,
+        mut left: Stash,
+        gradients: &mut [&mut [T]],
+    ) -> Result<()> {
+        check_gradient_slices(&self.name, gradients, &self.lengths()?)?;
+        let mut sides = [matrix(input, self.inputs), gradient.reborrow()];
+        if self.transposed {
+            sides.reverse();
+        }
+        if !gradients[0].is_empty() {
+            let result = matrix_mut(gradients[0], sides[1].ncols());
+            threaded_product(context.threads, sides[0].t(), sides[1], result, Start::Zero);
+        }
+        if self.bias && !gradients[1].is_empty() {
+            sum_rows(gradients[1], gradient.rows().into_iter().filter_map(|row| row.to_slice()));
+        }
+        for of_adapter in gradients[1 + usize::from(self.bias)..].iter_mut().rev() {
+            let values = left.pop()?;
+            if !of_adapter.is_empty() {
+                of_adapter.copy_from_slice(values.as_slice()?);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<T: Real> NarrowLayer<T> for Linear {
+    fn forward_narrow(
+        &self,
+        context: &Context<'_>,
+        weights: &[Weights<'_, T>],
+        inputs: Vec<Tensor>,
+        stash: &mut Stash,
+    ) -> Result<Vec<Tensor>> {
+        check_weights(&self.name, weights, &self.lengths()?)?;
+        let input = only(&self.name, inputs)?;
+        rows(&self.name, &input, self.inputs)?;
+        let mut output = Tensor::scratch::<T>(context.buffers, &with_width(&input, self.outputs))?;
+        let result = matrix_mut(output.as_slice_mut()?, self.outputs);
+        self.project(context, weights, input.as_slice()?, result, stash)?;
+        self.finish_output::<T>(output.as_slice_mut()?)?;
+        stash.push(input);
+        Ok(vec![output])
+    }
+
+    fn backward_input_narrow(
+        &self,
+        context: &Context<'_>,
+        weights: &[Weights<'_, T>],
+        output_gradients: Vec<Tensor>,
+        stash: &mut Stash,
+    ) -> Result<Vec<Tensor>> {
+        check_weights(&self.name, weights, &self.lengths()?)?;
+        let gradient = only(&self.name, output_gradients)?;
+        let input = stash.pop()?;
+        check_gradient(&self.name, &gradient, &with_width(&input, self.outputs))?;
+        let scratch = || Tensor::scratch::<T>(context.buffers, input.shape());
+        let mut result = context.needs_input_gradients.then(scratch).transpose()?;
+        let room = result.as_mut().map(Tensor::as_slice_mut).transpose()?;
+        let left = self.project_back(
+            context,
+            weights,
+            input.as_slice()?,
+            matrix(gradient.as_slice()?, self.outputs),
+            room.map(|room| (room, Start::Zero)),
+            stash,
+        )?;
+        if let Some(result) = &mut result {
+            self.finish_input_gradient::<T>(result.as_slice_mut()?)?;
+        }
+        stash.push_nested(left);
+        stash.push(input);
+        stash.push_exact(gradient);
+        Ok(Vec::from_iter(result))
     }
 }
 
 impl<T: Real> Layer<T> for Linear {
     fn parameters(&self) -> Vec<ParameterSpec> {
-        let Self { name, inputs, outputs, .. } = self;
+        let Self { name, inputs, outputs, cut, .. } = self;
         let shape = if self.transposed { [*outputs, *inputs] } else { [*inputs, *outputs] };
         let weight = ParameterSpec::new(format!("{name}.weight"), &shape, self.init);
         let bias = ParameterSpec::new(format!("{name}.bias"), &[*outputs], Init::Constant(0.0));
         let (input_axis, output_axis) = if self.transposed { (1, 0) } else { (0, 1) };
-        let weight = self.cut.declare(weight, Some(input_axis), output_axis);
-        std::iter::once(weight).chain(self.bias.then(|| self.cut.declare(bias, None, 0))).collect()
-    }
-
-    fn skips_frozen_gradients(&self) -> bool {
-        true
-    }
-
-    fn forward(
-        &self,
-        context: &Context<'_>,
-        weights: &[&[T]],
-        inputs: Vec<Tensor>,
-        stash: &mut Stash,
-    ) -> Result<Vec<Tensor>> {
-        let (weight, input) = (self.weight(weights)?, only(&self.name, inputs)?);
-        rows(&self.name, &input, self.inputs)?;
-        let mut output = Tensor::scratch::<T>(context.buffers, &with_width(&input, self.outputs))?;
-        threaded_product(
-            context.threads,
-            matrix(input.as_slice()?, self.inputs),
-            weight,
-            matrix_mut(output.as_slice_mut()?, self.outputs),
-            weights
-                .get(1)
-                .filter(|_| self.cut.adds_bias())
-                .map_or(Start::Zero, |bias| Start::Bias(bias)),
-        );
-        self.cut.finish_output::<T>(output.as_slice_mut()?)?;
-        stash.push(input);
-        Ok(vec![output])
-    }
-
-    fn backward_input(
-        &self,
-        context: &Context<'_>,
-        weights: &[&[T]],
-        output_gradients: Vec<Tensor>,
-        stash: &mut Stash,
-    ) -> Result<Vec<Tensor>> {
-        let (weight, gradient) = (self.weight(weights)?, only(&self.name, output_gradients)?);
-        let input = stash.pop()?;
-        check_gradient(&self.name, &gradient, &with_width(&input, self.outputs))?;
-        let mut input_gradients = Vec::new();
-        if context.needs_input_gradients {
-            let mut result = Tensor::scratch::<T>(context.buffers, input.shape())?;
-            threaded_product(
-                context.threads,
-                matrix(gradient.as_slice()?, self.outputs),
-                weight.t(),
-                matrix_mut(result.as_slice_mut()?, self.inputs),
-                Start::Zero,
-            );
-            self.cut.finish_input_gradient::<T>(result.as_slice_mut()?)?;
-            input_gradients.push(result);
+        let mut specs = vec![cut.declare(weight, Some(input_axis), Some(output_axis))];
+        specs.extend(self.bias.then(|| cut.declare(bias, None, Some(0))));
+        if let Some(adapter) = self.adapter {
+            specs.extend(adapter.parameters(name, [*inputs, *outputs], cut));
         }
-        stash.push(input);
-        stash.push_exact(gradient);
-        Ok(input_gradients)
+        specs
     }
+
+    passes_of_narrow!();
 
     fn backward_weights(
         &self,
@@ -163,19 +287,9 @@ impl<T: Real> Layer<T> for Linear {
         gradients: &mut [&mut [T]],
     ) -> Result<()> {
         check_gradient_slices(&self.name, gradients, &self.lengths()?)?;
-        let (gradient, input) = (stash.pop()?, stash.pop()?);
-        let gradient = gradient.as_slice()?;
-        let mut sides = [matrix(input.as_slice()?, self.inputs), matrix(gradient, self.outputs)];
-        if self.transposed {
-            sides.reverse();
-        }
-        if !gradients[0].is_empty() {
-            let result = matrix_mut(gradients[0], sides[1].ncols());
-            threaded_product(context.threads, sides[0].t(), sides[1], result, Start::Zero);
-        }
-        if let Some(bias) = gradients.get_mut(1).filter(|bias| !bias.is_empty()) {
-            sum_rows(bias, gradient);
-        }
-        Ok(())
+        let gradient = stash.pop()?;
+        let input = stash.pop()?;
+        let gradient = matrix(gradient.as_slice()?, self.outputs);
+        self.weight_gradients(context, input.as_slice()?, gradient, stash.pop_nested()?, gradients)
     }
 }

@@ -1,13 +1,15 @@
 mod activation;
-mod attention;
+pub(crate) mod attention;
 mod containers;
 mod conv;
 #[cfg_attr(not(feature = "comm"), path = "uncut.rs")]
 mod cut;
-mod dropout;
+pub(crate) mod dropout;
 mod embedding;
 mod flatten;
 mod linear;
+pub(crate) mod llama;
+mod lora;
 mod norm;
 mod pool;
 mod window;
@@ -21,5 +23,6 @@ pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use flatten::Flatten;
 pub use linear::Linear;
+pub use lora::Lora;
 pub use norm::LayerNorm;
 pub use pool::Pool2d;

@@ -8,8 +8,17 @@ pub(super) enum Cut {
 }
 
 impl Cut {
-    pub(super) fn declare(&self, spec: ParameterSpec, _: Option<usize>, _: usize) -> ParameterSpec {
+    pub(super) fn declare(
+        &self,
+        spec: ParameterSpec,
+        _: Option<usize>,
+        _: Option<usize>,
+    ) -> ParameterSpec {
         spec
+    }
+
+    pub(super) fn part_of_inputs(&self) -> (usize, usize) {
+        (0, 1)
     }
 
     pub(super) fn adds_bias(&self) -> bool {

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use dist_core::Real;
+use dist_core::{Float, Real};
 use ndarray::{ArrayView2, ArrayViewMut2};
 use pulp::{Arch, Simd, WithSimd};
 
@@ -18,6 +18,7 @@ use super::pack::pack;
 use super::tile::{
     Cache, Operands, Strided, Vectors, has_wide_tiles, prefetch, tile_of, tile_of_columns,
 };
+use super::widen::Narrow;
 
 /// Four vectors of 512 bits.
 const MAX_TILE_BYTES: usize = 256;
@@ -49,6 +50,8 @@ pub(super) struct Product<'a, T> {
     columns: usize,
     a: Strided<T>,
     b: Strided<T>,
+    /// What stands for `b`, if that is in 16 bits.
+    narrow_b: Option<Narrow>,
     c: Strided<T>,
     /// What the chains start from, if not zero: `c` itself, or a bias with a row stride of 0.
     start: Option<Strided<T>>,
@@ -57,9 +60,9 @@ pub(super) struct Product<'a, T> {
 
 impl<'a, T: Real> Product<'a, T> {
     /// `U` is `T` under the name that generic code knows it by.
-    pub(super) fn new<'b: 'a, 'c: 'a, 'd: 'a, U: Real>(
+    pub(super) fn new<'b: 'a, 'c: 'a, 'd: 'a, U: Real, B: Float>(
         a: ArrayView2<'b, U>,
-        b: ArrayView2<'c, U>,
+        b: ArrayView2<'c, B>,
         mut c: ArrayViewMut2<'d, U>,
         start: Start<'a, U>,
     ) -> Self {
@@ -81,7 +84,8 @@ impl<'a, T: Real> Product<'a, T> {
             depth: a.ncols(),
             columns: b.ncols(),
             a: strided(a.as_ptr(), a.strides()),
-            b: strided(b.as_ptr(), b.strides()),
+            b: strided(b.as_ptr().cast(), b.strides()),
+            narrow_b: (B::DTYPE != T::DTYPE).then(|| Narrow::new::<T, B>(b)),
             c,
             start,
             borrows: PhantomData,
@@ -188,7 +192,12 @@ impl<T: Vectors> Block<'_, T> {
         let near = if has_wide_tiles::<S>() { NEAR_ROW_BYTES } else { NARROW_NEAR_ROW_BYTES };
         let is_near = product.a.column != 1 && row_bytes <= near && row_bytes.is_multiple_of(64);
         let stays = self.strip.is_none() || is_near && !self.fetches_ahead;
-        if !stays || b.column != 1 || columns < panels * width {
+        if let Some(narrow) = product.narrow_b {
+            let block = narrow.from(self.steps.start, first_column);
+            // SAFETY: as below, and only a product in `f32` has a narrow `b`.
+            unsafe { block.pack_panels(depth, columns, self.packed.cast(), width) };
+            (b, between_panels) = (Strided::row_major(self.packed, width), depth * width);
+        } else if !stays || b.column != 1 || columns < panels * width {
             // SAFETY: `depth` × `columns` lies inside `b`, and its panels inside `packed`.
             unsafe { self.pack_panels(b, columns, width) };
             (b, between_panels) = (Strided::row_major(self.packed, width), depth * width);
@@ -345,7 +354,8 @@ mod tests {
             Array2::from_shape_fn(shape.set_f(column_major), value)
         };
         let edges = (1..=17).flat_map(|rows| [1, 7, 16, 33, 64, 113].map(|n| (rows, 9, n)));
-        let blocks = [(9, 0, 5), (15, 70, 65), (16, 70, 64), (9, 520, 17), (57, 260, 300)];
+        let blocks =
+            [(9, 0, 5), (15, 70, 65), (16, 70, 64), (9, 520, 17), (57, 260, 300), (2, 9, 1100)];
         for (rows, depth, columns) in edges.chain(blocks) {
             for layout in 0..4 {
                 let a = matrix((rows, depth), layout & 1 != 0);
@@ -358,6 +368,10 @@ mod tests {
                     let start = Start::Bias(bias.as_slice().unwrap());
                     Product::<f32>::new(a.view(), b.view(), c.view_mut(), start).run(set);
                     assert_eq!(c, expected, "{set:?}, depth {depth}, layout {layout}");
+                    let narrow = b.mapv(dist_core::bf16::from_f32);
+                    c.fill(f32::NAN);
+                    Product::<f32>::new(a.view(), narrow.view(), c.view_mut(), start).run(set);
+                    assert_eq!(c, expected, "bf16, {set:?}, depth {depth}, layout {layout}");
                 }
             }
         }

@@ -9,12 +9,14 @@ mod blocked;
 mod gathered;
 mod pack;
 mod tile;
+mod widen;
 
-use dist_core::{DType, Error, Real, Result, ThreadPool};
+use dist_core::{DType, Error, Float, Real, Result, ThreadPool, Weights};
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis};
 
 pub(crate) use self::gathered::{Gathered, ROW_MULTIPLE, gathered_product};
 pub(crate) use self::pack::copy_padded;
+use crate::arguments::matrix;
 
 /// Multiply-adds below which waking another thread costs more than it saves.
 const MIN_WORK_PER_THREAD: usize = 1 << 20;
@@ -67,11 +69,39 @@ fn has_contiguous_rows<T>(c: &ArrayViewMut2<'_, T>) -> bool {
     c.strides()[1] == 1 || c.ncols() == 1 || c.is_empty()
 }
 
-/// [`product`], with the rows of `c` shared among the threads, or its columns if it has few rows.
-pub(crate) fn threaded_product<T: Real>(
+/// [`threaded_product`] whose `b` is `weights` with this many `columns`, or their transpose.
+/// Weights in 16 bits need `T` to be `f32`.
+pub(crate) fn product_with_weights<T: Real>(
     threads: &ThreadPool,
     a: ArrayView2<'_, T>,
-    b: ArrayView2<'_, T>,
+    (weights, columns, is_transposed): (Weights<'_, T>, usize, bool),
+    c: ArrayViewMut2<'_, T>,
+    start: Start<'_, T>,
+) -> Result<()> {
+    fn oriented<B>(values: &[B], columns: usize, is_transposed: bool) -> ArrayView2<'_, B> {
+        let matrix = matrix(values, columns);
+        if is_transposed { matrix.reversed_axes() } else { matrix }
+    }
+    match (weights, T::DTYPE) {
+        (Weights::Full(b), _) => {
+            threaded_product(threads, a, oriented(b, columns, is_transposed), c, start)
+        }
+        (Weights::BF16(b), DType::F32) => {
+            threaded_product(threads, a, oriented(b, columns, is_transposed), c, start)
+        }
+        (Weights::F16(b), DType::F32) => {
+            threaded_product(threads, a, oriented(b, columns, is_transposed), c, start)
+        }
+        _ => return Err(Error::mismatch("type of a layer's weights", T::DTYPE, weights.dtype())),
+    }
+    Ok(())
+}
+
+/// [`product`], with the rows of `c` shared among the threads, or its columns if it has few rows.
+pub(crate) fn threaded_product<T: Real, B: Float>(
+    threads: &ThreadPool,
+    a: ArrayView2<'_, T>,
+    b: ArrayView2<'_, B>,
     mut c: ArrayViewMut2<'_, T>,
     start: Start<'_, T>,
 ) {
@@ -95,9 +125,10 @@ pub(crate) fn threaded_product<T: Real>(
 }
 
 /// `c = start + a × b` on this thread. The shapes must agree, and the rows of `c` be contiguous.
-pub(crate) fn product<T: Real>(
+/// `b` is in `T`, or if that is `f32`, it may be in 16 bits with contiguous rows or columns.
+pub(crate) fn product<T: Real, B: Float>(
     a: ArrayView2<'_, T>,
-    b: ArrayView2<'_, T>,
+    b: ArrayView2<'_, B>,
     c: ArrayViewMut2<'_, T>,
     start: Start<'_, T>,
 ) {

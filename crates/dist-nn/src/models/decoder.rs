@@ -2,82 +2,157 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use dist_core::{
-    BufferPool, Context, Error, Init, Layer, Mode, Real, Result, Stash, Tensor, ThreadPool,
+    BufferPool, Context, Error, Init, Layer, Mode, Real, Result, Stash, Tensor, ThreadPool, Weights,
 };
 
-use crate::arguments::only;
-use crate::layers::CachedAttention;
-use crate::{Embedding, Gpt};
+use super::{Gpt, Llama, ModelOptions};
+use crate::arguments::{only, widened};
+use crate::layers::{CachedAttention, Embedding};
+use crate::losses::CrossEntropy;
 
-type WithWeights<'a, T> = (Box<dyn Layer<T>>, Vec<&'a [T]>);
+/// The most tokens that go through the layers together, which bounds the memory for a long prompt.
+const MAX_TOKENS: usize = 512;
 
-/// Runs a [`Gpt`] over one growing sequence, to write text. It keeps each block's keys and values,
-/// so a token is computed once. Its logits have the bits of [`Gpt::layers`] on the whole sequence.
+type WithWeights<'a, T> = (Box<dyn Layer<T>>, Vec<Weights<'a, T>>);
+
+/// Runs a [`Gpt`] or a [`Llama`] over one growing sequence, to write text. It keeps each block's
+/// keys and values, so a token is computed once. Its logits have the bits that the model's layers
+/// give on the whole sequence.
 pub struct Decoder<'a, T: Real = f32> {
-    gpt: Gpt,
+    /// `None` for a Llama, whose layers are told the positions.
+    gpt: Option<Gpt>,
     layers: Vec<WithWeights<'a, T>>,
     position: usize,
+    context: usize,
     buffers: BufferPool,
 }
 
 impl<T: Real> fmt::Debug for Decoder<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Decoder")
-            .field("gpt", &self.gpt)
-            .field("position", &self.position)
-            .finish_non_exhaustive()
+        f.debug_struct("Decoder").field("position", &self.position).finish_non_exhaustive()
     }
 }
 
 impl<'a, T: Real> Decoder<'a, T> {
     /// A decoder at the start of a sequence. `weights` has every parameter under its name.
     pub fn new(gpt: &Gpt, weights: &'a BTreeMap<String, Vec<T>>) -> Result<Self> {
+        let find = |name: &str| Some(Weights::Full(&weights.get(name)?[..]));
+        Self::of_gpt(gpt, &ModelOptions::default(), find)
+    }
+
+    /// The same for a GPT that may have adapters. `find` gives a parameter's weights by its name.
+    /// Those in 16 bits are widened for every token, so it is better to give them in full.
+    pub fn of_gpt(
+        gpt: &Gpt,
+        options: &ModelOptions,
+        find: impl Fn(&str) -> Option<Weights<'a, T>>,
+    ) -> Result<Self> {
+        Self::over(gpt.build(options, CachedAttention::<T>::new)?, Some(*gpt), gpt.context, find)
+    }
+
+    /// The same for a Llama, which reads 16-bit weights as they are.
+    pub fn of_llama(
+        llama: &Llama,
+        options: &ModelOptions,
+        find: impl Fn(&str) -> Option<Weights<'a, T>>,
+    ) -> Result<Self> {
+        Self::over(llama.build(options, true)?, None, llama.context, find)
+    }
+
+    fn over(
+        bare: Vec<Box<dyn Layer<T>>>,
+        gpt: Option<Gpt>,
+        context: usize,
+        find: impl Fn(&str) -> Option<Weights<'a, T>>,
+    ) -> Result<Self> {
         let mut layers = Vec::new();
-        for layer in gpt.build(1, |linear, _| Ok(linear), Ok, CachedAttention::<T>::new)? {
+        for layer in bare {
             let mut own = Vec::new();
             for spec in layer.parameters() {
-                let values = weights.get(&spec.name).map_or(&[][..], Vec::as_slice);
+                let values = find(&spec.name).unwrap_or(Weights::Full(&[]));
                 let what = format_args!("number of weights in `{}`", spec.name);
                 Error::expect_equal(what, spec.shape.iter().product(), values.len())?;
                 own.push(values);
             }
             layers.push((layer, own));
         }
-        Ok(Self { gpt: *gpt, layers, position: 0, buffers: BufferPool::default() })
+        // Attention's scratch grows with the sequence, so old sizes are not worth keeping for long.
+        Ok(Self { gpt, layers, position: 0, context, buffers: BufferPool::new(256 << 20) })
     }
 
     /// How many more tokens fit the model's context.
     pub fn room(&self) -> usize {
-        self.gpt.context - self.position
+        self.context - self.position
     }
 
     /// Appends `tokens`, and returns the logits of the token after them.
     pub fn feed(&mut self, threads: &ThreadPool, tokens: &[u32]) -> Result<Vec<T>> {
-        let (Gpt { vocabulary, width, .. }, room) = (self.gpt, self.room());
+        let room = self.room();
         if !(1..=room).contains(&tokens.len()) {
             let expected = format_args!("at least 1 and at most {room}");
             return Err(Error::mismatch("Decoder: number of tokens", expected, tokens.len()));
         }
+        let context = Context::new(Mode::Evaluate, &self.buffers, threads);
+        let mut logits = Vec::new();
+        for tokens in tokens.chunks(MAX_TOKENS) {
+            logits = match &self.gpt {
+                Some(gpt) => self.through_gpt(gpt, &context, tokens)?,
+                None => self.through_llama(&context, tokens)?,
+            };
+            self.position += tokens.len();
+        }
+        Ok(only("Decoder", logits)?.as_slice()?.to_vec())
+    }
+
+    fn through_gpt(&self, gpt: &Gpt, context: &Context<'_>, tokens: &[u32]) -> Result<Vec<Tensor>> {
+        let Gpt { vocabulary, width, .. } = *gpt;
         let [(_, tables), blocks @ .., (head, head_weights)] = &self.layers[..] else {
             unreachable!("a GPT has an embedding and a head")
-        };
-        let context = Context::new(Mode::Evaluate, &self.buffers, threads);
-        let run = |layer: &dyn Layer<T>, weights: &[&[T]], input: Tensor| {
-            only("Decoder", layer.forward(&context, weights, vec![input], &mut Stash::new())?)
         };
         // To this embedding, the positions that are left are the whole table.
         let embedding = Embedding::new("wte", vocabulary, width, Init::Constant(0.0));
         let mut stream = run(
-            &embedding.with_positions("wpe", room),
-            &[tables[0], &tables[1][self.position * width..]],
-            Tensor::from_slice(&self.buffers, &[1, tokens.len()], tokens)?,
+            &embedding.with_positions("wpe", self.room()),
+            context,
+            &[tables[0], tables[1].slice(self.position * width..tables[1].len())],
+            vec![Tensor::from_slice(&self.buffers, &[1, tokens.len()], tokens)?],
         )?;
         for (layer, weights) in blocks {
-            stream = run(&**layer, weights, stream)?;
+            stream = run(&**layer, context, weights, stream)?;
         }
-        self.position += tokens.len();
+        let stream = only("Decoder", stream)?;
         let last = &stream.as_slice::<T>()?[(tokens.len() - 1) * width..];
-        let last = Tensor::from_slice(&self.buffers, &[1, width], last)?;
-        Ok(run(&**head, head_weights, last)?.as_slice()?.to_vec())
+        run(
+            &**head,
+            context,
+            head_weights,
+            vec![Tensor::from_slice(&self.buffers, &[1, width], last)?],
+        )
     }
+
+    fn through_llama(&self, context: &Context<'_>, tokens: &[u32]) -> Result<Vec<Tensor>> {
+        let positions = Vec::from_iter((self.position as u32..).take(tokens.len()));
+        // Only a token with a label reaches the head.
+        let mut labels = vec![CrossEntropy::IGNORE; tokens.len()];
+        labels[tokens.len() - 1] = 0;
+        let tensor = |values: &[u32]| Tensor::from_slice(&self.buffers, &[values.len()], values);
+        let inputs = vec![tensor(tokens)?, tensor(&positions)?, tensor(&labels)?];
+        self.layers
+            .iter()
+            .try_fold(inputs, |inputs, (layer, weights)| run(&**layer, context, weights, inputs))
+    }
+}
+
+fn run<T: Real>(
+    layer: &dyn Layer<T>,
+    context: &Context<'_>,
+    weights: &[Weights<'_, T>],
+    inputs: Vec<Tensor>,
+) -> Result<Vec<Tensor>> {
+    if let Some(layer) = layer.as_narrow() {
+        return layer.forward_narrow(context, weights, inputs, &mut Stash::new());
+    }
+    let weights = weights.iter().map(|&weights| widened(weights)).collect::<Result<Vec<_>>>()?;
+    let slices = Vec::from_iter(weights.iter().map(|weights| &weights[..]));
+    layer.forward(context, &slices, inputs, &mut Stash::new())
 }

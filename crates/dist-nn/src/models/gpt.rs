@@ -1,5 +1,6 @@
-use dist_core::{Error, Init, Layer, Real, Result};
+use dist_core::{Error, Layer, Real, Result};
 
+use super::{ModelOptions, normal, require_sizes, require_split};
 use crate::{
     CausalAttention, Dropout, Embedding, ErfGelu, Gelu, LayerNorm, Linear, Relu, Residual,
     Sequential,
@@ -73,7 +74,12 @@ impl Gpt {
     /// The model, from `u32` tokens `[samples, length]` to logits `[samples, length, vocabulary]`:
     /// the embedding, two layers per block, and the head.
     pub fn layers<T: Real>(&self) -> Result<Vec<Box<dyn Layer<T>>>> {
-        self.build(1, |linear, _| Ok(linear), Ok, |attention| attention)
+        self.layers_with(&ModelOptions::default())
+    }
+
+    /// [`Gpt::layers`] with adapters, or split among ranks.
+    pub fn layers_with<T: Real>(&self, options: &ModelOptions) -> Result<Vec<Box<dyn Layer<T>>>> {
+        self.build(options, |attention| attention)
     }
 
     /// [`Gpt::layers`] with each block split among `group`: attention by heads, and the
@@ -83,33 +89,23 @@ impl Gpt {
         &self,
         group: &dist_comm::Group,
     ) -> Result<Vec<Box<dyn Layer<T>>>> {
-        match group.size() {
-            1 => self.layers(),
-            ranks => self.build(
-                ranks,
-                |linear, runs| linear.split_columns(group, runs),
-                |linear| linear.split_rows(group),
-                |attention| attention.on_rank(group.rank()),
-            ),
-        }
+        self.layers_with(&ModelOptions::default().with_tensor_group(group))
     }
 
     pub(super) fn build<T: Real, A: Layer<T> + 'static>(
         &self,
-        ranks: usize,
-        columns: impl Fn(Linear, usize) -> Result<Linear>,
-        rows: impl Fn(Linear) -> Result<Linear>,
+        options: &ModelOptions,
         attend: impl Fn(CausalAttention) -> A,
     ) -> Result<Vec<Box<dyn Layer<T>>>> {
+        let (rank, ranks) = options.rank_and_ranks();
         self.validate(ranks)?;
         let Self { vocabulary, blocks, heads, width, context, .. } = *self;
-        let normal = |std| if std == 0.0 { Init::Constant(0.0) } else { Init::Normal { std } };
         let (hidden, init) = (self.hidden.unwrap_or(4 * width), normal(self.deviation));
         let norm = |name: &str| LayerNorm::new(name, width).with_epsilon(self.epsilon);
         let ending = |layers: Sequential<T>, dropout: f64| -> Result<_> {
             Ok(if dropout > 0.0 { layers.then(Dropout::new(dropout)?) } else { layers })
         };
-        let mut attention = CausalAttention::new(heads / ranks);
+        let mut attention = CausalAttention::new(heads / ranks).on_rank(rank);
         if self.attention_dropout > 0.0 {
             attention = attention.with_dropout(Dropout::new(self.attention_dropout)?);
         }
@@ -127,17 +123,17 @@ impl Gpt {
             let name = |part: &str| format!("h.{block}.{part}");
             let attention = Sequential::new()
                 .then(norm(&name("ln_1")))
-                .then(columns(
+                .then(options.inward(
                     Linear::new(name("attn.c_attn"), width, 3 * width).with_init(init),
                     3,
                 )?)
                 .then(attend(attention))
-                .then(rows(
+                .then(options.outward(
                     Linear::new(name("attn.c_proj"), width, width).with_init(residual_init),
                 )?);
-            let widened = Sequential::new()
-                .then(norm(&name("ln_2")))
-                .then(columns(Linear::new(name("mlp.c_fc"), width, hidden).with_init(init), 1)?);
+            let widened = Sequential::new().then(norm(&name("ln_2"))).then(
+                options.inward(Linear::new(name("mlp.c_fc"), width, hidden).with_init(init), 1)?,
+            );
             let activated = match self.activation {
                 Activation::Gelu => widened.then(Gelu),
                 Activation::ErfGelu => widened.then(ErfGelu),
@@ -145,41 +141,33 @@ impl Gpt {
             };
             let narrowing = Linear::new(name("mlp.c_proj"), hidden, width).with_init(residual_init);
             layers.push(Box::new(Residual(ending(attention, self.dropout)?)));
-            layers
-                .push(Box::new(Residual(ending(activated.then(rows(narrowing)?), self.dropout)?)));
+            layers.push(Box::new(Residual(ending(
+                activated.then(options.outward(narrowing)?),
+                self.dropout,
+            )?)));
         }
         let head = Linear::new(if self.tied { "wte" } else { "lm_head" }, width, vocabulary);
         let head = head.with_init(init).without_bias().transposed();
         layers.push(Box::new(Sequential::new().then(norm("ln_f")).then(head)));
-        Ok(layers)
+        options.finish(layers)
     }
 
     /// Checks the settings, and that this many tensor-parallel ranks can share the blocks.
     pub fn validate(&self, ranks: usize) -> Result<()> {
-        for (name, size, most) in [
+        require_sizes(&[
             ("vocabulary", self.vocabulary, 1 << 24),
             ("layers", self.blocks, 1 << 12),
             ("heads", self.heads, 1 << 20),
             ("width", self.width, 1 << 20),
             ("context", self.context, 1 << 24),
             ("hidden width", self.hidden.unwrap_or(1), 1 << 22),
-        ] {
-            if !(1..=most).contains(&size) {
-                return Err(Error::mismatch(name, format_args!("1 to {most}"), size));
-            }
-        }
+        ])?;
         if !self.width.is_multiple_of(self.heads) {
             let expected = format_args!("a multiple of the {} heads", self.heads);
             return Err(Error::mismatch("width", expected, self.width));
         }
-        for (name, size) in
-            [("heads", self.heads), ("hidden width", self.hidden.unwrap_or(4 * self.width))]
-        {
-            if !size.is_multiple_of(ranks) {
-                let expected = format_args!("a multiple of the {ranks} tensor-parallel ranks");
-                return Err(Error::mismatch(name, expected, size));
-            }
-        }
+        let hidden = self.hidden.unwrap_or(4 * self.width);
+        require_split(&[("heads", self.heads), ("hidden width", hidden)], ranks)?;
         if !(self.epsilon.is_finite() && self.epsilon >= 0.0) {
             return Err(Error::mismatch("the norms' epsilon", "at least 0", self.epsilon));
         }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use dist_amp::Weights;
-use dist_comm::{Group, GroupBuffer, SumPlan};
+use dist_comm::{Group, GroupBuffer, SharedSlice, SumPlan};
 use dist_core::{
     Buffer, BufferPool, DType, Error, Float, Real, Result, Tensor, bf16, f16, kernels,
 };
@@ -37,6 +37,8 @@ pub struct CpuBuffer {
 enum Memory {
     Private(Buffer<u8>),
     OfGroup(GroupBuffer<u8>),
+    /// One copy for the ranks of a host, until this rank changes it.
+    Shared(SharedSlice<u8>),
 }
 
 impl CpuBuffer {
@@ -44,13 +46,20 @@ impl CpuBuffer {
         match &self.memory {
             Memory::Private(bytes) => bytes,
             Memory::OfGroup(bytes) => bytes,
+            Memory::Shared(bytes) => bytes,
         }
     }
 
-    fn bytes_mut(&mut self) -> &mut [u8] {
+    fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        if let Memory::Shared(shared) = &self.memory {
+            let mut own = Buffer::zeros(shared.len())?;
+            own.copy_from_slice(shared);
+            self.memory = Memory::Private(own);
+        }
         match &mut self.memory {
-            Memory::Private(bytes) => bytes,
-            Memory::OfGroup(bytes) => bytes,
+            Memory::Private(bytes) => Ok(bytes),
+            Memory::OfGroup(bytes) => Ok(bytes),
+            Memory::Shared(_) => unreachable!("it has just been copied"),
         }
     }
 
@@ -94,12 +103,12 @@ impl<'a> ViewMut<'a, CpuBuffer> {
     /// The elements, if they are of type `E`.
     pub fn into_slice<E: Float>(self) -> Result<&'a mut [E]> {
         self.buffer.expect::<E>()?;
-        Ok(&mut bytemuck::cast_slice_mut(self.buffer.bytes_mut())[self.range])
+        Ok(&mut bytemuck::cast_slice_mut(self.buffer.bytes_mut()?)[self.range])
     }
 
-    fn into_bytes(self) -> &'a mut [u8] {
+    fn into_bytes(self) -> Result<&'a mut [u8]> {
         let range = self.buffer.byte_range(self.range);
-        &mut self.buffer.bytes_mut()[range]
+        Ok(&mut self.buffer.bytes_mut()?[range])
     }
 }
 
@@ -122,7 +131,7 @@ impl<T: Real> Device for Cpu<T> {
         match to.buffer.dtype {
             dtype if dtype == from.buffer.dtype => {
                 let bytes = &from.buffer.bytes()[from.buffer.byte_range(from.range)];
-                to.into_bytes().copy_from_slice(bytes);
+                to.into_bytes()?.copy_from_slice(bytes);
             }
             DType::BF16 => bf16::narrow(from.as_slice()?, to.into_slice()?),
             DType::F16 => f16::narrow(from.as_slice()?, to.into_slice()?),
@@ -132,7 +141,7 @@ impl<T: Real> Device for Cpu<T> {
     }
 
     fn clear(&self, values: ViewMut<'_, CpuBuffer>) -> Result<()> {
-        values.into_bytes().fill(0);
+        values.into_bytes()?.fill(0);
         Ok(())
     }
 
@@ -165,12 +174,22 @@ impl<T: Real> Device for Cpu<T> {
     }
 
     fn upload<E: Float>(&self, values: &[E], to: ViewMut<'_, CpuBuffer>) -> Result<()> {
+        // A resume loads the frozen weights that are there already, and they must stay shared.
+        if matches!(to.buffer.memory, Memory::Shared(_)) {
+            let held = to.view().as_slice::<E>()?;
+            if bytemuck::cast_slice::<E, u8>(held) == bytemuck::cast_slice::<E, u8>(values) {
+                return Ok(());
+            }
+        }
         to.into_slice()?.copy_from_slice(values);
         Ok(())
     }
 
     fn in_place<'a, E: Float>(&self, buffer: &'a mut CpuBuffer) -> Option<&'a mut [E]> {
-        buffer.view_mut().into_slice().ok()
+        match buffer.memory {
+            Memory::Shared(_) => None,
+            _ => buffer.view_mut().into_slice().ok(),
+        }
     }
 
     fn duplicate(&self, tensor: &Tensor) -> Result<Tensor> {
@@ -198,6 +217,13 @@ impl<T: Real> Transport for Cpu<T> {
     fn sum_buffer(&self, group: &Group, len: usize) -> Result<CpuBuffer> {
         let bytes = group.alloc(len.saturating_mul(size_of::<T>()))?;
         Ok(CpuBuffer { dtype: T::DTYPE, memory: Memory::OfGroup(bytes) })
+    }
+
+    fn share(&self, group: &Group, buffer: &mut CpuBuffer) -> Result<()> {
+        if let Some(shared) = group.share(buffer.bytes())? {
+            buffer.memory = Memory::Shared(shared);
+        }
+        Ok(())
     }
 
     fn sum(

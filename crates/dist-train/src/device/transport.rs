@@ -24,6 +24,13 @@ pub trait Transport: Device {
         self.zeros(Self::Real::DTYPE, len)
     }
 
+    /// Collective: lets the ranks of `group`, which are on one host, keep one copy of a buffer
+    /// that is not expected to change. A later write must still affect the writer's alone.
+    fn share(&self, group: &Group, buffer: &mut Self::Buffer) -> Result<()> {
+        let _ = (group, buffer);
+        Ok(())
+    }
+
     /// Collective: fills in the other ranks' shards of `all`, which have these `lengths`.
     fn all_gather(
         &self,

@@ -162,6 +162,19 @@ impl<D: Transport> Engine<D> {
         self.store.load(from)
     }
 
+    /// Collective: [`Engine::load_weights`] for the parameters whose names are `chosen`. The ranks
+    /// of a host then hold one copy of the frozen weights between them, if the device can do that.
+    pub fn load_pretrained(
+        &mut self,
+        from: &Restore<'_>,
+        chosen: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        self.or_abort(self.require_settled())?;
+        let Self { mesh, layout, store, .. } = self;
+        let result = store.load_shared(mesh, from, |index| chosen(layout.parameters[index].name()));
+        self.or_abort(result)
+    }
+
     /// Replaces one parameter that the engine holds with `values`, which every rank passes whole.
     pub fn set_weights(&mut self, name: &str, values: &[D::Real]) -> Result<()> {
         self.require_settled()?;

@@ -96,6 +96,8 @@ impl<'a, D: Transport, B: Block<D>> Passes<'a, D, B> {
         let mut context = self.context.for_layer(block);
         context.first_sample = positions.start;
         context.needs_input_gradients = block > self.layout.first_trained;
+        let uses = self.layout.blocks.get(block).map(|block| &block.uses);
+        context.needs_weight_gradients = uses.is_some_and(|uses| !uses.is_empty());
         Some(Pass { context, positions, loss_factor: self.loss_factor })
     }
 
@@ -173,12 +175,17 @@ impl<'a, D: Transport, B: Block<D>> Passes<'a, D, B> {
         }
         for block in blocks.clone() {
             self.fetch(block, block + 1..blocks.end)?;
-            let Some(pass) = self.pass(block, round) else { continue };
+            let Some(mut pass) = self.pass(block, round) else { continue };
             let has_backward = self.is_training() && block >= self.layout.first_trained;
             let duplicates = flowing.iter().map(|input| self.device.duplicate(input));
             let inputs = (has_backward && self.mesh.config.recompute)
                 .then(|| duplicates.collect())
                 .transpose()?;
+            if inputs.is_some() && self.layout.blocks[block].holding == Holding::Borrowed {
+                // This tape is dropped, so the block need not begin on any gradient.
+                pass.context.needs_input_gradients = false;
+                pass.context.needs_weight_gradients = false;
+            }
             let mut tape = Stash::new();
             let weights = borrowed(self.layout, self.store, block);
             flowing = self.meter.compute("forward", || {

@@ -135,6 +135,17 @@ impl<T: Real> Trainer<T> {
         self.engine.load_weights(from)
     }
 
+    /// Collective: [`Trainer::load_weights`] for the parameters whose names are `chosen`, such as
+    /// all but a new adapter's. The ranks of a host then hold one copy of the frozen weights.
+    pub fn load_pretrained(
+        &mut self,
+        from: &Restore<'_>,
+        chosen: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        self.settle()?;
+        self.engine.load_pretrained(from, chosen)
+    }
+
     /// Waits until the servers have applied this worker's every step, and returns the last if it
     /// had to. Only a run with a [staleness](Config::staleness) needs it, before it is saved.
     pub fn settle(&mut self) -> Result<Option<Step>> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use dist_comm::ReduceOp;
 use dist_core::state::{Restore, Snapshot, State};
-use dist_core::{Buffer, DType, RandomKey, Result, element_count};
+use dist_core::{Buffer, DType, Init, RandomKey, Result, element_count};
 
 use self::gathered::Gathered;
 use crate::device::{
@@ -16,6 +16,9 @@ use crate::device::{
 use crate::layout::{Layout, Part};
 use crate::mesh::Mesh;
 use crate::stats::Meter;
+
+/// Elements that are loaded at a time. Changing their type takes several copies of them.
+const WINDOW: usize = 1 << 21;
 
 /// The weights of one flat.
 struct Held<B> {
@@ -80,6 +83,11 @@ impl<D: Transport> Store<D> {
         let layout = self.layout.clone();
         let device = self.device.clone();
         for (number, flat) in layout.flats.iter().enumerate().filter(|(_, flat)| flat.is_held) {
+            // Zeros take no memory until they are written, which matters if they will be shared.
+            let mut inits = flat.members.iter().map(|it| layout.parameters[it.parameter].spec.init);
+            if inits.all(|init| init == Init::Constant(0.0)) {
+                continue;
+            }
             for part in layout.parts(flat, &flat.own) {
                 write_real(
                     &device,
@@ -165,10 +173,23 @@ impl<D: Transport> Store<D> {
         chosen: impl Fn(usize) -> bool,
         mut fill: impl FnMut(&Part<'_>, &mut [D::Real]) -> Result<()>,
     ) -> Result<()> {
+        (0..self.held.len()).try_for_each(|flat| self.overwrite_flat(flat, &chosen, &mut fill))
+    }
+
+    fn overwrite_flat(
+        &mut self,
+        number: usize,
+        chosen: &impl Fn(usize) -> bool,
+        fill: &mut impl FnMut(&Part<'_>, &mut [D::Real]) -> Result<()>,
+    ) -> Result<()> {
         let Self { device, layout, held, .. } = self;
-        for (flat, held) in layout.flats.iter().zip(held).filter(|(flat, _)| flat.is_held) {
-            for part in layout.parts(flat, &held.range).filter(|part| chosen(part.index)) {
-                let place = part.of_range.clone();
+        let held = &mut held[number];
+        for start in held.range.clone().step_by(WINDOW) {
+            let window = start..held.range.end.min(start + WINDOW);
+            let first = held.place_of(&window).start;
+            let parts = layout.parts(&layout.flats[number], &window);
+            for part in parts.filter(|part| chosen(part.index) && !part.of_range.is_empty()) {
+                let place = first + part.of_range.start..first + part.of_range.end;
                 write_real(device, held.master.view_mut().slice(place.clone()), |values| {
                     fill(&part, values)
                 })?;
@@ -178,6 +199,26 @@ impl<D: Transport> Store<D> {
                         working.view_mut().slice(place),
                     )?;
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// Collective: loads the `chosen` parameters. Each frozen flat is shared as soon as it is
+    /// loaded, so that a host never has more than one of them several times.
+    pub(crate) fn load_shared(
+        &mut self,
+        mesh: &Mesh,
+        from: &Restore<'_>,
+        chosen: impl Fn(usize) -> bool,
+    ) -> Result<()> {
+        let host = mesh.data.split(mesh.data.node(), 0)?;
+        for number in 0..self.held.len() {
+            self.overwrite_flat(number, &chosen, &mut |part, values| {
+                part.parameter.load(from, part.of_parameter.clone(), values)
+            })?;
+            if !self.layout.flats[number].is_trained() && self.gathered.is_none() {
+                self.device.share(&host, &mut self.held[number].master)?;
             }
         }
         Ok(())

@@ -60,7 +60,7 @@ impl Allocation {
         let parts = site.topology.size();
         let page = linux::page_size();
         let stride = bytes.checked_next_multiple_of(page).unwrap_or(usize::MAX);
-        let shared = hand_round(site, stride.saturating_mul(parts).saturating_add(page))?;
+        let shared = hand_round(site, stride.saturating_mul(parts).saturating_add(page), Some)?;
         let allocation = shared
             .filter(|_| allowed)
             .and_then(|shared| Self::over(&shared, id, stride, parts, site.topology.rank()).ok());
@@ -208,14 +208,18 @@ fn part(stride: usize, rank: usize) -> Range<usize> {
     start..start + stride
 }
 
-/// Rank 0 makes the region, if it can, and sends it to the others.
-fn hand_round(site: &Site, len: usize) -> Result<Option<Shared>> {
+/// Rank 0 makes the region, if it can, and sends the others what `prepare` makes of it.
+pub(super) fn hand_round(
+    site: &Site,
+    len: usize,
+    prepare: impl FnOnce(Shared) -> Option<Shared>,
+) -> Result<Option<Shared>> {
     let topology = &site.topology;
     let lane = || Lane::Buffer(site.path.clone());
     if topology.rank() > 0 {
         return Ok(site.job.accept(topology.job_rank(0), lane(), &"alloc")?.shared);
     }
-    let shared = site.job.share(topology.job_rank(1), len);
+    let shared = site.job.share(topology.job_rank(1), len).and_then(prepare);
     for peer in 1..topology.size() {
         site.job.dial(topology.job_rank(peer), lane(), shared.as_ref())?;
     }

@@ -9,6 +9,7 @@ mod allocation;
 mod buffers;
 mod detach;
 mod in_place;
+pub(super) mod read_only;
 mod share;
 mod staged;
 

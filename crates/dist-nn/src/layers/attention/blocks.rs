@@ -8,32 +8,57 @@ use std::hint::black_box;
 
 use dist_core::Real;
 use dist_core::kernels::vectorize;
-use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, ArrayViewMut3, Axis, s};
+use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, Axis, s};
 
 use crate::arguments::{matrix, matrix_mut};
 use crate::layers::dropout::Mask;
 use crate::math::{exp, larger};
 use crate::matmul::{Start, product};
 
-pub(super) const QUERIES: usize = 32;
+pub(crate) const QUERIES: usize = 32;
 
-/// `output` is for the last positions of `input`, which need not be all.
-pub(super) fn attend<T: Real>(
-    input: ArrayView3<'_, T>,
+/// One head's inputs, with a row per position.
+#[derive(Clone, Copy)]
+pub(crate) struct Head<'a, T> {
+    /// Those of the last positions, which in a forward pass need not be all.
+    pub(crate) queries: ArrayView2<'a, T>,
+    pub(crate) keys: ArrayView2<'a, T>,
+    pub(crate) values: ArrayView2<'a, T>,
+    /// How many positions a query sees, its own included, if not all before it.
+    pub(crate) window: Option<usize>,
+}
+
+impl<'a, T> Head<'a, T> {
+    /// From `[length, 3, head width]`.
+    pub(super) fn of_fused(input: ArrayView3<'a, T>) -> Self {
+        let [queries, keys, values] = [0, 1, 2].map(|part| input.index_axis_move(Axis(1), part));
+        Self { queries, keys, values, window: None }
+    }
+
+    /// The first key that the query at `position` sees.
+    fn first_key(&self, position: usize) -> usize {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
+}
+
+/// `scratch` has room for one `[keys, QUERIES]` block.
+pub(crate) fn attend<T: Real>(
+    head: Head<'_, T>,
     mut output: ArrayViewMut2<'_, T>,
     mask: Option<Mask<T>>,
     scratch: &mut [T],
 ) {
-    let [queries, keys, values] = [0, 1, 2].map(|part| input.index_axis_move(Axis(1), part));
-    let earlier = queries.nrows() - output.nrows();
-    for first in (earlier..queries.nrows()).step_by(QUERIES) {
-        let end = queries.nrows().min(first + QUERIES);
-        let block = &mut scratch[..end * QUERIES];
-        probabilities(queries.slice(s![first..end, ..]), keys.slice(s![..end, ..]), block);
+    let Head { queries, keys, values, window } = head;
+    let earlier = keys.nrows() - queries.nrows();
+    for first in (earlier..keys.nrows()).step_by(QUERIES) {
+        let end = keys.nrows().min(first + QUERIES);
+        let seen = head.first_key(first)..end;
+        let asking = s![first - earlier..end - earlier, ..];
+        let block = &mut scratch[..seen.len() * QUERIES];
+        probabilities(queries.slice(asking), keys.slice(s![seen.clone(), ..]), window, block);
         drop_out(mask, first, block);
         let weights = matrix(block, QUERIES).slice_move(s![.., ..end - first]);
-        let output = output.slice_mut(s![first - earlier..end - earlier, ..]);
-        product(weights.t(), values.slice(s![..end, ..]), output, Start::Zero);
+        product(weights.t(), values.slice(s![seen, ..]), output.slice_mut(asking), Start::Zero);
     }
 }
 
@@ -43,24 +68,30 @@ fn drop_out<T: Real>(mask: Option<Mask<T>>, first_query: usize, block: &mut [T])
     }
 }
 
-pub(super) fn differentiate<T: Real>(
-    input: ArrayView3<'_, T>,
+/// Overwrites the queries' gradient in `results`. Those of the keys and the values begin from
+/// `start`, which with a window must be [`Start::Keep`]. `scratch` has room for two blocks.
+pub(crate) fn differentiate<T: Real>(
+    head: Head<'_, T>,
     gradient: ArrayView2<'_, T>,
-    mut result: ArrayViewMut3<'_, T>,
+    results: [ArrayViewMut2<'_, T>; 3],
+    mut start: Start<'_, T>,
     mask: Option<Mask<T>>,
     scratch: &mut [T],
 ) {
-    let [queries, keys, values] = [0, 1, 2].map(|part| input.index_axis_move(Axis(1), part));
+    let Head { queries, keys, values, window } = head;
+    let [mut of_queries, mut of_keys, mut of_values] = results;
     // The last block sees every key, so going backwards it can be the one that overwrites.
-    let mut start = Start::Zero;
     for first in (0..queries.nrows()).step_by(QUERIES).rev() {
         let end = queries.nrows().min(first + QUERIES);
-        let (queries, gradient) =
-            (queries.slice(s![first..end, ..]), gradient.slice(s![first..end, ..]));
-        let (keys, values) = (keys.slice(s![..end, ..]), values.slice(s![..end, ..]));
-        let (weights, scores) = scratch[..2 * end * QUERIES].split_at_mut(end * QUERIES);
-        probabilities(queries, keys, weights);
-        against_queries(values, gradient, scores);
+        let asking = s![first..end, ..];
+        let seen = s![head.first_key(first)..end, ..];
+        let queries = queries.slice(asking);
+        let gradient = gradient.slice(asking);
+        let keys = keys.slice(seen);
+        let len = keys.nrows() * QUERIES;
+        let (weights, scores) = scratch[..2 * len].split_at_mut(len);
+        probabilities(queries, keys, window, weights);
+        against_queries(values.slice(seen), gradient, scores);
         drop_out(mask, first, scores);
         let scale = score_scale(keys);
         vectorize(
@@ -70,9 +101,9 @@ pub(super) fn differentiate<T: Real>(
         drop_out(mask, first, weights);
         let [weights, scores] =
             [weights, scores].map(|block| matrix(block, QUERIES).slice_move(s![.., ..end - first]));
-        product(scores.t(), keys, result.slice_mut(s![first..end, 0, ..]), Start::Zero);
-        product(scores, queries, result.slice_mut(s![..end, 1, ..]), start);
-        product(weights, gradient, result.slice_mut(s![..end, 2, ..]), start);
+        product(scores.t(), keys, of_queries.slice_mut(asking), Start::Zero);
+        product(scores, queries, of_keys.slice_mut(seen), start);
+        product(weights, gradient, of_values.slice_mut(seen), start);
         start = Start::Keep;
     }
 }
@@ -95,9 +126,22 @@ fn against_queries<T: Real>(
 }
 
 /// Fills `block` with the attention that `queries`, the last of their sequence so far, pay to `keys`.
-fn probabilities<T: Real>(queries: ArrayView2<'_, T>, keys: ArrayView2<'_, T>, block: &mut [T]) {
+fn probabilities<T: Real>(
+    queries: ArrayView2<'_, T>,
+    keys: ArrayView2<'_, T>,
+    window: Option<usize>,
+    block: &mut [T],
+) {
     against_queries(keys, queries, block);
-    let (first_query, scale) = (keys.nrows() - queries.nrows(), score_scale(keys));
+    let first_query = keys.nrows() - queries.nrows();
+    if let Some(window) = window {
+        // Only the block's first keys can be too old for some of its queries.
+        for (key, row) in block.chunks_exact_mut(QUERIES).take(QUERIES).enumerate() {
+            let first_too_late = key.saturating_add(window) - first_query;
+            row[first_too_late.min(queries.nrows())..queries.nrows()].fill(T::neg_infinity());
+        }
+    }
+    let scale = score_scale(keys);
     vectorize(
         #[inline(always)]
         || softmax(block.as_chunks_mut().0, first_query, scale),

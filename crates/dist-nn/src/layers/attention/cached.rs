@@ -1,9 +1,9 @@
 use std::sync::{Mutex, PoisonError};
 
 use dist_core::{Context, Error, Layer, Real, Result, Stash, Tensor};
-use ndarray::{ArrayView4, Axis};
+use ndarray::{ArrayView4, Axis, s};
 
-use super::blocks::attend;
+use super::blocks::{Head, attend};
 use super::{CausalAttention, NAME, by_head_mut, try_for_each};
 use crate::arguments::only;
 
@@ -38,7 +38,9 @@ impl<T: Real> Layer<T> for CachedAttention<T> {
         let tasks = (seen.map_err(Error::external)?.into_axis_iter(Axis(2)))
             .zip(by_head_mut(&mut output, [1, new, 1, heads, width])?);
         try_for_each(context, length, tasks, |(input, output), scratch| {
-            attend::<T>(input, output.remove_axis(Axis(1)), None, scratch);
+            let mut head = Head::of_fused(input);
+            head.queries.slice_collapse(s![length - new.., ..]);
+            attend::<T>(head, output.remove_axis(Axis(1)), None, scratch);
         })?;
         Ok(vec![output])
     }

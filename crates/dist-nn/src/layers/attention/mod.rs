@@ -1,13 +1,14 @@
-mod blocks;
+pub(crate) mod blocks;
 mod cached;
 
 use dist_core::{Buffer, Context, Error, Layer, Mode, Real, Result, Stash, Tensor};
-use ndarray::{ArrayView3, ArrayViewMut3, Axis};
+use ndarray::{ArrayView3, ArrayViewMut3, Axis, s};
 
-use self::blocks::{QUERIES, attend, differentiate};
+use self::blocks::{Head, QUERIES, attend, differentiate};
 pub(crate) use self::cached::CachedAttention;
 use super::dropout::{Dropout, Mask};
 use crate::arguments::{check_gradient, extents, only};
+use crate::matmul::Start;
 
 const NAME: &str = "CausalAttention";
 
@@ -36,7 +37,6 @@ impl CausalAttention {
 
     /// The same as one of several equal layers that share out the heads, so that each head's
     /// dropout is what it would be in a single layer.
-    #[cfg(feature = "comm")]
     pub(crate) fn on_rank(self, rank: usize) -> Self {
         Self { first_head: rank * self.heads, ..self }
     }
@@ -81,7 +81,7 @@ impl<T: Real> Layer<T> for CausalAttention {
             .zip(by_head_mut(&mut output, [samples, length, 1, heads, width])?)
             .zip(self.masks(*context));
         try_for_each(context, length, tasks, |((input, output), mask), scratch| {
-            attend::<T>(input, output.remove_axis(Axis(1)), mask, scratch);
+            attend::<T>(Head::of_fused(input), output.remove_axis(Axis(1)), mask, scratch);
         })?;
         stash.push(input);
         Ok(vec![output])
@@ -103,7 +103,10 @@ impl<T: Real> Layer<T> for CausalAttention {
             .zip(by_head_mut(&mut result, shape)?)
             .zip(self.masks(*context));
         try_for_each(context, length, tasks, |(((input, gradient), result), mask), scratch| {
-            differentiate::<T>(input, gradient.remove_axis(Axis(1)), result, mask, scratch);
+            let results = result.multi_slice_move((s![.., 0, ..], s![.., 1, ..], s![.., 2, ..]));
+            let head = Head::of_fused(input);
+            let gradient = gradient.remove_axis(Axis(1));
+            differentiate::<T>(head, gradient, results.into(), Start::Zero, mask, scratch);
         })?;
         Ok(vec![result])
     }
@@ -127,7 +130,7 @@ fn by_head_mut<T: Real>(
 }
 
 /// Runs each task with scratch for two `[length, QUERIES]` blocks.
-fn try_for_each<T: Real, I: Send>(
+pub(crate) fn try_for_each<T: Real, I: Send>(
     context: &Context<'_>,
     length: usize,
     tasks: impl Iterator<Item = I>,
