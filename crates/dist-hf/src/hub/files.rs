@@ -1,0 +1,127 @@
+//! Which of a model's files are fetched, and whether a snapshot has them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+
+use super::cache::{Snapshot, read_json};
+use super::failure::{Outcome, at_path, refuse};
+use super::name::is_plain;
+
+const CONFIG: &str = "config.json";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+const TOKENIZER: &str = "tokenizer.json";
+const DESCRIPTION: [&str; 12] = [
+    CONFIG,
+    ADAPTER_CONFIG,
+    TOKENIZER,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+/// `tokenizer.json` holds what these do, so Python may not have fetched them.
+const VOCABULARIES: [&str; 3] = ["vocab.json", "merges.txt", "tokenizer.model"];
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+
+const MAX_SHARDS: usize = 10_000;
+const MAX_DESCRIPTION_BYTES: u64 = 256 << 20;
+
+/// Which of a model's files are fetched. Pickles, ONNX files and subfolders never are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Files {
+    /// The configuration of the model or adapter, the tokenizer with its side files, the chat
+    /// template and the settings for generation, as far as the model has them.
+    Description,
+    /// The description, and also `model.safetensors` or else an index with its shards, and an
+    /// adapter's `adapter_model.safetensors`.
+    WithWeights,
+}
+
+impl Files {
+    /// The files to fetch next, or none if the snapshot is whole. They come in rounds because each
+    /// depends on the last: the description, the weights, the index in their place, its shards.
+    pub(super) fn next_round(self, snapshot: &Snapshot) -> Outcome<Vec<String>> {
+        let mut round = DESCRIPTION.to_vec();
+        round.retain(|file| snapshot.needs(file));
+        if round.is_empty() && self == Self::WithWeights {
+            if snapshot.has(ADAPTER_CONFIG) && snapshot.needs(ADAPTER_WEIGHTS) {
+                round.push(ADAPTER_WEIGHTS);
+            } else if snapshot.needs(WEIGHTS) {
+                round.push(WEIGHTS);
+            } else if !snapshot.has(WEIGHTS) && snapshot.needs(INDEX) {
+                round.push(INDEX);
+            } else {
+                let mut shards = shards(snapshot)?;
+                shards.retain(|shard| snapshot.needs(shard));
+                return Ok(shards);
+            }
+        }
+        Ok(round.into_iter().map(str::to_owned).collect())
+    }
+
+    /// Says what the snapshot lacks without which it is of no use, if anything.
+    pub(super) fn lacking(self, snapshot: &Snapshot) -> Outcome<Option<String>> {
+        if !DESCRIPTION.iter().any(|file| snapshot.has(file)) {
+            return Ok(Some(format!("no {CONFIG} and no tokenizer")));
+        }
+        if self == Self::Description {
+            return Ok(None);
+        }
+        if ![WEIGHTS, INDEX, ADAPTER_WEIGHTS].iter().any(|file| snapshot.has(file)) {
+            return Ok(Some("no weights in the safetensors format".to_owned()));
+        }
+        let missing = shards(snapshot)?.into_iter().find(|shard| !snapshot.has(shard));
+        Ok(missing.map(|shard| format!("no {shard}, which its index lists")))
+    }
+}
+
+/// The files of the description that are known to exist, could matter, and are not cached.
+pub(super) fn left_out(snapshot: &Snapshot) -> Vec<&'static str> {
+    let mut files = DESCRIPTION.to_vec();
+    files.retain(|file| snapshot.is_in_commit(file) == Some(true) && !snapshot.has(file));
+    files.retain(|file| !(snapshot.has(TOKENIZER) && VOCABULARIES.contains(file)));
+    files
+}
+
+/// Refuses a file that is too large to be what its name says, before it fills the disk.
+pub(super) fn check_size(file: &str, bytes: u64) -> Outcome<()> {
+    if bytes > MAX_DESCRIPTION_BYTES && !file.ends_with(".safetensors") {
+        let limit = MAX_DESCRIPTION_BYTES >> 20;
+        return refuse(format!("its {file} has {bytes} bytes, and the limit is {limit} MiB"));
+    }
+    Ok(())
+}
+
+/// The files that the index lists, or none if the weights are not in shards.
+fn shards(snapshot: &Snapshot) -> Outcome<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    if snapshot.has(WEIGHTS) || !snapshot.has(INDEX) {
+        return Ok(Vec::new());
+    }
+    let path = snapshot.folder.join(INDEX);
+    let index: Index = read_json(&path).map_err(at_path(&path))?;
+    let shards: BTreeSet<String> = index.weight_map.into_values().collect();
+    if !(1..=MAX_SHARDS).contains(&shards.len()) {
+        return refuse(format!("{INDEX} lists {} shards, not 1 to {MAX_SHARDS}", shards.len()));
+    }
+    let is_shard = |file: &str| is_plain(file) && file.ends_with(".safetensors");
+    if let Some(file) = shards.iter().find(|file| !is_shard(file)) {
+        return refuse(format!(
+            "{INDEX} lists \"{file:.80}\", which is no safetensors file beside it"
+        ));
+    }
+    Ok(shards.into_iter().collect())
+}
