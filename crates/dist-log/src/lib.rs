@@ -1,5 +1,6 @@
 //! The files that a training run writes beside its real work: a [`Log`] with one line of JSON for
-//! each step, and a [`TraceFile`]. Open them on one rank.
+//! each step, and a [`TraceFile`]. Open them on one rank. With the feature `tensorboard`,
+//! `TensorBoard` writes curves too.
 //!
 //! ```
 //! use dist_log::{Log, Position};
@@ -27,15 +28,19 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Neither replaces a file that holds something else, and once one is open, no failure to write it
+//! None replaces a file that holds something else, and once one is open, no failure to write it
 //! is an error: a full disk or a closed pipe must not cost a run its weights.
 #![forbid(unsafe_code)]
 
 mod log;
 mod side_file;
 pub mod streams;
+#[cfg(feature = "tensorboard")]
+mod tensorboard;
 mod trace;
 
 pub use log::{Log, Position};
 pub use side_file::check_writable;
+#[cfg(feature = "tensorboard")]
+pub use tensorboard::TensorBoard;
 pub use trace::TraceFile;
