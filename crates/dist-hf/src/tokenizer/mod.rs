@@ -1,0 +1,180 @@
+//! Text to tokens and back, with the ids that `transformers`' `AutoTokenizer` gives.
+
+mod boundaries;
+mod class;
+mod load;
+mod pieces;
+mod settings;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use dist_core::{BoxError, Error, Result};
+use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token};
+
+use self::boundaries::Boundaries;
+pub use self::pieces::{Cutter, Piece};
+
+/// A model's tokenizer, with its special tokens and chat templates. Clones share it.
+///
+/// ```
+/// let tokenizer = dist_hf::Tokenizer::bytes();
+/// assert_eq!(tokenizer.encode_prompt("hi")?, [104, 105]);
+/// assert_eq!(tokenizer.decode(&[104, 105])?, "hi");
+/// # Ok::<(), dist_core::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Parts>);
+
+struct Parts {
+    /// `None` if each byte is its own token.
+    learned: Option<tokenizers::Tokenizer>,
+    boundaries: Boundaries,
+    /// How many bytes away an added token can still bear on a place in a text.
+    reach: usize,
+    end_of_text: Option<u32>,
+    named_tokens: BTreeMap<String, String>,
+    templates: BTreeMap<String, String>,
+    fingerprint: String,
+}
+
+/// A text's tokens, and where each comes from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Encoded {
+    /// The tokens.
+    pub tokens: Vec<u32>,
+    /// For each token, the bytes of the text that it stands for.
+    pub offsets: Vec<Range<usize>>,
+}
+
+impl Tokenizer {
+    /// False for [`Tokenizer::bytes`], whose text need not be UTF-8.
+    pub fn is_learned(&self) -> bool {
+        self.0.learned.is_some()
+    }
+
+    /// The token that ends a document: the `eos_token`, or if the model has no such token, the
+    /// first `eos_token_id` of `config.json`.
+    pub fn end_of_text(&self) -> Option<u32> {
+        self.0.end_of_text
+    }
+
+    /// The text of each special token that has a role, by names such as `bos_token`.
+    pub fn named_tokens(&self) -> &BTreeMap<String, String> {
+        &self.0.named_tokens
+    }
+
+    /// The text of every special token, by its id.
+    pub fn special_tokens(&self) -> BTreeMap<u32, String> {
+        let added = self.0.learned.iter().flat_map(|it| it.get_added_tokens_decoder());
+        let has_role = |content: &String| self.0.named_tokens.values().any(|it| it == content);
+        let special = added.filter(|(_, token)| token.special || has_role(&token.content));
+        special.map(|(id, token)| (id, token.content)).collect()
+    }
+
+    /// Whether this token was added to the learned vocabulary, as special tokens are.
+    pub fn is_added(&self, token: u32) -> bool {
+        let added = self.0.learned.as_ref().map(|it| it.get_added_vocabulary());
+        added.is_some_and(|added| added.get_added_tokens_decoder().contains_key(&token))
+    }
+
+    /// The model's chat template. For a conversation with tools, that is the one named `tool_use`
+    /// if there is one.
+    pub fn chat_template(&self, has_tools: bool) -> Option<&str> {
+        let for_tools = self.0.templates.get("tool_use").filter(|_| has_tools);
+        for_tools.or(self.0.templates.get("default")).map(String::as_str)
+    }
+
+    /// A hash of all that decides which tokens a text gets.
+    pub fn fingerprint(&self) -> &str {
+        &self.0.fingerprint
+    }
+
+    /// The tokens of a short text, with no special token added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_whole(text, false)
+    }
+
+    /// The tokens of a prompt, with any special ones that the tokenizer puts around it.
+    pub fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
+        self.encode_whole(prompt, true)
+    }
+
+    fn encode_whole(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<u32>> {
+        let Some(learned) = &self.0.learned else {
+            return Ok(text.bytes().map(u32::from).collect());
+        };
+        let encoding = learned.encode_fast(text, adds_special_tokens).map_err(Error::external)?;
+        Ok(encoding.get_ids().into())
+    }
+
+    /// The tokens that [`Tokenizer::encode_prompt`] puts before a text, and those after it.
+    pub fn tokens_around_a_text(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+        // The post-processor is shown one token that stands for the whole text.
+        const TEXT: u32 = u32::MAX;
+        let Some(learned) = &self.0.learned else { return Ok(Default::default()) };
+        let text = Encoding::from_tokens(vec![Token::new(TEXT, "text".into(), (0, 4))], 0);
+        let processed = learned.post_process(text, None, true).map_err(Error::external)?;
+        let mut sides = processed.get_ids().split(|&token| token == TEXT).map(Vec::from);
+        let before = sides.next().unwrap_or_default();
+        Ok((before, sides.next().unwrap_or_default()))
+    }
+
+    /// [`Tokenizer::encode`] with each token's place in the text.
+    ///
+    /// The character `breaker` is dropped once the added tokens have been found. Put inside the
+    /// spelling of a special token, it makes that spelling ordinary text.
+    pub fn encode_with_offsets(&self, text: &str, breaker: Option<char>) -> Result<Encoded> {
+        let Some(learned) = &self.0.learned else {
+            let kept = text.char_indices().filter(|&(_, character)| Some(character) != breaker);
+            let places = kept.flat_map(|(at, character)| at..at + character.len_utf8());
+            let bytes = places.map(|at| (u32::from(text.as_bytes()[at]), at..at + 1));
+            let (tokens, offsets) = bytes.unzip();
+            return Ok(Encoded { tokens, offsets });
+        };
+        let encoding = encode_without(learned, text, breaker).map_err(Error::external)?;
+        let offsets = encoding.get_offsets().iter().map(|&(start, end)| start..end).collect();
+        Ok(Encoded { tokens: encoding.get_ids().into(), offsets })
+    }
+
+    /// The text of these tokens, special ones included. Bytes that are no whole character become
+    /// U+FFFD.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        let Some(learned) = &self.0.learned else {
+            let bytes: Vec<_> = tokens.iter().map(|&token| token as u8).collect();
+            return Ok(String::from_utf8_lossy(&bytes).into_owned());
+        };
+        learned.decode(tokens, false).map_err(Error::external)
+    }
+}
+
+/// The steps of the library's own `encode`, with `breaker` dropped after the first.
+fn encode_without(
+    tokenizer: &tokenizers::Tokenizer,
+    text: &str,
+    breaker: Option<char>,
+) -> Result<Encoding, BoxError> {
+    let added = tokenizer.get_added_vocabulary();
+    let mut parts = added.extract_and_normalize(tokenizer.get_normalizer(), text);
+    if let Some(breaker) = breaker.filter(|&breaker| text.contains(breaker)) {
+        parts.normalize(|part| {
+            part.filter(|character| character != breaker);
+            Ok(())
+        })?;
+    }
+    if let Some(splitter) = tokenizer.get_pre_tokenizer() {
+        splitter.pre_tokenize(&mut parts)?;
+    }
+    parts.tokenize(|word| tokenizer.get_model().tokenize(word.get()))?;
+    tokenizer.post_process(parts.into_encoding(None, 0, OffsetType::Byte)?, None, false)
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Tokenizer");
+        fields.field("fingerprint", &self.0.fingerprint).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,4 @@
+//! The tests of `dist-hf`.
+
+mod tokenizer;
+mod tokenizer_peer;
