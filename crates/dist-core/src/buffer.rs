@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -64,8 +64,21 @@ struct Shelves {
     stats: BufferPoolStats,
 }
 
+impl Shelves {
+    /// The smallest idle block with one of these capacities.
+    fn take_idle(&mut self, capacities: Range<usize>) -> Option<Block> {
+        // The buffer returned last is the likeliest to be in cache.
+        let block = self.idle.range_mut(capacities).find_map(|(_, blocks)| blocks.pop())?;
+        self.stats.idle_bytes -= block.capacity();
+        Some(block)
+    }
+}
+
 /// Lends 64-byte-aligned buffers and takes them back when they are dropped, so that a steady loop
 /// allocates nothing. Clones share one pool, across threads.
+///
+/// A buffer may have up to twice the memory that was asked for, so that a loop whose sizes vary,
+/// as with conversations of any length, does not leave a set of idle buffers for every size.
 #[derive(Clone)]
 pub struct BufferPool(Arc<Mutex<Shelves>>);
 
@@ -80,21 +93,21 @@ impl BufferPool {
     pub fn take<T: Number>(&self, len: usize) -> Result<Buffer<T>> {
         let capacity = size_class::<T>(len)?;
         let mut shelves = self.0.lock();
-        // The buffer returned last is the likeliest to be in cache.
-        let block = match shelves.idle.get_mut(&capacity).and_then(Vec::pop) {
+        let block = match shelves.take_idle(capacity..capacity.saturating_mul(2)) {
             Some(block) => {
                 shelves.stats.reuses += 1;
-                shelves.stats.idle_bytes -= capacity;
                 block
             }
             None => {
+                // The new block can serve in place of one that it outgrows.
+                drop(shelves.take_idle(capacity / 2 + 1..capacity));
                 let block = Block::new(capacity)?;
                 shelves.stats.allocations += 1;
                 block
             }
         };
         let stats = &mut shelves.stats;
-        stats.lent_bytes += capacity;
+        stats.lent_bytes += block.capacity();
         stats.peak_lent_bytes = stats.peak_lent_bytes.max(stats.lent_bytes);
         Ok(Buffer { block, len, home: Arc::downgrade(&self.0), element: PhantomData })
     }

@@ -1,0 +1,168 @@
+//! Whole language models, as the layers of `dist-nn`.
+
+mod architecture;
+mod description;
+mod generation;
+mod gpt2;
+mod llama;
+mod network;
+mod pretrained;
+mod whole;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use dist_core::state::{Placement, Source, TensorInfo};
+use dist_core::{DType, Error, Result};
+use dist_nn::Lora;
+
+pub use self::architecture::Architecture;
+pub use self::description::Description;
+pub use self::generation::Generation;
+pub use self::network::Network;
+pub use self::whole::WholeWeights;
+use crate::adapter::{Adapter, AdapterConfig, Base};
+use crate::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
+use crate::tensors::{Tensors, exported_step};
+
+/// A model's folder, or an adapter's with that of its base model. Its weights are known to fit its
+/// architecture, and are read when they are asked for.
+///
+/// As a [`Source`] it gives each parameter in f32, under the name that the [`Network`]'s layers declare.
+#[derive(Debug)]
+pub struct Model {
+    description: Description,
+    base: Base,
+    weights: Tensors,
+    adapter: Option<(Lora, Tensors)>,
+}
+
+/// Turns a folder's path, or a name such as `owner/model@revision`, into a folder.
+type Locate<'a> = &'a dyn Fn(&Path) -> Result<PathBuf>;
+
+/// The folders that a name leads to.
+struct Folders {
+    base: Base,
+    of_base: PathBuf,
+    of_adapter: Option<PathBuf>,
+}
+
+impl Folders {
+    fn of(name: &Path, locate: Locate<'_>) -> Result<Self> {
+        let folder = locate(name)?;
+        let adapter = if folder.is_dir() { AdapterConfig::read(&folder)? } else { None };
+        let Some(AdapterConfig { base, .. }) = adapter else {
+            return Ok(Self { base: base_of(name, &folder)?, of_base: folder, of_adapter: None });
+        };
+        let in_config = |reason: &dyn std::fmt::Display| {
+            Error::invalid(
+                folder.join(ADAPTER_CONFIG).display(),
+                format_args!("base_model_name_or_path: {reason}"),
+            )
+        };
+        let name = match base.revision.filter(|_| !Path::new(&base.name).exists()) {
+            _ if base.name.is_empty() => return Err(in_config(&"it is missing")),
+            Some(revision) => PathBuf::from(format!("{}@{revision}", base.name)),
+            None => PathBuf::from(base.name),
+        };
+        let of_base = locate(&name).map_err(|error| in_config(&error))?;
+        Ok(Self { base: base_of(&name, &of_base)?, of_base, of_adapter: Some(folder) })
+    }
+}
+
+/// How an adapter names the model that `name` led to, so that it finds it from any directory.
+fn base_of(name: &Path, folder: &Path) -> Result<Base> {
+    if name == folder {
+        let path =
+            std::path::absolute(folder).map_err(|error| Error::invalid(name.display(), error))?;
+        return Ok(Base { name: path.display().to_string(), revision: None });
+    }
+    // In the hub's cache, a folder has the name of its commit.
+    let revision = folder.file_name().map(|commit| commit.display().to_string());
+    let name = name.display().to_string();
+    Ok(Base { name: name.split('@').next().unwrap_or_default().into(), revision })
+}
+
+impl Model {
+    /// Opens the model or the adapter that `locate` finds under `name`. `locate` is also given an
+    /// adapter's base model. It may be `hub::locate`, or for folders alone, return its argument.
+    pub fn open(name: &Path, locate: Locate<'_>) -> Result<Self> {
+        let Folders { base, of_base, of_adapter } = Folders::of(name, locate)?;
+        let description = Description::read(&of_base, of_adapter.as_deref())?;
+        let weights = pretrained::open(&of_base, description.network())?;
+        let fit = |folder: PathBuf| {
+            pretrained::fit(Adapter::open(&folder)?, description.network())
+                .map_err(|error| Error::invalid(folder.join(ADAPTER_WEIGHTS).display(), error))
+        };
+        Ok(Self { adapter: of_adapter.map(fit).transpose()?, description, base, weights })
+    }
+
+    /// The description that [`Model::open`] would give, which needs no weights.
+    pub fn read_description(name: &Path, locate: Locate<'_>) -> Result<Description> {
+        let Folders { of_base, of_adapter, .. } = Folders::of(name, locate)?;
+        Description::read(&of_base, of_adapter.as_deref())
+    }
+
+    /// The architecture that [`Model::open`] would give, and the adapter's settings if there is one.
+    /// It needs neither the weights nor the tokenizer.
+    pub fn peek(name: &Path, locate: Locate<'_>) -> Result<(Architecture, Option<AdapterConfig>)> {
+        let Folders { of_base, of_adapter, .. } = Folders::of(name, locate)?;
+        let adapter = of_adapter.as_deref().map(AdapterConfig::read).transpose()?;
+        Ok((Architecture::read(&of_base)?, adapter.flatten()))
+    }
+
+    /// All but the weights.
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    /// How an adapter for these weights names them.
+    pub fn base(&self) -> &Base {
+        &self.base
+    }
+
+    /// The adapter's settings, if it has one. The targets are the whole names of its layers.
+    pub fn lora(&self) -> Option<&Lora> {
+        self.adapter.as_ref().map(|(lora, _)| lora)
+    }
+
+    /// The type in which the file has each of the base model's parameters.
+    pub fn storage(&self) -> BTreeMap<String, DType> {
+        self.weights.by_name.iter().map(|(name, stored)| (name.clone(), stored.dtype)).collect()
+    }
+
+    /// The training step that the adapter, or else the model, is from, if distkit exported it.
+    pub fn step(&self) -> Option<u64> {
+        exported_step(&self.adapter.as_ref().map_or(&self.weights, |(_, matrices)| matrices).file)
+    }
+
+    /// A hash of the values, however they are stored, as 64 hexadecimal digits.
+    pub fn hash(&self) -> Result<String> {
+        let mut hash = blake3::Hasher::new();
+        for tensors in std::iter::once(&self.weights).chain(self.adapter.iter().map(|it| &it.1)) {
+            tensors.by_name.values().try_for_each(|stored| tensors.hash(stored, &mut hash))?;
+        }
+        Ok(hash.finalize().to_string())
+    }
+
+    fn file_of(&self, name: &str) -> &Tensors {
+        match &self.adapter {
+            Some((_, matrices)) if Lora::has(name) => matrices,
+            _ => &self.weights,
+        }
+    }
+}
+
+impl Source for Model {
+    fn value(&self, _: &str) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    fn describe(&self, name: &str) -> Result<Option<TensorInfo>> {
+        self.file_of(name).describe(name)
+    }
+
+    fn read(&self, name: &str, placement: &Placement, bytes: &mut [u8]) -> Result<()> {
+        self.file_of(name).read(name, placement, bytes)
+    }
+}
