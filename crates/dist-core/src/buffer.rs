@@ -9,6 +9,8 @@ use parking_lot::Mutex;
 use crate::{Error, Number, Result};
 
 const ALIGNMENT: usize = 64;
+/// A block serves requests that are smaller by less than this factor.
+const SLACK: usize = 4;
 
 /// Zeroed bytes, with slack to start on a cache line. Asking the allocator for the alignment
 /// would make it write the zeros itself, and so touch pages that may never be used.
@@ -77,7 +79,7 @@ impl Shelves {
 /// Lends 64-byte-aligned buffers and takes them back when they are dropped, so that a steady loop
 /// allocates nothing. Clones share one pool, across threads.
 ///
-/// A buffer may have up to twice the memory that was asked for, so that a loop whose sizes vary,
+/// A buffer may have up to four times the memory that was asked for, so that a loop whose sizes vary,
 /// as with conversations of any length, does not leave a set of idle buffers for every size.
 #[derive(Clone)]
 pub struct BufferPool(Arc<Mutex<Shelves>>);
@@ -93,14 +95,14 @@ impl BufferPool {
     pub fn take<T: Number>(&self, len: usize) -> Result<Buffer<T>> {
         let capacity = size_class::<T>(len)?;
         let mut shelves = self.0.lock();
-        let block = match shelves.take_idle(capacity..capacity.saturating_mul(2)) {
+        let block = match shelves.take_idle(capacity..capacity.saturating_mul(SLACK)) {
             Some(block) => {
                 shelves.stats.reuses += 1;
                 block
             }
             None => {
                 // The new block can serve in place of one that it outgrows.
-                drop(shelves.take_idle(capacity / 2 + 1..capacity));
+                drop(shelves.take_idle(capacity / SLACK + 1..capacity));
                 let block = Block::new(capacity)?;
                 shelves.stats.allocations += 1;
                 block

@@ -152,6 +152,8 @@ fn a_group_reports_where_its_ranks_are() {
         assert!(!group.alloc::<f32>(9)?.is_shared());
         let host = group.split(group.node(), 0)?;
         assert_eq!(host.alloc::<f32>(9)?.is_shared(), host.size() > 1);
+        assert!(group.share(&[1.5f32; 9])?.is_none());
+        assert_eq!(host.share(&[1.5f32; 9])?.is_some(), host.size() > 1);
         Ok((place(&group), place(&group.split(0, 5 - group.rank())?)))
     });
     let (whole, backwards): (Vec<_>, Vec<_>) = places.unwrap().into_iter().unzip();

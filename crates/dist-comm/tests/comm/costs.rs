@@ -215,3 +215,20 @@ fn more_than_two_to_the_31_elements_are_exact() {
         .unwrap();
     }
 }
+
+#[test]
+fn ranks_with_the_same_values_share_one_copy() {
+    for backend in [Backend::Memory, Backend::Shm] {
+        let addresses = run_ranks(3, &options(backend), |group| {
+            let mut values = Vec::from_iter(0..5000u32);
+            values[4999] += u32::from(group.rank() == 2);
+            let shared = group.share(&values)?;
+            assert!(shared.as_ref().is_none_or(|shared| **shared == values));
+            group.barrier()?;
+            dist_comm::Result::Ok(shared.map(|shared| shared.as_ptr().addr()))
+        });
+        let addresses = addresses.unwrap();
+        assert_eq!(Vec::from_iter(addresses.iter().map(Option::is_some)), [true, true, false]);
+        assert!(backend != Backend::Memory || addresses[0] == addresses[1]);
+    }
+}

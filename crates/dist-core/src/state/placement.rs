@@ -48,6 +48,29 @@ impl Placement {
         }
     }
 
+    /// Where its elements lie among those of `other`, if they are a run of them.
+    pub(super) fn run_within(&self, other: &Self, shape: &[usize]) -> Option<Range<usize>> {
+        if self == other {
+            return Some(0..self.element_count(shape).ok()?);
+        }
+        let as_run_of_box = |placement: &Self| match placement {
+            Self::Replicated => {
+                Some((vec![0; shape.len()], shape.to_vec(), 0..element_count(shape).ok()?))
+            }
+            Self::PerRank(_) => None,
+            Self::Piece(Piece { offset, shape, range }) => Some((
+                offset.clone(),
+                shape.clone(),
+                range.clone().unwrap_or(0..element_count(shape).ok()?),
+            )),
+        };
+        let (offset, extents, inner) = as_run_of_box(self)?;
+        let (other_offset, other_extents, outer) = as_run_of_box(other)?;
+        let is_same_box = offset == other_offset && extents == other_extents;
+        let is_inside = is_same_box && outer.start <= inner.start && inner.end <= outer.end;
+        is_inside.then(|| inner.start - outer.start..inner.end - outer.start)
+    }
+
     /// Fails, naming the tensor, unless this places exactly `len` elements.
     pub(super) fn check(&self, name: &str, shape: &[usize], len: usize) -> Result<()> {
         let expected = self

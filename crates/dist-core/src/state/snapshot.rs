@@ -23,7 +23,7 @@ pub struct SavedTensor<'a> {
 
 /// One rank's state, borrowed from its owners. Names nest with dots.
 ///
-/// As a [`Source`] it serves each part exactly as it was saved; putting pieces together for
+/// As a [`Source`] it serves each part as it was saved, or a run of one; putting pieces together for
 /// another layout is a checkpoint's job.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot<'a> {
@@ -137,8 +137,13 @@ impl Source for Snapshot<'_> {
 
     fn read(&self, name: &str, placement: &Placement, bytes: &mut [u8]) -> Result<()> {
         let what = format_args!("loading tensor `{name}`");
-        let mut parts = self.tensors.get(name).into_iter().flat_map(|tensor| &tensor.parts);
-        let Some((_, saved)) = parts.find(|(saved, _)| saved == placement) else {
+        let saved = self.tensors.get(name).and_then(|tensor| {
+            tensor.parts.iter().find_map(|(saved, values)| {
+                let run = placement.run_within(saved, &tensor.shape)?;
+                values.get(run.start * tensor.dtype.size()..run.end * tensor.dtype.size())
+            })
+        });
+        let Some(saved) = saved else {
             return Err(Error::invalid(what, format_args!("the snapshot lacks {placement:?}")));
         };
         Error::expect_equal(what, saved.len(), bytes.len())?;

@@ -30,6 +30,19 @@ fn the_pool_keeps_no_more_than_its_cap_and_clears() {
 }
 
 #[test]
+fn sizes_that_vary_do_not_each_leave_their_buffers() {
+    let pool = BufferPool::default();
+    let longest = 4000;
+    for round in 0..300 {
+        let tokens = 50 + dist_core::RandomKey::new(1).below(round, longest - 50) as usize;
+        let widths = [576, 960, 1536].into_iter().cycle().take(30);
+        drop(Vec::from_iter(widths.map(|width| pool.take::<u8>(tokens * width).unwrap())));
+    }
+    let needed = 10 * (576 + 960 + 1536) * longest as usize;
+    assert!(pool.stats().idle_bytes < 2 * needed, "{:?} for {needed}", pool.stats());
+}
+
+#[test]
 fn threads_never_share_a_buffer() {
     let pool = BufferPool::default();
     std::thread::scope(|scope| {

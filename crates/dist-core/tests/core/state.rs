@@ -20,6 +20,21 @@ fn nested_names_and_pieces_come_back() {
 }
 
 #[test]
+fn a_run_of_a_part_comes_back_and_one_that_passes_its_end_does_not() {
+    let run =
+        |range| Placement::Piece(Piece { offset: vec![0], shape: vec![6], range: Some(range) });
+    let mut snapshot = Snapshot::default();
+    snapshot.tensor("whole", &[6], Placement::Replicated, &[0u32, 1, 2, 3, 4, 5]).unwrap();
+    snapshot.tensor("shard", &[6], run(2..5), &[2u32, 3, 4]).unwrap();
+    let mut values = [0u32; 2];
+    for name in ["whole", "shard"] {
+        Restore::new(&snapshot).tensor(name, &[6], &run(3..5), &mut values).unwrap();
+        assert_eq!(values, [3, 4]);
+    }
+    assert!(Restore::new(&snapshot).tensor("shard", &[6], &run(4..6), &mut values).is_err());
+}
+
+#[test]
 fn mistakes_name_the_tensor() {
     let mut snapshot = Snapshot::default();
     snapshot.tensor("w", &[2], Placement::Replicated, &[1u8, 2]).unwrap();

@@ -9,7 +9,7 @@ use crate::harness::{Bench, assert_close, normals, weights_for};
 const STEP: f64 = 1e-6;
 const PROBES: usize = 24;
 
-fn central_difference(mut at: impl FnMut(f64) -> f64) -> f64 {
+pub(crate) fn central_difference(mut at: impl FnMut(f64) -> f64) -> f64 {
     (at(STEP) - at(-STEP)) / (2.0 * STEP)
 }
 
@@ -83,6 +83,13 @@ fn small_gpt() -> Gpt {
     gpt
 }
 
+pub(crate) fn lora() -> Lora {
+    let mut lora = Lora::new(3);
+    lora.alpha = 1.5;
+    lora.dropout = 0.25;
+    lora
+}
+
 const UNIT: Init = Init::Normal { std: 1.0 };
 
 cases! {
@@ -90,6 +97,7 @@ cases! {
     linear_large_enough_for_threads: Linear::new("fc", 130, 97), floats(&[301, 130]);
     linear_with_few_rows_on_threads: Linear::new("fc", 400, 1001), floats(&[2, 400]);
     linear_transposed_without_bias: Linear::new("fc", 9, 17).transposed().without_bias(), floats(&[3, 9]);
+    linear_with_lora: Linear::new("fc", 9, 17).with_lora(&lora()).unwrap(), floats(&[2, 3, 9]);
     relu: Relu, floats(&[3, 7000]);
     erf_gelu: ErfGelu, floats(&[3, 7000]);
     gelu: Gelu, floats(&[3, 7000]);

@@ -2,5 +2,6 @@
 
 mod gradients;
 mod harness;
+mod llama;
 mod references;
 mod refusals;

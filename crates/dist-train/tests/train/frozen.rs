@@ -216,3 +216,38 @@ fn frozen_weights_in_bf16_are_saved_so_and_train_as_their_f32_values_do() {
     assert!(saved.tensor::<f32>("model.h.0.mlp.c_fc.bias").is_ok());
     assert!(run(2, "", true) == narrow && run(1, "", false) == narrow);
 }
+
+#[test]
+fn a_host_holds_pretrained_frozen_weights_once_until_one_rank_changes_them() {
+    /// Where this rank holds a frozen parameter.
+    fn address(trainer: &Trainer) -> Result<usize> {
+        let snapshot = Snapshot::of(trainer)?;
+        let (_, tensor) = snapshot.tensors().find(|(name, _)| *name == "model.wpe.weight").unwrap();
+        Ok(tensor.parts[0].1.as_ptr().addr())
+    }
+    let results = on_ranks(2, |group| {
+        let mut original = Trainer::build(&group, &config("seed=1"), gpt())?;
+        let expected = weights(&mut original)?;
+        let other = Trainer::build(&group, &config("seed=2"), gpt())?;
+        let [original, other] = [Snapshot::of(&original)?, Snapshot::of(&other)?];
+        let mut trainer = Trainer::build(&group, &config(ONLY_THE_END), gpt())?;
+        trainer.load_pretrained(&Restore::new(&original).nest("model"), |_| true)?;
+        assert!(weights(&mut trainer)? == expected);
+        let shared = address(&trainer)?;
+        trainer.load_weights(&Restore::new(&original).nest("model"))?;
+        assert_eq!(address(&trainer)?, shared);
+
+        let source = if group.rank() == 0 { &other } else { &original };
+        trainer.load_weights(&Restore::new(source).nest("model"))?;
+        group.barrier()?;
+        let values = |snapshot: &Snapshot<'_>| {
+            snapshot.tensors().find(|(name, _)| *name == "model.wpe.weight").unwrap().1.parts[0]
+                .1
+                .to_vec()
+        };
+        assert!(values(&Snapshot::of(&trainer)?) == values(source));
+        Ok((shared, address(&trainer)? == shared))
+    });
+    let results = results.unwrap();
+    assert_eq!(results, [(results[0].0, false), (results[0].0, true)]);
+}
