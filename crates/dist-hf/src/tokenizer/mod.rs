@@ -75,12 +75,6 @@ impl Tokenizer {
         special.map(|(id, token)| (id, token.content)).collect()
     }
 
-    /// Whether this token was added to the learned vocabulary, as special tokens are.
-    pub fn is_added(&self, token: u32) -> bool {
-        let added = self.0.learned.as_ref().map(|it| it.get_added_vocabulary());
-        added.is_some_and(|added| added.get_added_tokens_decoder().contains_key(&token))
-    }
-
     /// The model's chat template. For a conversation with tools, that is the one named `tool_use`
     /// if there is one.
     pub fn chat_template(&self, has_tools: bool) -> Option<&str> {
