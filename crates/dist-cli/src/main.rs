@@ -3,6 +3,9 @@
 
 mod bench;
 mod ckpt;
+mod data;
+mod eval;
+mod progress;
 mod run;
 mod sample;
 mod schedule;
@@ -26,10 +29,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Train a reference model on text or images, or fine-tune a GPT-2.
+    /// Fine-tune a language model, or train a reference model on text or images.
     Train(Box<train::Args>),
-    /// Write text with a trained GPT.
+    /// Write text with a language model, or chat with it.
     Sample(sample::Args),
+    /// Measure a language model's loss over all of some data.
+    Eval(eval::Args),
+    /// Show what a run would train on: counts, lengths, and samples with their masks.
+    Data(data::Args),
     /// Start a program on several ranks.
     Run(run::Args),
     /// Time and verify a collective.
@@ -58,6 +65,8 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Train(args) => train::main(&args),
         Command::Sample(args) => sample::main(&args),
+        Command::Eval(args) => eval::main(args),
+        Command::Data(args) => data::main(args),
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Ckpt(args) => ckpt::main(args),

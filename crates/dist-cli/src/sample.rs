@@ -1,4 +1,4 @@
-//! `distkit sample`: writes text with a trained GPT.
+//! `distkit sample`: writes text with a language model, or chats with it.
 
 use std::io::{ErrorKind, IsTerminal, Write};
 use std::path::PathBuf;
@@ -6,18 +6,26 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use dist_core::Error;
-use dist_recipes::{Generator, Sampling};
+use dist_recipes::{Conversation, Generator, Sampling};
 
 use crate::Usage;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub(crate) struct Args {
-    /// A run's --ckpt folder or one step of it, an --export folder, or a Hugging Face GPT-2 folder
+    /// A model's or an adapter's folder, a name on the hub, or a run's --ckpt folder or one step of it
+    #[arg(value_name = "MODEL")]
     path: PathBuf,
-    /// The text to continue, which is printed first
+    /// The text to continue, which is printed first; with --chat, the user's message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// Answer as the assistant, through the model's chat template. With no --prompt, each line of
+    /// standard input is the user's next message
+    #[arg(long)]
+    chat: bool,
+    /// The system message that the chat begins with
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "chat")]
+    system: Option<String>,
     /// The most tokens to write. A stop token or stop string ends the text sooner [default: the
     /// model's max_new_tokens or max_length, or else 240]
     #[arg(long, value_name = "N")]
@@ -63,14 +71,55 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
             Error::invalid("writing the text", error)
         })
     };
-    let result = print(prompt)
-        .and_then(|()| generator.write(prompt, &sampling, &mut print))
-        .and_then(|()| print("\n"));
+    let result = match args.chat {
+        true => chat(args, &generator, &sampling, &mut print),
+        false => print(prompt)
+            .and_then(|()| generator.write(prompt, &sampling, &mut print))
+            .and_then(|()| print("\n")),
+    };
     // A reader such as `head` has had all that it wants.
     if !reader_left {
         result?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Answers the prompt, or else each line that is typed, with all the turns before it in view.
+fn chat(
+    args: &Args,
+    generator: &Generator,
+    sampling: &Sampling,
+    print: &mut dyn FnMut(&str) -> dist_core::Result<()>,
+) -> dist_core::Result<()> {
+    let mut conversation = Conversation::default();
+    args.system.iter().for_each(|text| conversation.push("system", text));
+    let mut answer = |message: &str| {
+        conversation.push("user", message);
+        let mut reply = String::new();
+        generator.reply(&conversation, sampling, &mut |piece| {
+            reply += piece;
+            print(piece)
+        })?;
+        conversation.push("assistant", &reply);
+        print("\n")
+    };
+    if let Some(prompt) = &args.prompt {
+        return answer(prompt);
+    }
+    let invite = || {
+        if std::io::stdin().is_terminal() {
+            _ = write!(std::io::stderr(), "> ");
+        }
+    };
+    invite();
+    for line in std::io::stdin().lines() {
+        let line = line.map_err(|error| Error::invalid("reading standard input", error))?;
+        if !line.trim().is_empty() {
+            answer(&line)?;
+        }
+        invite();
+    }
+    Ok(())
 }
 
 /// A young model writes any byte, escape sequences too.

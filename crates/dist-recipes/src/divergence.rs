@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use dist_train::Step;
 
-use crate::Config;
-use crate::settings::FINE_TUNING_LR;
+use crate::config::{Config, FINE_TUNING_LR};
 
 /// A loss that stays above the limit for more steps than this ends the run.
 const MAX_EXPLODED_STEPS: u64 = 50;

@@ -1,6 +1,7 @@
-//! Whole runs of the reference models: data sets, the training loop, checkpoints and the report.
-//! A GPT can start from a Hugging Face GPT-2 and be exported as one, and a [`Generator`] writes
-//! text with it. `distkit train` and `distkit sample` are this crate with a command line.
+//! Whole runs: a model and its data, the training loop, checkpoints and the report. The model is one
+//! of the reference models, or a language model from Hugging Face to fine-tune. A [`Generator`]
+//! writes text with the result. `distkit train`, `sample`, `eval` and `data` are this crate with a
+//! command line.
 //!
 //! ```
 //! use std::sync::atomic::AtomicBool;
@@ -24,8 +25,8 @@ mod checkpoints;
 mod config;
 mod data;
 mod divergence;
-mod encoding;
-mod gpt2;
+mod inference;
+mod language;
 mod median;
 mod memory;
 mod outputs;
@@ -34,18 +35,17 @@ mod places;
 mod recipe;
 mod report;
 mod run;
-mod sample;
 mod schedule;
 mod settings;
-mod shapes;
 mod state;
+mod validations;
 
 pub use config::{Config, Model, Synchronization};
-pub use data::{DataSummary, LeftOut};
+pub use dist_data::{Conversation, DataSummary, Fields, LeftOut};
 pub use divergence::Diverged;
+pub use inference::{DataOptions, Evaluation, Generator, Preview, Sampling, ShownSample};
 pub use recipe::Recipe;
 pub use report::{Event, Progress, Report};
-pub use sample::{Generator, Sampling};
 pub use settings::Settings;
 
 /// The most that a thread pool takes.

@@ -1,50 +1,36 @@
-//! Where a path leads, however it is spelled or linked, and whether checkpoints lie there.
+//! Where models and checkpoints lie.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use dist_ckpt::Directory;
 use dist_core::Result;
+use dist_hf::hub::{self, Files, Hub};
 
-/// As many links in a row as Linux follows.
-const MAX_LINKS: usize = 40;
-
-/// `path` made absolute, with no links, `.` or `..`. Unlike with `canonicalize`, it need not exist,
-/// and neither need what a link points to: writing through that link would create it.
-pub(crate) fn resolve(path: &Path) -> PathBuf {
-    let mut links_left = MAX_LINKS;
-    follow(std::env::current_dir().unwrap_or_default(), path, &mut links_left)
-}
-
-fn follow(mut real: PathBuf, path: &Path, links_left: &mut usize) -> PathBuf {
-    for component in path.components() {
-        if component == Component::ParentDir {
-            real.pop();
-            continue;
-        }
-        let next = real.join(component);
-        real = match (next.canonicalize(), next.read_link()) {
-            (Ok(existing), _) => existing,
-            (_, Ok(target)) if *links_left > 0 => {
-                *links_left -= 1;
-                follow(real, &target, links_left)
-            }
-            _ => next,
-        };
-    }
-    real
-}
-
-/// Whether a folder of checkpoints would give a step this name.
-pub(crate) fn is_step_name(name: &str) -> bool {
-    name.strip_prefix("step-").is_some_and(|step| step.len() >= 8 && step.parse::<u64>().is_ok())
-}
-
-/// Whether `folder` is one saved step, under any name.
-pub(crate) fn holds_step(folder: &Path) -> bool {
-    folder.join("manifest.dkpt").exists()
-}
+/// The subfolder of a run's checkpoints that has the one with the best validation loss.
+pub(crate) const BEST: &str = "best";
 
 /// The newest committed step, if `folder` is a folder and has one.
 pub(crate) fn newest_step(folder: &Path) -> Result<Option<u64>> {
     Ok(if folder.is_dir() { Directory::new(folder).steps()?.pop() } else { None })
+}
+
+/// The folder of a model that may be on the hub, with its weights.
+pub(crate) fn fetch(name: &Path) -> Result<PathBuf> {
+    hub::locate(name, Files::WithWeights)
+}
+
+/// The same without the weights.
+pub(crate) fn fetch_description(name: &Path) -> Result<PathBuf> {
+    hub::locate(name, Files::Description)
+}
+
+/// The same if it is on this host already.
+pub(crate) fn find_description(name: &Path) -> Result<PathBuf> {
+    if name.exists() {
+        return Ok(name.into());
+    }
+    let mut hub = Hub::from_env()?;
+    hub.offline = true;
+    hub.quiet = true;
+    hub.locate(name, Files::Description)
 }

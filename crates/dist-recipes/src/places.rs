@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use dist_core::{Error, Result};
+use dist_data::files::{holds_step, is_step_name, resolve};
+use dist_hf::files::is_model_file;
 use dist_log::streams::{FileId, is_stream};
 use dist_log::{Log, TraceFile};
 
 use crate::Config;
-use crate::gpt2::is_model_file;
-use crate::paths::{holds_step, is_step_name, resolve};
+use crate::paths::BEST;
 
 /// One of a run's paths.
 struct Place<'a> {
@@ -45,14 +46,20 @@ fn is_checkpoint_entry(name: &str) -> bool {
 /// The half of the rule for paths that needs no model: where the outputs lie, and what the log and
 /// the trace hold.
 pub(crate) fn check(config: &Config) -> Result<()> {
-    let data = Place::new("data", Some(&config.data));
+    let data = std::iter::once(&config.data).chain(&config.more_data).map(|path| ("data", path));
+    let read = data.chain(config.val_data.iter().map(|path| ("val-data", path)));
+    let read = read.chain(
+        config.chat_template.iter().filter(|it| it.exists()).map(|path| ("chat-template", path)),
+    );
+    let read = Vec::from_iter(read.map(|(option, path)| Place::new(option, Some(path))));
+    let curves = Place::new("tensorboard", config.tensorboard.as_ref());
     let init = Place::new("init", config.init.as_ref());
     let ckpt = Place::new("ckpt", config.ckpt.as_ref());
     let export = Place::new("export", config.export.as_ref());
     // Any number of writers may share a terminal, a pipe or /dev/null.
     let log = Place::new("log", config.log.as_ref().filter(|path| !is_stream(path)));
     let trace = Place::new("trace", config.trace.as_ref().filter(|path| !is_stream(path)));
-    let all = || [&data, &init, &ckpt, &export, &log, &trace].into_iter().flatten();
+    let all = || read.iter().chain([&init, &ckpt, &export, &log, &trace, &curves]).flatten();
 
     for file in log.iter().chain(&trace) {
         let mut others = all().filter(|other| other.option != file.option);
@@ -62,7 +69,7 @@ pub(crate) fn check(config: &Config) -> Result<()> {
             return file.refuse(format_args!("the run needs that path for its {}", other.option));
         }
     }
-    for output in [&ckpt, &export, &log, &trace].into_iter().flatten() {
+    for output in [&ckpt, &export, &log, &trace, &curves].into_iter().flatten() {
         let mut folders = output.real.ancestors();
         if let Some(step) = folders.find(|it| holds_step(it)) {
             let step = step.display();
@@ -79,7 +86,8 @@ pub(crate) fn check(config: &Config) -> Result<()> {
         if place.entry_of(export.as_ref()).is_some_and(is_model_file) {
             return place.refuse("that name belongs to the model in the export folder");
         }
-        if place.entry_of(ckpt.as_ref()).is_some_and(is_checkpoint_entry) {
+        let is_taken = |name| is_checkpoint_entry(name) || (config.keep_best && name == BEST);
+        if place.entry_of(ckpt.as_ref()).is_some_and(is_taken) {
             return place.refuse("that name belongs to the checkpoints in the ckpt folder");
         }
     }

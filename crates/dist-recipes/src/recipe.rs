@@ -2,60 +2,26 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use dist_comm::Group;
-use dist_core::{Error, Layer, Result, Role};
-use dist_nn::Gpt;
+use dist_core::{DType, Error, Layer, Loss, ParameterSpec, Result, Role, Sampler};
+use dist_data::{DataSummary, fingerprint};
+use dist_nn::CrossEntropy;
 use dist_train::Dataset;
 
-use crate::data::{DataSummary, Images, Text, fingerprint, first_release};
-use crate::gpt2::{Description, Pretrained};
-use crate::paths::newest_step;
-use crate::shapes::shapes;
-use crate::{Config, Model, memory, places};
+use crate::config::{Config, Model, Unset};
+use crate::data::Images;
+use crate::language::Language;
+use crate::{memory, places};
 
 pub(crate) enum Data {
     Text(Box<Language>),
-    Images(Images),
-}
-
-/// A text, and the GPT that learns it.
-pub(crate) struct Language {
-    pub(crate) text: Text,
-    pub(crate) description: Description,
-    /// The described model, with the run's dropout.
-    gpt: Gpt,
-    /// The first weights, unless they are drawn.
-    pub(crate) pretrained: Option<Pretrained>,
-}
-
-impl Language {
-    fn read(config: &Config) -> Result<Self> {
-        let description = match &config.init {
-            Some(folder) => Description::read(folder)?,
-            None => Description::over_bytes(&config.tiny_gpt())?,
-        };
-        let gpt = config.trained_as(description.architecture.gpt)?;
-        let pretrained = config.init.as_ref().map(|it| Pretrained::open(it, &gpt)).transpose()?;
-        if let Some((folder, weights)) = config.init.as_deref().zip(pretrained.as_ref()) {
-            // A resume is held to the weights that its run began with.
-            if config.ckpt.as_deref().map_or(Ok(None), newest_step)?.is_none() {
-                weights.require_no_newer_step(folder)?;
-            }
-        }
-        let context = config.context.unwrap_or(gpt.context);
-        let text = Text::read(config, &description, context);
-        let (text, description) =
-            match first_release::resume(config, text.as_ref().ok(), &description, context) {
-                Some(as_begun) => as_begun,
-                None => (text?, description),
-            };
-        Ok(Self { text, description, gpt, pretrained })
-    }
+    Images(Box<Images>),
 }
 
 /// A configuration with its data loaded, ready to run on any group.
 pub struct Recipe {
     pub(crate) config: Config,
     pub(crate) data: Data,
+    pub(crate) sampler: Sampler,
 }
 
 impl fmt::Debug for Recipe {
@@ -65,48 +31,89 @@ impl fmt::Debug for Recipe {
 }
 
 impl Recipe {
-    /// Checks that no output lies in the place of something else, reads the data, and checks it
-    /// against the model.
+    /// Checks that no output lies in the place of something else, fetches the model if it is on the
+    /// hub, reads the data, and checks it against the model.
     pub fn load(config: Config) -> Result<Self> {
+        Self::load_with_progress(config, &mut |_, _| {})
+    }
+
+    /// [`Recipe::load`] that tells `progress` how many bytes of the data are tokenized, and how many
+    /// there are. It is not called for data whose tokens are in the cache.
+    pub fn load_with_progress(
+        mut config: Config,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Self> {
         // First, since data that is also named as an output would be left out, with a vaguer error.
         places::check(&config)?;
         let data = match config.model {
-            Model::GptTiny => Data::Text(Box::new(Language::read(&config)?)),
-            Model::Mlp | Model::Cnn => Data::Images(Images::read(&config)?),
+            Model::GptTiny => Data::Text(Box::new(Language::read(&mut config, progress)?)),
+            Model::Mlp | Model::Cnn => Data::Images(Box::new(Images::read(&config)?)),
         };
-        let recipe = Self { config, data };
+        config.unset = Unset::default();
+        let sampler = Sampler::new(data.training_samples(), config.batch, config.train.seed)?;
+        let needs_validations = config.keep_best || config.patience.is_some();
+        if let Some(epochs) = config.epochs {
+            config.steps = (epochs * sampler.steps_per_epoch() as f64).ceil() as u64;
+            config.eval_every =
+                config.eval_every.or(needs_validations.then(|| sampler.steps_per_epoch()));
+        }
+        if (needs_validations || config.eval_every.is_some()) && data.validation().is_none() {
+            let reason = "nothing is held out to validate on; give val-data or val-share";
+            return Err(Error::invalid("eval-every, keep-best and patience", reason));
+        }
+        let recipe = Self { config, data, sampler };
         recipe.layers(None)?;
         Ok(recipe)
+    }
+
+    /// The configuration, with what depends on the model and the data filled in, such as the steps
+    /// that its epochs take.
+    pub fn config(&self) -> &Config {
+        &self.config
     }
 
     /// How much data was read, and which files and folders were left out.
     pub fn data_summary(&self) -> &DataSummary {
         match &self.data {
-            Data::Text(language) => &language.text.summary,
+            Data::Text(language) => &language.summary,
             Data::Images(images) => &images.summary,
         }
+    }
+
+    /// The same for [`Config::val_data`], or for the examples that [`Config::val_share`] holds out.
+    pub fn validation_summary(&self) -> Option<&DataSummary> {
+        self.data.language()?.validation_summary.as_ref()
     }
 
     /// Fails if `local_ranks` of a job's `ranks` could never fit in this host's memory. It is better
     /// to hear that now than from the kernel's out-of-memory killer.
     pub fn check_memory(&self, ranks: usize, local_ranks: usize) -> Result<()> {
         let train = self.config.resolved();
-        let parameters = self.parameters()?;
-        let trained = parameters - self.frozen_parameters()?;
-        let whole = 1.0 / (train.stages * train.tensor) as f64;
-        let copy =
-            |sharded_from: u8| if train.zero >= sharded_from { 1.0 / ranks as f64 } else { whole };
+        let sizes = self.sizes()?;
+        let parameters = sizes.trained + sizes.frozen;
+        // Of some state of the whole model, how much this host holds.
+        let replicated = local_ranks as f64 / (train.stages * train.tensor) as f64;
+        let copies = |sharded_from: u8| match train.zero >= sharded_from {
+            true => local_ranks as f64 / ranks as f64,
+            false => replicated,
+        };
         // Besides its weights, a trained parameter has a gradient and at least one moment.
-        let of_trained = copy(2) + if train.servers > 0 { 0.0 } else { copy(1) };
-        let values = copy(3) * parameters as f64 + of_trained * trained as f64;
-        let needed = values * local_ranks as f64 * size_of::<f32>() as f64;
+        let of_trained = copies(3) + copies(2) + if train.servers > 0 { 0.0 } else { copies(1) };
+        let of_frozen = if self.config.init.is_some() { copies(3).min(1.0) } else { copies(3) };
+        let needed = of_trained * (sizes.trained * size_of::<f32>()) as f64
+            + of_frozen * sizes.frozen_bytes as f64;
         match memory::installed().map(|bytes| bytes as f64) {
             Some(installed) if needed > installed => Err(Error::invalid(
                 format_args!("a model of {parameters} parameters"),
                 format_args!(
-                    "this layout needs more than {:.1} GB on this host, where it may use {:.1} GB",
+                    "this layout needs more than {:.1} GB on this host, where it may use {:.1} GB{}",
                     needed / 1e9,
-                    installed / 1e9
+                    installed / 1e9,
+                    if self.config.init.is_some() && sizes.frozen == 0 {
+                        "; lora needs far less"
+                    } else {
+                        ""
+                    },
                 ),
             )),
             _ => Ok(()),
@@ -114,63 +121,80 @@ impl Recipe {
     }
 
     pub(crate) fn layers(&self, tensor_group: Option<&Group>) -> Result<Vec<Box<dyn Layer>>> {
-        match (&self.data, self.config.model, tensor_group) {
-            (Data::Text(language), _, Some(group)) => language.gpt.split_layers(group),
-            (Data::Text(language), _, None) => language.gpt.layers(),
-            (Data::Images(images), Model::Cnn, _) => dist_nn::cnn(images.shape, images.classes()),
-            (Data::Images(images), ..) => {
+        match (&self.data, self.config.model) {
+            (Data::Text(language), _) => {
+                let options = language.model.options();
+                let options =
+                    tensor_group.into_iter().fold(options, |it, group| it.with_tensor_group(group));
+                language.model.network.layers(&options)
+            }
+            (Data::Images(images), Model::Cnn) => dist_nn::cnn(images.shape, images.classes()),
+            (Data::Images(images), _) => {
                 Ok(dist_nn::mlp(images.shape.iter().product(), images.classes()))
             }
         }
     }
 
-    pub(crate) fn parameters(&self) -> Result<usize> {
-        Ok(shapes(&self.layers(None)?).values().map(|shape| shape.iter().product::<usize>()).sum())
+    /// Each parameter once, by its name.
+    pub(crate) fn parameters(&self) -> Result<BTreeMap<String, ParameterSpec>> {
+        let layers = self.layers(None)?;
+        Ok(layers
+            .iter()
+            .flat_map(|layer| layer.parameters())
+            .map(|it| (it.name.clone(), it))
+            .collect())
     }
 
-    pub(crate) fn frozen_parameters(&self) -> Result<usize> {
+    pub(crate) fn sizes(&self) -> Result<Sizes> {
         let train = self.config.resolved();
-        let shapes = shapes(&self.layers(None)?).into_iter();
-        let frozen = shapes.filter(|(name, _)| train.role_of(name, Role::Trained) == Role::Frozen);
-        Ok(frozen.map(|(_, shape)| shape.iter().product::<usize>()).sum())
+        let mut sizes = Sizes::default();
+        for (name, spec) in self.parameters()? {
+            let len = spec.shape.iter().product::<usize>();
+            if train.role_of(&name, spec.role) == Role::Frozen {
+                sizes.frozen += len;
+                sizes.frozen_bytes += len * spec.frozen_storage.unwrap_or(DType::F32).size();
+            } else {
+                sizes.trained += len;
+            }
+        }
+        Ok(sizes)
     }
 
     /// What a resumed run, and every rank of one, must have in common.
     pub(crate) fn identity(&self) -> Result<BTreeMap<String, String>> {
         let Config { model, batch, train, .. } = &self.config;
         let mut facts = vec![
-            ("model", self.first_weights()?.unwrap_or(format!("{model:?}"))),
+            ("model", format!("{model:?}")),
             ("seed", train.seed.to_string()),
             ("batch", batch.to_string()),
         ];
-        let data = match &self.data {
-            Data::Text(language) => {
-                let Language { text, gpt, .. } = &**language;
-                let sizes = [
-                    ("layers", gpt.blocks),
-                    ("width", gpt.width),
-                    ("heads", gpt.heads),
-                    ("context", text.context),
-                ];
-                facts.extend(sizes.map(|(name, size)| (name, size.to_string())));
-                fingerprint(&[&text.bytes])
+        match &self.data {
+            Data::Text(language) => facts.extend(language.identity(&self.config)?),
+            Data::Images(images) => {
+                facts.push(("data", fingerprint(&[&images.pixels, &images.labels])))
             }
-            Data::Images(images) => fingerprint(&[&images.pixels, &images.labels]),
-        };
-        facts.push(("data", data));
+        }
+        // A later fact replaces an earlier one of its name.
         Ok(facts.into_iter().map(|(name, fact)| (name.to_owned(), fact)).collect())
     }
 
-    /// Each rank reads its own copy of the `init` folder, and no later check would see them differ.
-    fn first_weights(&self) -> Result<Option<String>> {
-        let Some(Language { gpt, pretrained: Some(weights), .. }) = self.data.language() else {
-            return Ok(None);
+    /// The samples of a step, and the number of their tokens or images.
+    pub(crate) fn batch(&self, step: u64) -> Result<(Vec<usize>, usize)> {
+        let mut batch = self.sampler.batch(step);
+        let size = match &self.data {
+            Data::Text(language) => language.arrange(&mut batch, self.config.train.micro_batch)?,
+            Data::Images(_) => batch.len(),
         };
-        let (hash, Gpt { activation, epsilon, .. }) = (weights.hash()?.to_hex(), gpt);
-        Ok(Some(format!(
-            "GPT-2 ({activation:?}, epsilon {epsilon}) from weights with hash {hash:.16}"
-        )))
+        Ok((batch, size))
     }
+}
+
+/// The numbers of a model's weights.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Sizes {
+    pub(crate) trained: usize,
+    pub(crate) frozen: usize,
+    frozen_bytes: usize,
 }
 
 impl Data {
@@ -181,24 +205,42 @@ impl Data {
         }
     }
 
-    pub(crate) fn dataset(&self) -> &dyn Dataset {
+    pub(crate) fn training(&self) -> &dyn Dataset {
         match self {
-            Self::Text(language) => &language.text,
-            Self::Images(images) => images,
+            Self::Text(language) => &language.training,
+            Self::Images(images) => &**images,
         }
     }
 
-    pub(crate) fn training_samples(&self) -> usize {
+    fn training_samples(&self) -> usize {
         match self {
-            Self::Text(language) => language.text.training_samples(),
+            Self::Text(language) => language.training.samples.len(),
             Self::Images(images) => images.training_samples,
         }
     }
 
-    pub(crate) fn validation_samples(&self) -> Vec<usize> {
+    /// The data to validate on and its samples, if there is any.
+    pub(crate) fn validation(&self) -> Option<(&dyn Dataset, Vec<usize>)> {
         match self {
-            Self::Text(language) => language.text.validation_samples(),
-            Self::Images(images) => (images.training_samples..images.labels.len()).collect(),
+            Self::Text(language) => {
+                let feed = language.validation.as_ref()?;
+                Some((feed, (0..feed.samples.len()).collect()))
+            }
+            Self::Images(images) => {
+                Some((&**images, (images.training_samples..images.labels.len()).collect()))
+            }
+        }
+    }
+
+    pub(crate) fn loss(&self) -> &'static dyn Loss {
+        self.language().map_or(&CrossEntropy, |language| language.training.loss())
+    }
+
+    /// How many answers the model chooses among.
+    pub(crate) fn classes(&self) -> usize {
+        match self {
+            Self::Text(language) => language.model.network.vocabulary(),
+            Self::Images(images) => images.classes(),
         }
     }
 }

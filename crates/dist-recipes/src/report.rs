@@ -1,8 +1,7 @@
 use dist_core::Summary;
+use dist_data::DataSummary;
 use dist_train::Stats;
 use serde::Serialize;
-
-use crate::DataSummary;
 
 /// What a run tells its caller on the way, on every rank.
 #[derive(Clone, Debug)]
@@ -44,6 +43,9 @@ pub struct Progress {
     pub tokens_per_s: f64,
     /// Bytes that this rank's steps have sent so far.
     pub bytes_sent: u64,
+    /// Passes through the data so far, in a run that counts epochs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<f64>,
     /// The mean loss of the held-out data, in the steps that measure it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_loss: Option<f64>,
@@ -61,6 +63,12 @@ pub struct Report {
     pub restarts: usize,
     /// Whether the run was asked to stop early. It is then not validated.
     pub interrupted: bool,
+    /// Whether [`patience`](crate::Config::patience) ended it before its last step.
+    pub stopped_early: bool,
+    /// With [`keep_best`](crate::Config::keep_best), the step whose weights the run ended with. The
+    /// validation loss, the hash, the export and the sample are of those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best_step: Option<u64>,
     /// The last batch's mean loss.
     pub loss: Option<f64>,
     /// The mean loss of the held-out data.
@@ -80,7 +88,10 @@ pub struct Report {
     pub weights_hash: String,
     /// How much data was read, and what was left out.
     pub data: DataSummary,
-    /// Text that a GPT wrote at the end. Only rank 0 has it.
+    /// The same for the validation data or the held-out examples, if there are any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub val_data: Option<DataSummary>,
+    /// Text that a language model wrote at the end. Only rank 0 has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sample: Option<String>,
     /// What this rank's steps cost.

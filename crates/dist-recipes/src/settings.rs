@@ -2,20 +2,23 @@ use std::io::Read;
 use std::path::Path;
 
 use dist_core::{Error, Result};
+use dist_data::files::decode;
 use dist_train::ParameterGroup;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::encoding::decode;
-use crate::{Config, at_path};
+use crate::at_path;
+use crate::config::{Config, FINE_TUNING_LR, Unset};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// The keys whose values are paths, and so keep their letter case.
-const PATHS: [&str; 6] = ["data", "init", "ckpt", "trace", "log", "export"];
-/// The keys whose values are lists of patterns. One pattern may stand without brackets.
-const PATTERNS: [&str; 3] = ["freeze", "train-only", "paths"];
-/// The learning rate that suits new weights would undo much of what trained ones know.
-pub(crate) const FINE_TUNING_LR: f64 = 5e-5;
+/// The keys whose values are paths or names of the user's, and so keep their letter case.
+const VERBATIM: [&str; 9] =
+    ["data", "init", "ckpt", "trace", "log", "export", "tensorboard", "chat-template", "fields"];
+/// The keys whose values are lists. One item may stand without brackets.
+const LISTS: [&str; 6] = ["freeze", "train-only", "paths", "lora-targets", "val-data", "more-data"];
+
+/// The two ways of saying how long a run is. Either overrides both.
+const LENGTHS: [&str; 2] = ["steps", "epochs"];
 
 type Table = Map<String, Value>;
 
@@ -51,7 +54,15 @@ impl Settings {
 
     /// Adds the fields of a struct or the entries of a map.
     pub fn with(mut self, layer: &impl Serialize) -> Result<Self> {
-        for (key, value) in tidied(table(layer)?, &table(&Config::default())?, "")? {
+        let layer = tidied(table(layer)?, &table(&Config::default())?, "")?;
+        match LENGTHS.map(|key| layer.contains_key(key)) {
+            [true, true] => {
+                return Err(Error::invalid("steps and epochs", "give only one of them"));
+            }
+            [false, false] => {}
+            _ => self.0.retain(|key, _| !LENGTHS.contains(&key.as_str())),
+        }
+        for (key, value) in layer {
             // One key at a time, so that an error can name it.
             let alone = Self(Table::from_iter([(key.clone(), value.clone())])).into_config();
             alone.map_err(|error| {
@@ -64,12 +75,37 @@ impl Settings {
     }
 
     /// The configuration, with defaults for the keys that no layer gave. With `init`, that of `lr`
-    /// is 5 × 10⁻⁵.
+    /// is 5 × 10⁻⁵, and [`Recipe::load`](crate::Recipe::load) goes on to choose those that depend on
+    /// the model and its data.
     pub fn into_config(mut self) -> Result<Config> {
+        let lacks = |key| !self.0.contains_key(key);
+        let unset = Unset {
+            lr: lacks("lr"),
+            batch: lacks("batch"),
+            micro_batch: lacks("micro-batch"),
+            steps: lacks("steps"),
+            recompute: lacks("recompute"),
+            sample_tokens: lacks("sample-tokens"),
+        };
         if self.0.contains_key("init") {
             self.0.entry("lr").or_insert(FINE_TUNING_LR.into());
         }
-        serde_json::from_value(Value::Object(self.0)).map_err(Error::external)
+        if let Some(Value::Array(paths)) = self.0.get("data").cloned() {
+            let mut paths = paths.into_iter();
+            self.0.insert("data".into(), paths.next().unwrap_or("".into()));
+            if let Value::Array(more) =
+                self.0.entry("more-data").or_insert(Value::Array(Vec::new()))
+            {
+                more.splice(0..0, paths);
+            }
+        }
+        let mut config: Config =
+            serde_json::from_value(Value::Object(self.0)).map_err(Error::external)?;
+        if config.init.is_some() {
+            config.unset = unset;
+        }
+        config.unset.steps |= config.epochs.is_some();
+        Ok(config)
     }
 }
 
@@ -83,7 +119,7 @@ fn tidied(typed: Table, known: &Table, prefix: &str) -> Result<Table> {
             (_, None) => return refuse(&format!("no such key; {}", hint(&key, prefix))),
             // JSON has no NaN or infinity, and would turn either into "use the default".
             (Value::Null, _) => return refuse("it is not a finite number"),
-            (Value::String(_), _) if PATTERNS.contains(&key.as_str()) => {
+            (Value::String(_), _) if LISTS.contains(&key.as_str()) => {
                 value = Value::Array(vec![value])
             }
             (Value::Array(groups), _) if key == "groups" => {
@@ -92,7 +128,7 @@ fn tidied(typed: Table, known: &Table, prefix: &str) -> Result<Table> {
                     *group = tidied(std::mem::take(group), &known, "groups.")?;
                 }
             }
-            (Value::String(word), _) if !PATHS.contains(&key.as_str()) => {
+            (Value::String(word), _) if !VERBATIM.contains(&key.as_str()) => {
                 word.make_ascii_lowercase()
             }
             (Value::Object(inner), Some(Value::Object(known))) => {

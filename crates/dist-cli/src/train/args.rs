@@ -19,14 +19,26 @@ pub(crate) struct Args {
     #[serde(skip)]
     pub(super) json: bool,
 
-    /// A text file, a folder of text, or a folder of IDX images (plain or gzipped)
-    #[arg(long, value_name = "PATH", help_heading = "Model and data")]
-    data: Option<PathBuf>,
+    /// Files or folders of text, JSON, CSV or parquet, or a folder of IDX images
+    #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Model and data")]
+    data: Option<Vec<PathBuf>>,
+    /// The data to validate on [default: a text's last tenth, and none for conversations]
+    #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Model and data")]
+    val_data: Option<Vec<PathBuf>>,
+    /// Hold out this share of the conversations to validate on, such as 0.05
+    #[arg(long, value_name = "SHARE", help_heading = "Model and data")]
+    val_share: Option<f64>,
+    /// The records' fields, such as prompt=question,completion=answer [default: the usual names]
+    #[arg(long, value_name = "PART=FIELD,…", help_heading = "Model and data")]
+    fields: Option<String>,
+    /// A file of Jinja in place of the model's chat template, or none
+    #[arg(long, value_name = "FILE", help_heading = "Model and data")]
+    chat_template: Option<PathBuf>,
     /// gpt-tiny, mlp or cnn [default: gpt-tiny]
     #[arg(long, value_name = "NAME", help_heading = "Model and data")]
     model: Option<String>,
-    /// Fine-tune the Hugging Face GPT-2 in this folder
-    #[arg(long, value_name = "FOLDER", help_heading = "Model and data")]
+    /// Fine-tune this model or PEFT adapter: a folder, or a name on the Hugging Face hub
+    #[arg(long, value_name = "MODEL", help_heading = "Model and data")]
     init: Option<PathBuf>,
     /// The GPT's number of blocks [default: 4]
     #[arg(long, value_name = "N", help_heading = "Model and data")]
@@ -37,29 +49,47 @@ pub(crate) struct Args {
     /// The GPT's attention heads [default: 4]
     #[arg(long, value_name = "N", help_heading = "Model and data")]
     heads: Option<usize>,
-    /// The GPT's sequence length [default: 64, or with --init the model's longest]
+    /// The most tokens of a sample [default: 64; with --init up to 512 of a text and 2048 of a
+    /// conversation, and for GPT-2 its longest]
     #[arg(long, value_name = "N", help_heading = "Model and data")]
     context: Option<usize>,
-    /// The GPT's dropout [default: 0, or with --init the model's own]
+    /// The language model's dropout [default: 0, or with --init the model's own]
     #[arg(long, value_name = "P", help_heading = "Model and data")]
     dropout: Option<f64>,
 
+    /// Train only low-rank adapters of this rank
+    #[arg(long, value_name = "RANK", help_heading = "LoRA")]
+    lora: Option<usize>,
+    /// An adapter's output is multiplied by this ÷ the rank [default: twice the rank]
+    #[arg(long, value_name = "ALPHA", help_heading = "LoRA")]
+    lora_alpha: Option<f64>,
+    /// The linear layers to adapt, such as q_proj,v_proj [default: all but the head]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = "LoRA")]
+    lora_targets: Option<Vec<String>>,
+    /// Dropout on the adapters' inputs [default: 0]
+    #[arg(long, value_name = "P", help_heading = "LoRA")]
+    lora_dropout: Option<f64>,
+
+    /// Passes through the data, in place of --steps [default with --init: 3 for conversations,
+    /// and 1 for a text but on GPT-2]
+    #[arg(long, value_name = "N", help_heading = "Training")]
+    epochs: Option<f64>,
     /// The step to end at, those before a resume counted [default: 500]
     #[arg(long, value_name = "N", help_heading = "Training")]
     steps: Option<u64>,
     /// Seeds the weights, the order of the samples and dropout [default: 0]
     #[arg(long, value_name = "N", help_heading = "Training")]
     seed: Option<u64>,
-    /// Sequences or images per step, over all ranks [default: 32]
+    /// Samples per step, over all ranks [default: 32; with --init 16, but for GPT-2 on a text]
     #[arg(long, value_name = "N", help_heading = "Training")]
     batch: Option<usize>,
-    /// Sequences or images per forward pass [default: 4]
+    /// Samples per forward pass [default: 4; with --init fewer if they are long]
     #[arg(long, value_name = "N", help_heading = "Training")]
     micro_batch: Option<usize>,
     /// adamw, sgd or muon [default: adamw]
     #[arg(long, value_name = "NAME", help_heading = "Training")]
     optimizer: Option<String>,
-    /// The peak learning rate [default: 0.001, or 0.00005 with --init]
+    /// The peak learning rate [default: 0.001; 0.00005 with --init, and 0.0003 with LoRA]
     #[arg(long, value_name = "RATE", help_heading = "Training")]
     lr: Option<f64>,
     /// Updates over which the learning rate rises [default: 0]
@@ -161,25 +191,42 @@ pub(crate) struct Args {
     /// Checkpoints to keep [default: 2]
     #[arg(long, value_name = "N", help_heading = "Checkpoints")]
     ckpt_keep: Option<usize>,
+    /// Also keep the step with the lowest validation loss in DIR/best, and end with its weights
+    #[arg(long, help_heading = "Checkpoints")]
+    #[serde(skip_serializing_if = "is_off")]
+    keep_best: bool,
     /// Start the ranks again after one dies or hangs, this often [default: 0]
     #[arg(long, value_name = "N", help_heading = "Checkpoints")]
     max_restarts: Option<usize>,
 
-    /// Also validate every N steps
+    /// Also validate every N steps [default with --keep-best or --patience: every epoch]
     #[arg(long, value_name = "N", help_heading = "Output")]
     eval_every: Option<u64>,
-    /// Tokens that a GPT writes at the end [default: 240, or 0 with --json]
+    /// Stop once N validations in a row have not lowered the loss
+    #[arg(long, value_name = "N", help_heading = "Output")]
+    patience: Option<u64>,
+    /// Tokens that the model writes at the end [default: 240 for a GPT on a text without --json, or 0]
     #[arg(long, value_name = "N", help_heading = "Output")]
     sample_tokens: Option<usize>,
     /// Write a line of JSON per step
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     log: Option<PathBuf>,
+    /// Write curves for TensorBoard
+    #[arg(long, value_name = "DIR", help_heading = "Output")]
+    tensorboard: Option<PathBuf>,
     /// Write a Perfetto trace of all ranks
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     trace: Option<PathBuf>,
-    /// Write the trained model here: safetensors, and for a GPT all that transformers needs
+    /// Write the trained model here: a folder that transformers loads, or with LoRA one that PEFT loads
     #[arg(long, value_name = "FOLDER", help_heading = "Output")]
     export: Option<PathBuf>,
+    /// Export a whole model, with the adapters merged into it
+    #[arg(long, help_heading = "Output")]
+    #[serde(skip_serializing_if = "is_off")]
+    merge: bool,
+    /// The type of the exported weights: f32 or bf16 [default: f32]
+    #[arg(long, value_name = "TYPE", help_heading = "Output")]
+    export_precision: Option<String>,
 }
 
 fn is_off(flag: &bool) -> bool {

@@ -5,8 +5,8 @@ use std::io::{IsTerminal, Write};
 
 use dist_comm::Group;
 use dist_core::{Error, Result};
-use dist_recipes::{Config, DataSummary, Event, Model, Progress, Report};
-use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+use dist_recipes::{Config, Event, Model, Progress, Recipe, Report};
+use indicatif::{HumanBytes, HumanCount, ProgressBar};
 
 use crate::sample::printable;
 
@@ -15,24 +15,19 @@ const PLAIN_LINES: u64 = 10;
 
 pub(super) struct Display<'a> {
     config: &'a Config,
-    data: &'a DataSummary,
+    recipe: &'a Recipe,
     ranks: String,
     json: bool,
     bar: Option<ProgressBar>,
 }
 
 impl<'a> Display<'a> {
-    pub(super) fn new(
-        config: &'a Config,
-        data: &'a DataSummary,
-        group: &Group,
-        json: bool,
-    ) -> Self {
+    pub(super) fn new(recipe: &'a Recipe, group: &Group, json: bool) -> Self {
         let ranks = match group.size() {
             1 => "1 rank".into(),
             size => format!("{size} ranks over {}", group.backend()),
         };
-        Self { config, data, ranks, json, bar: None }
+        Self { config: recipe.config(), recipe, ranks, json, bar: None }
     }
 
     fn unit(&self) -> &'static str {
@@ -50,7 +45,7 @@ impl<'a> Display<'a> {
     pub(super) fn show(&mut self, event: &Event) {
         match event {
             Event::Started { parameters, frozen, step, .. } => {
-                self.say(&self.data.to_string());
+                self.show_data();
                 let resumed =
                     if *step > 0 { format!(", resuming after step {step}") } else { String::new() };
                 let [trained, all] =
@@ -58,18 +53,38 @@ impl<'a> Display<'a> {
                 let parameters =
                     if *frozen > 0 { format!("{trained} of {all}") } else { all.to_string() };
                 self.say(&format!("training {parameters} parameters on {}{resumed}", self.ranks));
+                if let Some(epochs) = self.config.epochs {
+                    let Config { steps, batch, train, .. } = self.config;
+                    let plural = if epochs == 1.0 { "" } else { "s" };
+                    self.say(&format!(
+                        "{epochs} epoch{plural} in {steps} steps of {batch} samples, {} at a time, at a learning rate of {}",
+                        train.micro_batch, train.lr
+                    ));
+                }
                 self.bar = std::io::stderr().is_terminal().then(|| {
-                    let style =
-                        ProgressStyle::with_template("{bar:24} {pos}/{len}  {msg}  {eta} left");
-                    let bar = ProgressBar::new(self.config.steps).with_position(*step);
+                    let template = "{bar:24} {pos}/{len}  {msg}  {eta} left";
+                    let bar =
+                        crate::progress::bar(template, self.config.steps).with_position(*step);
                     bar.reset_eta();
-                    bar.with_style(style.unwrap_or(ProgressStyle::default_bar()))
-                        .with_finish(ProgressFinish::AndClear)
+                    bar
                 });
             }
             Event::Warning(warning) => self.say(&format!("warning: {warning}")),
             Event::Step(progress) => self.show_step(progress),
             _ => {}
+        }
+    }
+
+    fn show_data(&self) {
+        self.say(&self.recipe.data_summary().to_string());
+        match self.recipe.validation_summary() {
+            Some(summary) if !self.config.val_data.is_empty() => {
+                self.say(&format!("for validation, {summary}"))
+            }
+            Some(summary) => {
+                summary.samples.iter().for_each(|it| self.say(&format!("held out {it}")))
+            }
+            None => {}
         }
     }
 
@@ -114,8 +129,20 @@ impl<'a> Display<'a> {
             "\nsteps            {} ({} skipped, {} restarts)",
             report.steps, report.skipped_steps, report.restarts
         )?;
+        if report.stopped_early {
+            writeln!(text, "stopped early    since the validation loss no longer fell")?;
+        }
+        if let Some(step) = report.best_step {
+            writeln!(text, "best step        {step}, whose weights the run ended with")?;
+        }
         writeln!(text, "training loss    {}", decimals(report.loss))?;
-        writeln!(text, "validation loss  {}", decimals(report.val_loss))?;
+        match report.val_loss {
+            Some(loss) => writeln!(text, "validation loss  {loss:.4}")?,
+            None => writeln!(
+                text,
+                "validation loss  none, since there is no --val-data or --val-share"
+            )?,
+        }
         if let Some(accuracy) = report.val_accuracy {
             writeln!(text, "test accuracy    {:.2}%", 100.0 * accuracy)?;
         }

@@ -23,7 +23,13 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
     let environment = Environment::detect()?;
     let launched = environment.launcher().map(|_| environment.size());
     let (config, ranks) = configure(args, launched).map_err(|error| Usage(error.to_string()))?;
-    let recipe = Recipe::load(config.clone())?;
+    let recipe = match environment.rank() {
+        0 => Recipe::load_with_progress(config, &mut crate::progress::tokenizing())?,
+        _ => Recipe::load(config)?,
+    };
+    // Again, now that the model is at hand and every default is chosen.
+    let config = recipe.config().clone();
+    config.validate(ranks).map_err(|error| Usage(error.to_string()))?;
     let on_threads = launched.is_none() && config.backend == Backend::Memory;
     if launched.is_none() {
         // Found here, a mistake is reported once and not by every rank.
@@ -42,8 +48,7 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
 
     let stop = StopSignal::catch()?;
     let train = |group: Group| -> dist_core::Result<Report> {
-        let mut display = (group.rank() == 0)
-            .then(|| Display::new(&config, recipe.data_summary(), &group, args.json));
+        let mut display = (group.rank() == 0).then(|| Display::new(&recipe, &group, args.json));
         let report = recipe.run(&group, stop.flag(), &mut |event| {
             display.iter_mut().for_each(|display| display.show(event));
             Ok(())

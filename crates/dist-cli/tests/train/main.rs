@@ -1,5 +1,6 @@
 //! `distkit train`, as real processes.
 
+mod chat;
 mod data;
 mod divergence;
 mod groups;

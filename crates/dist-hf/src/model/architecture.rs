@@ -121,7 +121,7 @@ impl Architecture {
     }
 
     /// The `config.json` of weights in `dtype`: every key that was read, but for how they are stored.
-    pub(super) fn to_json(&self, dtype: DType) -> String {
+    pub fn to_json(&self, dtype: DType) -> String {
         let mut keys = self.keys.0.clone();
         keys.retain(|key, _| !["torch_dtype", "transformers_weights"].contains(&key.as_str()));
         let dtype = match dtype {

@@ -1,11 +1,11 @@
 use std::path::{Path, PathBuf};
 
 use dist_core::{BufferPool, Error, Result, Tensor};
+use dist_data::DataSummary;
+use dist_data::files::{admit, list, open};
 use dist_train::Dataset;
 
-use super::corpus::{admit, list};
-use super::exclusions::Exclusions;
-use super::{DataSummary, idx, packed};
+use super::{exclusions, idx};
 use crate::{Config, at_path};
 
 /// Labelled grey images: the training set, and after it the test set.
@@ -23,11 +23,11 @@ impl Images {
     /// Reads the four files of a folder laid out as MNIST's.
     pub(crate) fn read(config: &Config) -> Result<Self> {
         let folder = &config.data;
-        let exclusions = Exclusions::of_run(config);
+        let exclusions = exclusions(config, &config.data_paths());
         let mut all = Self::default();
         let mut unread = Vec::new();
         for path in list(folder)? {
-            if admit(&path, &exclusions, &mut all.summary)?.is_some() {
+            if admit(&path, &exclusions, &mut all.summary.left_out)?.is_some() {
                 unread.push(path);
             }
         }
@@ -85,7 +85,7 @@ fn take_named(paths: &mut Vec<PathBuf>, sets: &[&str], kind: &str) -> Option<Pat
 }
 
 fn read_idx<const N: usize>(path: &Path, values: &mut Vec<u8>) -> Result<[usize; N]> {
-    packed::open(path).and_then(|file| idx::read(file.reader, values)).map_err(at_path(path))
+    open(path).and_then(|file| idx::read(file.reader, values)).map_err(at_path(path))
 }
 
 impl Dataset for Images {

@@ -3,45 +3,71 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use dist_ckpt::{Checkpoint, SaveOptions};
-use dist_core::state::{Placement, Restore, Snapshot};
+use dist_ckpt::Checkpoint;
+use dist_core::state::Restore;
 use dist_core::{Error, Result};
+use dist_hf::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX};
+use dist_hf::{Adapter, Description, WholeWeights, exported_step, write_tensors};
 use dist_log::streams::FileId;
+use dist_nn::Lora;
 
 use crate::Recipe;
-use crate::gpt2::export::side_files;
-use crate::gpt2::{WEIGHTS_FILE, exported_name};
 use crate::paths::newest_step;
-use crate::sample::Weights;
-use crate::shapes::shapes;
 
-/// The value that says which step the weights are from, and so also that a run exported them.
-const STEP: &str = "step";
-
-/// Writes `weights` to `folder`, and for a GPT all else that `transformers` needs to load them.
-pub(crate) fn write(recipe: &Recipe, weights: &Weights, step: u64, folder: &Path) -> Result<()> {
-    // The run may have taken days, in which the folder was removed or given to another model.
-    check(recipe, folder)?;
-    std::fs::create_dir_all(folder).map_err(crate::at_path(folder))?;
-    let shapes = shapes(&recipe.layers(None)?);
-    let mut snapshot = Snapshot::default();
-    for (name, values) in weights {
-        snapshot.tensor(
-            &name_in_export(recipe, name),
-            &shapes[name],
-            Placement::Replicated,
-            values,
-        )?;
-    }
-    // Hugging Face's loaders ask for this.
-    snapshot.value("format", "pt")?;
-    snapshot.value(STEP, &step)?;
-    SaveOptions::new().save_snapshot(folder.join(WEIGHTS_FILE), &snapshot)?;
-    recipe.data.language().map_or(Ok(()), |language| language.description.write(folder))
+/// Whether the export is the adapters alone.
+fn is_adapter(recipe: &Recipe) -> bool {
+    !recipe.config.merge && recipe.data.language().is_some_and(|it| it.model.lora.is_some())
 }
 
-fn name_in_export(recipe: &Recipe, name: &str) -> String {
-    recipe.data.language().map_or(name.to_owned(), |_| exported_name(name))
+/// Whether the export needs the parameter of this name.
+pub(crate) fn needs(recipe: &Recipe, name: &str) -> bool {
+    !is_adapter(recipe) || Lora::has(name)
+}
+
+/// Writes `weights` to `folder`, and for a language model all else that loading them takes.
+pub(crate) fn write(
+    recipe: &Recipe,
+    weights: &WholeWeights,
+    step: u64,
+    folder: &Path,
+) -> Result<()> {
+    // The run may have taken days, in which the folder was removed or given to another model.
+    check(recipe, folder)?;
+    let dtype = recipe.config.export_precision.dtype();
+    let Some(model) = recipe.data.language().map(|language| &language.model) else {
+        let mut rounded = WholeWeights::default();
+        for (name, tensor) in weights.iter() {
+            rounded.insert(name, tensor.shape(), tensor.as_slice()?, dtype)?;
+        }
+        let tensors = rounded.iter().map(|(name, tensor)| (name.clone(), tensor));
+        return write_tensors(&folder.join(WEIGHTS), tensors, step);
+    };
+    let adapter = model.lora.as_ref().zip(model.pretrained.as_ref().map(|it| it.base()));
+    match adapter.filter(|_| is_adapter(recipe)) {
+        Some(adapter) => weights.export_adapter(folder, &model.description, adapter, dtype, step),
+        None => weights.export(folder, &model.description, model.lora.as_ref(), dtype, step),
+    }
+}
+
+/// The shape of each tensor of the export, by its name there.
+fn shapes(recipe: &Recipe) -> Result<BTreeMap<String, Vec<usize>>> {
+    let is_adapter = is_adapter(recipe);
+    let rename = |name: String| match recipe.data.language() {
+        Some(language) if is_adapter => {
+            Adapter::stored_name(&language.model.network.exported_name(&name))
+        }
+        Some(language) => language.model.network.exported_name(&name),
+        None => name,
+    };
+    let own = recipe.parameters()?.into_iter().filter(|(name, _)| Lora::has(name) == is_adapter);
+    Ok(own.map(|(name, spec)| (rename(name), spec.shape)).collect())
+}
+
+/// The size of the exported weights.
+pub(super) fn bytes(recipe: &Recipe) -> Result<u64> {
+    let weights: usize =
+        shapes(recipe)?.values().map(|shape| shape.iter().product::<usize>()).sum();
+    Ok((weights * recipe.config.export_precision.dtype().size()) as u64)
 }
 
 /// Fails unless `folder` holds no model, or an earlier export of this one.
@@ -58,17 +84,26 @@ pub(super) fn check(recipe: &Recipe, folder: &Path) -> Result<()> {
     if !is_ckpt && newest_step(folder)?.is_some() {
         return refuse(format_args!("it holds the checkpoints of another run"));
     }
-    if let Some(name) = side_files().chain([WEIGHTS_FILE]).find(|it| folder.join(it).is_dir()) {
+    if recipe.data.language().is_some_and(|it| it.model.is_built_on(folder)) {
+        return refuse(format_args!("it has the model that this run starts from"));
+    }
+    let (own, others) = match is_adapter(recipe) {
+        true => ([ADAPTER_WEIGHTS; 2], [WEIGHTS, WEIGHTS_INDEX, CONFIG]),
+        false => ([WEIGHTS, WEIGHTS_INDEX], [ADAPTER_WEIGHTS, ADAPTER_CONFIG, "adapter_model.bin"]),
+    };
+    let side_files = || Description::file_names().chain([ADAPTER_CONFIG]);
+    if let Some(name) = side_files().chain(own).find(|it| folder.join(it).is_dir()) {
         return refuse(format_args!("its {name} is a folder"));
     }
-    if let Some(pickle) = present(folder, ["pytorch_model.bin", "pytorch_model.bin.index.json"]) {
-        return refuse(format_args!("{} is another model", pickle.display()));
+    let pickles = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
+    if let Some(other) = present(folder, others.into_iter().chain(pickles)) {
+        return refuse(format_args!("{} is another model", other.display()));
     }
-    let Some(path) = present(folder, [WEIGHTS_FILE, "model.safetensors.index.json"]) else {
+    let Some(path) = present(folder, own) else {
         let other = present(folder, side_files()).filter(|_| recipe.data.language().is_some());
         return other.map_or(Ok(()), |path| {
             let reason =
-                format_args!("the export would overwrite it, and no {WEIGHTS_FILE} lies beside it");
+                format_args!("the export would overwrite it, and no {} lies beside it", own[0]);
             Err(Error::invalid(path.display(), reason))
         });
     };
@@ -77,9 +112,7 @@ pub(super) fn check(recipe: &Recipe, folder: &Path) -> Result<()> {
         Err(error) => return refuse(format_args!("it may hold another model ({error})")),
     };
     let theirs = there.tensors().map(|it| (it.name.to_owned(), it.shape.to_vec()));
-    let ours = shapes(&recipe.layers(None)?).into_iter();
-    let ours = ours.map(|(name, shape)| (name_in_export(recipe, &name), shape));
-    if BTreeMap::from_iter(theirs) != BTreeMap::from_iter(ours) {
+    if BTreeMap::from_iter(theirs) != shapes(recipe)? {
         return refuse(format_args!("{} is another model", path.display()));
     }
     // A model that is fine-tuned has the shapes of every copy and relative of it from a hub.
@@ -102,8 +135,4 @@ fn was_begun_unmarked(ckpt: &Path) -> bool {
     Checkpoint::open(ckpt).is_ok_and(|newest| {
         crate::state::marks_exports(&Restore::new(&newest)).is_ok_and(|marks| !marks)
     })
-}
-
-fn exported_step(weights: &Checkpoint) -> Option<u64> {
-    Restore::new(weights).value(STEP).ok()
 }

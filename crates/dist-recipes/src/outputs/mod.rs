@@ -21,12 +21,13 @@ impl Recipe {
         let config = &self.config;
         if let Some(folder) = &config.export {
             export::check(self, folder)?;
-            check_room(folder, (self.parameters()? * size_of::<f32>()) as u64)?;
+            check_room(folder, export::bytes(self)?)?;
         }
         if let Some(folder) = &config.ckpt {
             // The first save shows whether a whole checkpoint fits.
             check_room(folder, 1)?;
         }
+        config.tensorboard.iter().try_for_each(|folder| check_room(folder, 1))?;
         config.log.iter().chain(&config.trace).try_for_each(|path| dist_log::check_writable(path))
     }
 }

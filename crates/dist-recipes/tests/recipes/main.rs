@@ -4,6 +4,7 @@ mod first_release;
 mod folders;
 mod gpt2;
 mod images;
+mod llama;
 mod settings;
 mod text;
 

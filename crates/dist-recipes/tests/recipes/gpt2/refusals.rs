@@ -15,7 +15,7 @@ fn assert_refused(folder: &Folder, expected: &str) {
 #[test]
 fn another_architecture_or_an_unsupported_setting_is_refused_by_name() {
     for (key, value, expected) in [
-        ("model_type", json!("llama"), "config.json: model_type: `llama` is not supported"),
+        ("model_type", json!("bert"), "config.json: model_type: `bert` is not supported"),
         ("architectures", json!(["GPT2DoubleHeadsModel"]), "`GPT2DoubleHeadsModel` is not"),
         ("activation_function", json!("silu"), "activation_function: `silu` is not supported"),
         ("add_cross_attention", json!(true), "add_cross_attention: true is not supported"),
@@ -44,7 +44,7 @@ fn another_architecture_or_an_unsupported_setting_is_refused_by_name() {
 fn weights_that_could_be_misread_are_refused() {
     for (name, expected) in [
         ("lm_head.weight", "it differs from the embedding"),
-        ("transformer.wte.weight", "both with and without"),
+        ("transformer.wte.weight", "it is there both as"),
     ] {
         let mut model = Model::new();
         model.add(name, &[VOCABULARY, 8]);

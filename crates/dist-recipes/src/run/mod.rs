@@ -1,28 +1,30 @@
 //! The training loop.
 
+mod best;
+mod conclusion;
+mod records;
+
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use dist_comm::{Environment, Group, ReduceOp};
 use dist_core::state::Restore;
-use dist_core::{Error, Result};
-use dist_log::{Log, Position, TraceFile};
-use dist_nn::CrossEntropy;
-use dist_train::{Mesh, Sampler, Trainer};
+use dist_core::{Error, Loss, Result};
+use dist_nn::Lora;
+use dist_train::{Mesh, Trainer};
 
-use crate::accuracy::Accuracy;
+use self::best::Best;
+use self::records::Records;
 use crate::checkpoints::Checkpoints;
 use crate::divergence::Watch;
 use crate::median::Median;
-use crate::outputs::{export, trace};
-use crate::recipe::{Data, Language};
-use crate::sample::{Weights, continue_tokens};
+use crate::outputs::trace;
 use crate::state::RunState;
-use crate::{Config, Diverged, Event, Progress, Recipe, Report, Sampling, memory};
+use crate::validations::Validated;
+use crate::{Diverged, Event, Progress, Recipe, Report};
 
 /// Steps between checks for a stop when workers run ahead of their servers: a check makes them meet.
 const STALE_STEPS_PER_CHECK: u64 = 32;
-const MIB: f64 = (1 << 20) as f64;
 
 type Observer<'a> = &'a mut dyn FnMut(&Event) -> Result<()>;
 
@@ -30,13 +32,13 @@ struct Run<'a> {
     recipe: &'a Recipe,
     group: &'a Group,
     state: RunState<'a>,
-    sampler: Sampler,
     checkpoints: Checkpoints,
+    best: Option<Best>,
     watch: Watch,
     rates: Median,
-    /// Only rank 0 has these two.
-    log: Option<Log>,
-    trace: Option<TraceFile>,
+    records: Records,
+    /// Whether this process has taken a step.
+    has_stepped: bool,
     observe: Observer<'a>,
     /// The observer's first error. It stops the run as a signal does, after a save.
     observer_error: Option<Error>,
@@ -68,11 +70,11 @@ fn run(recipe: &Recipe, group: &Group, stop: &AtomicBool, observe: Observer<'_>)
     let first_step = run.state.trainer.steps();
     let began_sound = first_step == 0 || run.examine()?.is_none();
     let symptom = run.train(stop)?;
-    let interrupted = run.state.trainer.steps() < config.steps;
+    let interrupted = !run.is_done();
 
     if let Some(symptom) = symptom.map_or_else(|| run.examine(), |it| Ok(Some(it)))? {
         let sound_step = run.checkpoints.wait().filter(|&step| began_sound || step > first_step);
-        run.finish_side_outputs()?;
+        run.write_trace()?;
         // Every rank has the same error, and none must lose it to another's leaving.
         group.barrier()?;
         return Err(Error::external(Diverged::new(symptom, config, sound_step)));
@@ -83,37 +85,15 @@ fn run(recipe: &Recipe, group: &Group, stop: &AtomicBool, observe: Observer<'_>)
     saved.and(report)
 }
 
-/// What the model writes after the start of the held-out text, until it is asked to stop.
-fn sample(
-    language: &Language,
-    weights: &Weights,
-    config: &Config,
-    stop: &AtomicBool,
-) -> Result<String> {
-    let Language { text, description, .. } = language;
-    let sampling = Sampling {
-        tokens: config.sample_tokens,
-        seed: config.train.seed,
-        threads: config.train.threads,
-        ..Sampling::default()
-    };
-    let (prompt, mut written) = (text.sequence(text.held_out().start).collect(), String::new());
-    let result = continue_tokens(description, weights, prompt, &sampling, &mut |piece| {
-        written += piece;
-        if stop.load(Relaxed) { Err(Error::invalid("the sample", "interrupted")) } else { Ok(()) }
-    });
-    if stop.load(Relaxed) { Ok(written) } else { result.map(|()| written) }
-}
-
 fn is_due(every: Option<u64>, step: u64) -> bool {
     every.is_some_and(|every| step.is_multiple_of(every))
 }
 
 /// Collective: the mean loss of the present weights on one micro-batch of the next step.
-fn probe(trainer: &mut Trainer, recipe: &Recipe, sampler: &Sampler) -> Result<Option<f64>> {
-    let mut samples = sampler.batch(trainer.steps());
+fn probe(trainer: &mut Trainer, recipe: &Recipe) -> Result<Option<f64>> {
+    let mut samples = recipe.sampler.batch(trainer.steps());
     samples.truncate(recipe.config.train.micro_batch);
-    Ok(trainer.evaluate(recipe.data.dataset(), &samples, &CrossEntropy)?.mean())
+    Ok(trainer.evaluate(recipe.data.training(), &samples, recipe.data.loss())?.mean())
 }
 
 impl<'a> Run<'a> {
@@ -129,26 +109,22 @@ impl<'a> Run<'a> {
         let layers = recipe.layers(Some(mesh.tensor_group()))?;
         let mut state = RunState::new(group, Trainer::new(mesh, layers)?, recipe)?;
         let checkpoints = Checkpoints::open(config, group)?;
-        if let Some(weights) = recipe.data.language().and_then(|it| it.pretrained.as_ref()) {
-            state.trainer.load_weights(&Restore::new(weights))?;
+        if let Some(model) = recipe.data.language().and_then(|it| it.model.pretrained.as_ref()) {
+            // A new adapter keeps the weights that were drawn for it.
+            let is_stored = |name: &str| model.lora().is_some() || !Lora::has(name);
+            state.trainer.load_pretrained(&Restore::new(model), is_stored)?;
         }
-        let sampler =
-            Sampler::new(recipe.data.training_samples(), config.batch, config.train.seed)?;
-        let classes = match &recipe.data {
-            Data::Text(language) => language.description.architecture.gpt.vocabulary,
-            Data::Images(images) => images.classes(),
-        };
-        let watch = Watch::new(config, classes, probe(&mut state.trainer, recipe, &sampler)?);
+        let watch = Watch::new(config, recipe.data.classes(), probe(&mut state.trainer, recipe)?);
         Ok(Self {
             recipe,
             group,
+            best: Best::open(config, group, &state)?,
             state,
-            sampler,
             checkpoints,
             watch,
             rates: Median::new(),
-            log: None,
-            trace: None,
+            records: Records::default(),
+            has_stepped: false,
             observe,
             observer_error: None,
         })
@@ -172,16 +148,39 @@ impl<'a> Run<'a> {
             let is_restarted = Environment::detect().map_err(Error::external)?.restarts() > 0;
             // With stale updates, a step's line has the loss of an earlier step.
             let loss = self.state.loss.filter(|_| config.train.staleness == 0);
-            let position = (resumed.is_some() || is_restarted)
-                .then_some(Position::after(step).with_loss(loss));
-            self.log = config.log.as_deref().map(|path| Log::open(path, position)).transpose()?;
-            self.trace = config.trace.as_deref().map(TraceFile::open).transpose()?;
+            let position = (resumed.is_some() || is_restarted).then_some((step, loss));
+            self.records = Records::open(config, position)?;
         }
         self.checkpoints.save(&mut self.state)?;
-        let parameters = self.recipe.parameters()?;
-        let frozen = self.recipe.frozen_parameters()?;
-        self.tell(Event::Started { parameters, frozen, step });
+        let sizes = self.recipe.sizes()?;
+        self.tell(Event::Started {
+            parameters: sizes.trained + sizes.frozen,
+            frozen: sizes.frozen,
+            step,
+        });
+        self.warn_of(self.idle_replicas());
         Ok(())
+    }
+
+    /// A warning, if a batch has too few micro-batches to go round.
+    fn idle_replicas(&self) -> Option<String> {
+        let train = self.recipe.config.resolved();
+        let replicas = self.group.size() / (train.stages * train.tensor) - train.servers;
+        let micro_batches = self.recipe.config.batch.div_ceil(train.micro_batch);
+        (micro_batches < replicas).then(|| {
+            format!(
+                "a batch has {micro_batches} micro-batches, so {} of the {replicas} replicas have no \
+                 work; raise batch, or lower micro-batch",
+                replicas - micro_batches
+            )
+        })
+    }
+
+    /// Whether it has taken its last step, or has run out of patience.
+    fn is_done(&self) -> bool {
+        let config = &self.recipe.config;
+        self.state.trainer.steps() >= config.steps
+            || self.state.validations.exhaust(config.patience)
     }
 
     /// Takes steps until the last, a stop or a divergence, and returns what showed the divergence.
@@ -191,12 +190,11 @@ impl<'a> Run<'a> {
         profiler.set_enabled(true);
         profiler.set_tracing(config.trace.is_some());
         let mut is_saving = true;
-        while self.state.trainer.steps() < config.steps {
+        while !self.is_done() {
             let progress = self.step()?;
-            let log_failure =
-                self.log.as_mut().and_then(|log| log.append(progress.step, &progress));
+            let failures = self.records.add_step(&progress);
             self.tell(Event::Step(progress));
-            self.warn_of(log_failure);
+            self.warn_of(failures);
 
             if config.train.staleness == 0 || progress.step.is_multiple_of(STALE_STEPS_PER_CHECK) {
                 let symptom = self.watch.symptom();
@@ -210,7 +208,7 @@ impl<'a> Run<'a> {
                     break;
                 }
             }
-            if is_due(config.ckpt_every, progress.step) && progress.step < config.steps {
+            if is_due(config.ckpt_every, progress.step) && !self.is_done() {
                 let _scope = profiler.scope("checkpoint");
                 // Weights that have diverged must not push a sound checkpoint out.
                 let symptom = self.examine()?;
@@ -231,14 +229,19 @@ impl<'a> Run<'a> {
         if self.on_any_rank([self.watch.is_stuck()])? == [true] {
             return Ok(Some("the gradient was not finite in the last steps in a row".into()));
         }
-        if self.watch.accepts(probe(&mut self.state.trainer, self.recipe, &self.sampler)?) {
+        if self.watch.accepts(probe(&mut self.state.trainer, self.recipe)?) {
             return Ok(None);
         }
         // A few samples can be unlucky, so the held-out data has the last word.
-        let loss = self.validate(&CrossEntropy)?;
+        let data = &self.recipe.data;
         let step = self.state.trainer.steps();
+        let (kind, (dataset, samples)) = match data.validation() {
+            Some(held_out) => ("validation", held_out),
+            None => ("training", (data.training(), self.recipe.sampler.batch(step))),
+        };
+        let loss = self.state.trainer.evaluate(dataset, &samples, data.loss())?.mean();
         let exploded = loss.filter(|_| !self.watch.accepts(loss));
-        Ok(exploded.map(|loss| format!("the validation loss is {loss:.3e} after step {step}")))
+        Ok(exploded.map(|loss| format!("the {kind} loss is {loss:.3e} after step {step}")))
     }
 
     /// Collective: for each flag, whether any rank has it set.
@@ -254,60 +257,37 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Passes on `warning`, and one for each background save that has failed since the last call.
-    fn warn_of(&mut self, warning: Option<String>) {
-        for warning in warning.into_iter().chain(self.checkpoints.failures()) {
+    /// Passes on `warnings`, and one for each background save that has failed since the last call.
+    fn warn_of(&mut self, warnings: impl IntoIterator<Item = String>) {
+        for warning in warnings.into_iter().chain(self.checkpoints.failures()) {
             self.tell(Event::Warning(warning));
         }
     }
 
     /// Collective: writes the trace.
-    fn finish_side_outputs(&mut self) -> Result<()> {
+    fn write_trace(&mut self) -> Result<()> {
         let mut failure = None;
         if self.recipe.config.trace.is_some() {
             let traces = trace::gather(self.group, self.state.trainer.profiler())?;
-            failure = self.trace.as_ref().and_then(|file| file.write(&traces));
+            failure = self.records.trace.as_ref().and_then(|file| file.write(&traces));
         }
         self.warn_of(failure);
         Ok(())
     }
 
-    /// Collective: all that follows the last save.
-    fn conclude(mut self, interrupted: bool, stop: &AtomicBool) -> Result<Report> {
-        let Self { recipe, group, .. } = self;
-        let config = &recipe.config;
-        let mut report = self.report(interrupted)?;
-        let language = recipe.data.language().filter(|_| config.sample_tokens > 0 && !interrupted);
-        let folder = config.export.as_ref().filter(|_| !interrupted);
-        let needs_weights = folder.is_some() || language.is_some();
-        let weights = if needs_weights { self.weights()? } else { Weights::new() };
-        // Before the trace, which could take the last room on the disk.
-        if let Some(folder) = folder.filter(|_| group.rank() == 0) {
-            export::write(recipe, &weights, report.steps, folder)?;
-        }
-        self.finish_side_outputs()?;
-        group.barrier()?;
-        if let Some(error) = self.observer_error.take() {
-            return Err(error);
-        }
-        drop(self);
-        // Last, so that no rank waits for it.
-        if let Some(language) = language.filter(|_| group.rank() == 0) {
-            report.sample = Some(sample(language, &weights, config, stop)?);
-        }
-        Ok(report)
-    }
-
     fn step(&mut self) -> Result<Progress> {
-        let (data, start) = (self.recipe.data.dataset(), Instant::now());
-        let batch = self.sampler.batch(self.state.trainer.steps());
-        let step = self.state.trainer.step(data, &batch, &CrossEntropy)?;
-        let tokens_per_s =
-            batch.len() as f64 * data.nominal_weight() / start.elapsed().as_secs_f64();
+        let recipe = self.recipe;
+        let start = Instant::now();
+        let (batch, tokens) = recipe.batch(self.state.trainer.steps())?;
+        let step = self.state.trainer.step(recipe.data.training(), &batch, recipe.data.loss())?;
+        let tokens_per_s = tokens as f64 / start.elapsed().as_secs_f64();
+        self.has_stepped = true;
         self.rates.add(tokens_per_s);
         self.watch.record(&step);
         self.state.loss = step.loss.mean();
-        let (number, stats) = (self.state.trainer.steps(), self.state.trainer.stats());
+        let number = self.state.trainer.steps();
+        let stats = self.state.trainer.stats();
+        let epoch = number as f64 / recipe.sampler.steps_per_epoch() as f64;
         Ok(Progress {
             step: number,
             seconds: stats.step_time.as_secs_f64(),
@@ -317,69 +297,27 @@ impl<'a> Run<'a> {
             applied: step.applied,
             tokens_per_s,
             bytes_sent: stats.bytes_sent,
-            val_loss: if is_due(self.recipe.config.eval_every, number) {
-                self.validate(&CrossEntropy)?
+            epoch: recipe.config.epochs.map(|_| epoch),
+            val_loss: if is_due(recipe.config.eval_every, number) {
+                self.validate_on_schedule()?
             } else {
                 None
             },
         })
     }
 
-    fn validate(&mut self, judge: &dyn dist_core::Loss) -> Result<Option<f64>> {
-        let data = &self.recipe.data;
+    /// Collective: a validation that counts for `patience` and `keep-best`.
+    fn validate_on_schedule(&mut self) -> Result<Option<f64>> {
+        let Some(loss) = self.validate(self.recipe.data.loss())? else { return Ok(None) };
+        self.state.validations.record(Validated { step: self.state.trainer.steps(), loss });
+        self.best.as_mut().map_or(Ok(()), |best| best.offer(&self.state))?;
+        Ok(Some(loss))
+    }
+
+    /// Collective: the mean of what `judge` says of the held-out data, if there is any.
+    fn validate(&mut self, judge: &dyn Loss) -> Result<Option<f64>> {
         self.state.settle()?;
-        Ok(self.state.trainer.evaluate(data.dataset(), &data.validation_samples(), judge)?.mean())
-    }
-
-    /// Collective: the whole weights on rank 0, and none on the others.
-    fn weights(&mut self) -> Result<Weights> {
-        let mut weights = Weights::new();
-        self.state.trainer.visit_weights(|name, _, values| {
-            if self.group.rank() == 0 {
-                weights.insert(name.to_owned(), values.to_vec());
-            }
-            Ok(())
-        })?;
-        Ok(weights)
-    }
-
-    fn report(&mut self, interrupted: bool) -> Result<Report> {
-        let (stats, profile) =
-            (self.state.trainer.stats(), self.state.trainer.profiler().summary());
-        let (mut val_loss, mut val_accuracy) = (None, None);
-        if !interrupted {
-            val_loss = self.validate(&CrossEntropy)?;
-            if let Data::Images(_) = self.recipe.data {
-                val_accuracy = self.validate(&Accuracy)?;
-            }
-        }
-        let mut hash = blake3::Hasher::new();
-        self.state.trainer.visit_weights(|_, _, values| {
-            hash.update(bytemuck::cast_slice(values));
-            Ok(())
-        })?;
-        let mut bytes_sent = [stats.bytes_sent];
-        self.group.all_reduce(&mut bytes_sent, ReduceOp::Sum)?;
-        let mut peaks = [memory::peak_resident().unwrap_or(0), stats.peak_activation_bytes as u64];
-        self.group.all_reduce(&mut peaks, ReduceOp::Max)?;
-        let trainer = &self.state.trainer;
-        Ok(Report {
-            steps: trainer.steps(),
-            skipped_steps: trainer.steps() - trainer.updates(),
-            restarts: Environment::detect().map_err(Error::external)?.restarts(),
-            interrupted,
-            loss: self.state.loss,
-            val_loss,
-            val_accuracy,
-            tokens_per_s: self.rates.value(),
-            bytes_sent: bytes_sent[0],
-            peak_rss_mb: peaks[0] as f64 / MIB,
-            peak_activation_mb: peaks[1] as f64 / MIB,
-            weights_hash: hash.finalize().to_hex().to_string(),
-            data: self.recipe.data_summary().clone(),
-            sample: None,
-            stats,
-            profile,
-        })
+        let Some((dataset, samples)) = self.recipe.data.validation() else { return Ok(None) };
+        Ok(self.state.trainer.evaluate(dataset, &samples, judge)?.mean())
     }
 }

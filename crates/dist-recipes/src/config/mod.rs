@@ -1,13 +1,18 @@
+mod checks;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use dist_comm::{Algorithm, Backend, Options};
 use dist_core::{Error, Result};
-use dist_nn::Gpt;
-use dist_train::{Optimizer, ParameterGroup, Trainer};
+use dist_data::Fields;
+use dist_hf::Network;
+use dist_nn::{Gpt, Lora};
+use dist_train::{Optimizer, ParameterGroup, Precision};
 use serde::{Deserialize, Serialize};
 
-use crate::gpt2::read_architecture;
+/// The learning rate that suits new weights would undo much of what trained ones know.
+pub(crate) const FINE_TUNING_LR: f64 = 5e-5;
 
 /// A reference model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,25 +51,49 @@ pub enum Synchronization {
 #[serde(default, rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct Config {
-    /// A text file, a folder of them, or a folder of IDX images.
+    /// A file or a folder of text, of conversations or of other records, or a folder of IDX images.
     pub data: PathBuf,
+    /// Further files and folders, which are read after `data`. [`Settings`](crate::Settings) puts
+    /// them here when its key `data` has a list.
+    pub more_data: Vec<PathBuf>,
+    /// The files and folders to validate on. With none, a text holds out its last tenth.
+    pub val_data: Vec<PathBuf>,
+    /// The share of the conversations or other examples to hold out for validation, if any.
+    pub val_share: Option<f64>,
+    /// Which fields of the records to read, if they do not have the usual names.
+    pub fields: Option<Fields>,
+    /// A file of Jinja that replaces the model's chat template, or `none` to use no template.
+    pub chat_template: Option<PathBuf>,
     /// The model.
     pub model: Model,
-    /// A Hugging Face GPT-2 folder to fine-tune, in place of `gpt-tiny`.
+    /// A model to fine-tune in place of `gpt-tiny`: a Hugging Face folder, a PEFT adapter's folder,
+    /// or a name on the hub.
     pub init: Option<PathBuf>,
+    /// The rank of LoRA's adapters, which are then all that is trained.
+    pub lora: Option<usize>,
+    /// LoRA's alpha, if not twice the rank.
+    pub lora_alpha: Option<f64>,
+    /// Dropout on the adapters' inputs, if not 0.
+    pub lora_dropout: Option<f64>,
+    /// The [linear layers that get adapters](Lora::targets), if not every one but the head.
+    pub lora_targets: Vec<String>,
     /// The GPT's number of blocks, if not 4.
     pub layers: Option<usize>,
     /// The GPT's width, if not 128.
     pub width: Option<usize>,
     /// The GPT's attention heads, if not 4.
     pub heads: Option<usize>,
-    /// The GPT's sequence length, if not 64, or with `init` the model's longest.
+    /// The most tokens of a sample that the model reads. By default it is 64 for `gpt-tiny`, all of
+    /// a GPT-2's positions, and for any other model up to 512 of a text and 2,048 of an example.
     pub context: Option<usize>,
     /// The GPT's dropout, if not 0, or with `init` the model's own.
     pub dropout: Option<f64>,
     /// The step to end at, those before a resume counted: 500.
     pub steps: u64,
-    /// Sequences or images per step, over all ranks: 32.
+    /// How often to go through the data, in place of `steps`. A text is then cut into windows that
+    /// do not overlap.
+    pub epochs: Option<f64>,
+    /// Samples per step, over all ranks: 32.
     pub batch: usize,
     /// [Patterns](ParameterGroup::paths) of the only parameters that are trained. With none, all are.
     pub train_only: Vec<String>,
@@ -72,7 +101,12 @@ pub struct Config {
     pub freeze: Vec<String>,
     /// Steps between validations, besides the one at the end.
     pub eval_every: Option<u64>,
-    /// Tokens that a GPT writes at the end: 240.
+    /// Whether to keep the checkpoint with the lowest validation loss in the subfolder `best` of
+    /// `ckpt`, and to end with its weights.
+    pub keep_best: bool,
+    /// The run ends once this many validations in a row have not lowered the loss.
+    pub patience: Option<u64>,
+    /// Tokens that a language model writes at the end: 240.
     pub sample_tokens: usize,
     /// The number of ranks to start. By default 1, or as many as a launcher has started.
     pub ranks: Option<usize>,
@@ -97,12 +131,32 @@ pub struct Config {
     /// The file to append each step's [`Progress`](crate::Progress) to, as a line of JSON. A resume
     /// first removes the lines of the steps that it takes again.
     pub log: Option<PathBuf>,
-    /// The folder to write the trained weights to, as `model.safetensors`. A GPT also gets the
-    /// files with which `transformers` loads it.
+    /// The folder to write curves for TensorBoard to.
+    pub tensorboard: Option<PathBuf>,
+    /// The folder to write the trained weights to, as `model.safetensors`. A language model also gets
+    /// the files with which `transformers` loads it. With LoRA it is a folder that PEFT loads.
     pub export: Option<PathBuf>,
+    /// Whether the export is a whole model, with the adapters merged into its weights.
+    pub merge: bool,
+    /// The type of the exported weights: f32, or bf16.
+    pub export_precision: Precision,
     /// The optimizer and the layout.
     #[serde(flatten)]
     pub train: dist_train::Config,
+    #[serde(skip)]
+    pub(crate) unset: Unset,
+}
+
+/// The options that [`Settings`](crate::Settings) was not given, and whose best values depend on the
+/// model and the data. [`Recipe::load`](crate::Recipe::load) chooses them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Unset {
+    pub(crate) lr: bool,
+    pub(crate) batch: bool,
+    pub(crate) micro_batch: bool,
+    pub(crate) steps: bool,
+    pub(crate) recompute: bool,
+    pub(crate) sample_tokens: bool,
 }
 
 impl Default for Config {
@@ -110,18 +164,30 @@ impl Default for Config {
         let options = Options::default();
         Self {
             data: PathBuf::new(),
+            more_data: Vec::new(),
+            val_data: Vec::new(),
+            val_share: None,
+            fields: None,
+            chat_template: None,
             model: Model::default(),
             init: None,
+            lora: None,
+            lora_alpha: None,
+            lora_dropout: None,
+            lora_targets: Vec::new(),
             layers: None,
             width: None,
             heads: None,
             context: None,
             dropout: None,
             steps: 500,
+            epochs: None,
             batch: 32,
             train_only: Vec::new(),
             freeze: Vec::new(),
             eval_every: None,
+            keep_best: false,
+            patience: None,
             sample_tokens: 240,
             ranks: None,
             backend: options.backend,
@@ -134,95 +200,17 @@ impl Default for Config {
             max_restarts: 0,
             trace: None,
             log: None,
+            tensorboard: None,
             export: None,
+            merge: false,
+            export_precision: Precision::F32,
             train: dist_train::Config::default(),
+            unset: Unset::default(),
         }
     }
 }
 
-const MAX_RANKS: usize = 1 << 16;
-const MAX_BATCH: usize = 1 << 24;
-
 impl Config {
-    /// Checks everything that does not depend on the data, for a run on this many ranks. What
-    /// is wrong with the `init` folder itself is left to [`Recipe::load`](crate::Recipe::load).
-    pub fn validate(&self, ranks: usize) -> Result<()> {
-        let resized = [self.layers, self.width, self.heads].iter().any(Option::is_some);
-        let [init, export] = [&self.init, &self.export].map(|it| it.as_ref()?.canonicalize().ok());
-        let (gpt, named) = (self.model == Model::GptTiny, self.algorithm() != Algorithm::Auto);
-        let served = self.sync == Synchronization::Server;
-        let mistakes = [
-            (
-                self.data.as_os_str().is_empty(),
-                "data",
-                "name a text file, or a folder of text or of IDX images",
-            ),
-            (
-                !gpt && (resized || self.context.is_some() || self.dropout.is_some()),
-                "layers, width, heads, context and dropout",
-                "they apply to gpt-tiny alone",
-            ),
-            (
-                self.init.is_some() && (!gpt || resized),
-                "init with model, layers, width or heads",
-                "the folder's config.json sets them",
-            ),
-            (
-                init.is_some() && init == export,
-                "export",
-                "it would overwrite the init folder, so name another",
-            ),
-            (!gpt && self.train.tensor > 1, "tensor", "only gpt-tiny has layers that split"),
-            (
-                !served && (self.train.servers > 0 || self.train.staleness > 0),
-                "servers and staleness",
-                "they need sync = server",
-            ),
-            (
-                named && self.train.zero > 0,
-                "sync with zero",
-                "sharded gradients are never all-reduced, so leave sync at auto",
-            ),
-            (
-                self.ckpt.is_none() && self.ckpt_every.is_some(),
-                "ckpt-every",
-                "it needs a ckpt folder",
-            ),
-            (
-                [self.ckpt_every, self.eval_every].contains(&Some(0)),
-                "ckpt-every and eval-every",
-                "they must be at least 1",
-            ),
-            (self.ckpt_keep == 0, "ckpt-keep", "it must be at least 1"),
-        ];
-        if let Some((_, option, reason)) = mistakes.iter().find(|(made, ..)| *made) {
-            return Err(Error::invalid(option, reason));
-        }
-        for (option, value, most) in [("ranks", ranks, MAX_RANKS), ("batch", self.batch, MAX_BATCH)]
-        {
-            if !(1..=most).contains(&value) {
-                return Err(Error::mismatch(option, format_args!("1 to {most}"), value));
-            }
-        }
-        self.options()?;
-        let train = self.resolved();
-        train.validate(ranks)?;
-        // How many layers a model has does not depend on the data.
-        let layers = match self.model {
-            Model::GptTiny => {
-                let gpt = match self.init.as_deref().map(read_architecture) {
-                    None => self.tiny_gpt(),
-                    Some(Ok(architecture)) => self.trained_as(architecture.gpt)?,
-                    Some(Err(_)) => return Ok(()),
-                };
-                gpt.validate(train.tensor).and_then(|()| gpt.layers::<f32>())?
-            }
-            Model::Mlp => dist_nn::mlp(1, 1),
-            Model::Cnn => dist_nn::cnn([1, 4, 4], 1)?,
-        };
-        Trainer::check(&train, &layers)
-    }
-
     /// The options for the run's group.
     pub fn options(&self) -> Result<Options> {
         let seconds = |option: &str, value: f64| match (1e-3..=1e8).contains(&value) {
@@ -276,19 +264,67 @@ impl Config {
         train
     }
 
-    /// The GPT that is trained, given the one that its `config.json` describes.
-    pub(crate) fn trained_as(&self, mut gpt: Gpt) -> Result<Gpt> {
-        if let Some(context) = self.context.filter(|it| !(1..=gpt.context).contains(it)) {
-            let expected = format_args!("1 to the model's {} positions", gpt.context);
-            return Err(Error::mismatch("context", expected, context));
-        }
-        if self.init.is_some() {
-            gpt.deviation = 0.0;
-            if let Some(all) = self.dropout {
-                (gpt.dropout, gpt.embedding_dropout, gpt.attention_dropout) = (all, None, all);
+    /// Every path of the training data.
+    pub(crate) fn data_paths(&self) -> Vec<PathBuf> {
+        std::iter::once(&self.data).chain(&self.more_data).cloned().collect()
+    }
+
+    /// The network that is trained, given the one that its `config.json` describes.
+    pub(crate) fn trained_as(&self, described: &Network) -> Result<Network> {
+        self.context.map_or(Ok(()), |context| require_context(context, described))?;
+        let mut network = described.clone();
+        match &mut network {
+            _ if self.init.is_none() => {}
+            Network::Gpt2(gpt) => {
+                gpt.deviation = 0.0;
+                if let Some(all) = self.dropout {
+                    gpt.dropout = all;
+                    gpt.embedding_dropout = None;
+                    gpt.attention_dropout = all;
+                }
+            }
+            Network::Llama(llama) => {
+                llama.deviation = 0.0;
+                llama.attention_dropout = self.dropout.unwrap_or(llama.attention_dropout);
             }
         }
-        Ok(gpt)
+        Ok(network)
+    }
+
+    /// The adapters that are trained, given those that the `init` folder has.
+    pub(crate) fn adapters(&self, of_init: Option<&Lora>) -> Result<Option<Lora>> {
+        let Some(mut lora) = of_init.cloned().or(self.lora.map(Lora::new)) else {
+            let needs_lora = [
+                (self.lora_alpha.is_some(), "lora-alpha"),
+                (self.lora_dropout.is_some(), "lora-dropout"),
+                (!self.lora_targets.is_empty(), "lora-targets"),
+                (self.merge, "merge"),
+            ];
+            return match needs_lora.into_iter().find(|(is_given, _)| *is_given) {
+                Some((_, option)) => {
+                    Err(Error::invalid(option, "it needs lora, or an adapter as init"))
+                }
+                None => Ok(None),
+            };
+        };
+        if of_init.is_some() {
+            let differs = self.lora.is_some_and(|rank| rank != lora.rank)
+                || self.lora_alpha.is_some_and(|alpha| alpha != lora.alpha)
+                || !self.lora_targets.is_empty();
+            if differs {
+                let Lora { rank, alpha, .. } = lora;
+                let reason = format_args!(
+                    "the adapter in init sets them, to a rank of {rank} and an alpha of {alpha}; for \
+                     a new adapter on top of it, first export it with merge"
+                );
+                return Err(Error::invalid("lora, lora-alpha and lora-targets", reason));
+            }
+        } else if self.lora_targets != ["all-linear"] {
+            lora.targets = self.lora_targets.clone();
+        }
+        lora.alpha = self.lora_alpha.unwrap_or(lora.alpha);
+        lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
+        lora.validate().map(|()| Some(lora))
     }
 
     pub(crate) fn tiny_gpt(&self) -> Gpt {
@@ -299,5 +335,18 @@ impl Config {
         gpt.context = self.context.unwrap_or(gpt.context);
         gpt.dropout = self.dropout.unwrap_or(gpt.dropout);
         gpt
+    }
+}
+
+/// Fails unless the network has this many positions.
+pub(crate) fn require_context(context: usize, network: &Network) -> Result<()> {
+    let most = network.context();
+    match (1..=most).contains(&context) {
+        true => Ok(()),
+        false => Err(Error::mismatch(
+            "context",
+            format_args!("1 to the model's {most} positions"),
+            context,
+        )),
     }
 }

@@ -9,39 +9,36 @@ use std::path::Path;
 
 use dist_ckpt::{Checkpoint, Directory};
 use dist_core::state::Restore;
+use dist_data::files::{decode, is_cache, is_hidden};
+use dist_data::{Corpus, DataSummary, Exclusions, Source};
+use dist_hf::Description;
 use walkdir::WalkDir;
 
-use super::corpus::{Corpus, Document};
-use super::exclusions::{Exclusions, is_cache, is_hidden};
-use super::{Text, fingerprint};
-use crate::Config;
-use crate::encoding::decode;
-use crate::gpt2::Description;
+use crate::config::Config;
+use crate::data::outputs;
 
 const NOTE: &str = "the checkpoint's run was begun by distkit 0.1.0, and goes on with the tokens \
                     that it began with; a run with a new ckpt folder reads the data anew";
 
 /// The text of the run in `config.ckpt`, and the model as it was described for that run. `None`
 /// unless that run read its data in the old way, and so got other tokens than `current`.
-pub(crate) fn resume(
+pub(super) fn resume(
     config: &Config,
-    current: Option<&Text>,
+    current: Option<&Corpus>,
     description: &Description,
-    context: usize,
-) -> Option<(Text, Description)> {
+) -> Option<(Corpus, Description)> {
     let saved = saved_fingerprint(config.ckpt.as_deref()?)?;
-    let is_saved = |text: &Text| fingerprint(&[&text.bytes]) == saved;
+    let is_saved = |corpus: &Corpus| corpus.fingerprint() == saved;
     if current.is_some_and(is_saved) {
         return None;
     }
     let description = description.without_tokenizer_settings().ok()?;
     // The run's outputs were empty when it began, unless an earlier run had written them.
-    let mut text = [Exclusions::of_outputs(config), Exclusions::default()]
+    let corpus = [outputs(config, &config.data_paths()), Exclusions::default()]
         .iter()
-        .filter_map(|exclusions| read(&config.data, exclusions, &description, context))
+        .filter_map(|exclusions| read(&config.data, exclusions, &description))
         .find(is_saved)?;
-    text.summary.notes.push(NOTE.into());
-    Some((text, description))
+    Some((corpus, description))
 }
 
 /// That of the data in the newest checkpoint that opens, unless its run reads data in today's way.
@@ -57,8 +54,9 @@ fn saved_fingerprint(folder: &Path) -> Option<String> {
     saved.value::<BTreeMap<String, String>>("run").ok()?.remove("data")
 }
 
-fn read(root: &Path, exclusions: &Exclusions, model: &Description, context: usize) -> Option<Text> {
-    let mut corpus = Corpus::default();
+fn read(root: &Path, exclusions: &Exclusions, model: &Description) -> Option<Corpus> {
+    let mut summary = DataSummary::default();
+    let mut joined = Vec::new();
     let mut entries = WalkDir::new(root).sort_by_file_name().into_iter();
     while let Some(entry) = entries.next() {
         let entry = entry.ok()?;
@@ -77,16 +75,21 @@ fn read(root: &Path, exclusions: &Exclusions, model: &Description, context: usiz
             false => None,
         };
         match text {
-            Some(text) => corpus.documents.push(Document { path: path.into(), text }),
-            None => corpus.summary.leave_out(path, "the run began without it"),
+            Some(text) => {
+                summary.files += 1;
+                joined.extend(text);
+            }
+            None => summary.leave_out(path, "the run began without it"),
         }
     }
-    let mut tokens = None;
-    if model.tokenizer.is_learned() {
-        let joined = corpus.documents.iter().flat_map(|it| &it.text).copied().collect();
-        tokens = model.tokenizer.encode_texts(&[&String::from_utf8(joined).ok()?]).ok()?.pop();
-    }
-    Text::new(root, corpus, tokens, model, context).ok()
+    summary.bytes = joined.len();
+    summary.notes.push(NOTE.into());
+    let tokenizer = model.tokenizer();
+    let tokens = match tokenizer.is_learned() {
+        true => tokenizer.encode_texts(&[str::from_utf8(&joined).ok()?]).ok()?.pop()?,
+        false => joined.into_iter().map(u32::from).collect(),
+    };
+    Corpus::from_tokens(&Source::new([root]), tokenizer, &tokens, summary).ok()
 }
 
 /// That version dropped the half of a UTF-16 unit that a file ended with.

@@ -1,0 +1,155 @@
+//! All that follows a run's last save: the last validation, the report, the export and the sample.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use dist_ckpt::Checkpoint;
+use dist_comm::{Environment, ReduceOp};
+use dist_core::state::Restore;
+use dist_core::{DType, Error, Result};
+use dist_hf::WholeWeights;
+
+use super::{Run, is_due};
+use crate::accuracy::Accuracy;
+use crate::inference::{Sampling, Trained};
+use crate::language::Language;
+use crate::outputs::export;
+use crate::recipe::Data;
+use crate::validations::Validated;
+use crate::{Config, Report, memory};
+
+const MIB: f64 = (1 << 20) as f64;
+
+impl Run<'_> {
+    /// Collective.
+    pub(super) fn conclude(mut self, interrupted: bool, stop: &AtomicBool) -> Result<Report> {
+        let Self { recipe, group, .. } = self;
+        let config = &recipe.config;
+        let language = recipe.data.language().filter(|_| config.sample_tokens > 0 && !interrupted);
+        let folder = config.export.as_ref().filter(|_| !interrupted);
+        let validated = if interrupted { None } else { self.end_on_final_weights()? };
+        let mut report = self.report(interrupted, validated)?;
+        let weights = self.weights(&mut report, |name| {
+            language.is_some() || (folder.is_some() && export::needs(recipe, name))
+        })?;
+        // Before the trace, which could take the last room on the disk.
+        if let Some(folder) = folder.filter(|_| group.rank() == 0) {
+            export::write(recipe, &weights, report.best_step.unwrap_or(report.steps), folder)?;
+        }
+        self.write_trace()?;
+        group.barrier()?;
+        if let Some(error) = self.observer_error.take() {
+            return Err(error);
+        }
+        drop(self);
+        // Last, so that no rank waits for it.
+        if let Some(language) = language.filter(|_| group.rank() == 0) {
+            report.sample = Some(sample(language, weights, config, stop)?);
+        }
+        Ok(report)
+    }
+
+    /// Collective: validates the last weights, and loads the best in their place if the run keeps
+    /// those. It returns the validation of the weights that it leaves.
+    fn end_on_final_weights(&mut self) -> Result<Option<Validated>> {
+        let step = self.state.trainer.steps();
+        let is_known = is_due(self.recipe.config.eval_every, step) && self.has_stepped;
+        if !is_known {
+            let loss = self.validate(self.recipe.data.loss())?;
+            self.state.validations.latest = loss.map(|loss| Validated { step, loss });
+            let failure = self.records.add_validation(step, loss);
+            self.warn_of(failure);
+        }
+        let last = self.state.validations.latest;
+        let Some(best) = &mut self.best else { return Ok(last) };
+        best.offer(&self.state)?;
+        let Some((kept, path)) = best.kept().filter(|&(kept, _)| Some(kept) != last) else {
+            return Ok(last);
+        };
+        self.state.trainer.load_weights(&Restore::new(&Checkpoint::open(path)?).nest("model"))?;
+        Ok(Some(kept))
+    }
+
+    /// Collective: fills in the report's hash, and gives rank 0 the whole weights that are `wanted`.
+    fn weights(
+        &mut self,
+        report: &mut Report,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<WholeWeights> {
+        let storage =
+            self.recipe.data.language().map(|it| it.model.frozen_storage()).unwrap_or_default();
+        let mut weights = WholeWeights::default();
+        let mut hash = blake3::Hasher::new();
+        self.state.trainer.visit_weights(|name, shape, values| {
+            hash.update(bytemuck::cast_slice(values));
+            match self.group.rank() == 0 && wanted(name) {
+                true => {
+                    weights.insert(name, shape, values, *storage.get(name).unwrap_or(&DType::F32))
+                }
+                false => Ok(()),
+            }
+        })?;
+        report.weights_hash = hash.finalize().to_hex().to_string();
+        Ok(weights)
+    }
+
+    /// Collective: all but the hash and the sample.
+    fn report(&mut self, interrupted: bool, validated: Option<Validated>) -> Result<Report> {
+        let recipe = self.recipe;
+        let stats = self.state.trainer.stats();
+        let profile = self.state.trainer.profiler().summary();
+        let val_accuracy = match recipe.data {
+            Data::Images(_) if !interrupted => self.validate(&Accuracy)?,
+            _ => None,
+        };
+        let mut bytes_sent = [stats.bytes_sent];
+        self.group.all_reduce(&mut bytes_sent, ReduceOp::Sum)?;
+        let mut peaks = [memory::peak_resident().unwrap_or(0), stats.peak_activation_bytes as u64];
+        self.group.all_reduce(&mut peaks, ReduceOp::Max)?;
+        let trainer = &self.state.trainer;
+        Ok(Report {
+            steps: trainer.steps(),
+            skipped_steps: trainer.steps() - trainer.updates(),
+            restarts: Environment::detect().map_err(Error::external)?.restarts(),
+            interrupted,
+            stopped_early: !interrupted && trainer.steps() < recipe.config.steps,
+            best_step: validated.filter(|_| recipe.config.keep_best).map(|it| it.step),
+            loss: self.state.loss,
+            val_loss: validated.map(|it| it.loss),
+            val_accuracy,
+            tokens_per_s: self.rates.value(),
+            bytes_sent: bytes_sent[0],
+            peak_rss_mb: peaks[0] as f64 / MIB,
+            peak_activation_mb: peaks[1] as f64 / MIB,
+            weights_hash: String::new(),
+            data: recipe.data_summary().clone(),
+            val_data: recipe.validation_summary().cloned(),
+            sample: None,
+            stats,
+            profile,
+        })
+    }
+}
+
+/// What the model writes after the data's prompt, until it is asked to stop.
+fn sample(
+    language: &Language,
+    weights: WholeWeights,
+    config: &Config,
+    stop: &AtomicBool,
+) -> Result<String> {
+    let model = &language.model;
+    let trained =
+        Trained { description: model.description.clone(), lora: model.lora.clone(), weights };
+    let sampling = Sampling {
+        tokens: config.sample_tokens,
+        seed: config.train.seed,
+        threads: config.train.threads,
+        ..Sampling::default()
+    };
+    let mut written = String::new();
+    let result = trained.continue_tokens(language.prompt()?, &[], &sampling, &mut |piece| {
+        written += piece;
+        if stop.load(Relaxed) { Err(Error::invalid("the sample", "interrupted")) } else { Ok(()) }
+    });
+    if stop.load(Relaxed) { Ok(written) } else { result.map(|()| written) }
+}
