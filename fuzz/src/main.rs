@@ -20,7 +20,7 @@ struct Target {
 
 #[cfg(fuzzing)]
 use {
-    dist_comm::fuzzing as comm, dist_comm::launch::fuzzing as launcher,
+    dist_comm::fuzzing as comm, dist_comm::launch::fuzzing as launcher, dist_data::fuzzing as data,
     dist_pipeline::fuzzing as stages,
 };
 
@@ -33,6 +33,12 @@ const TARGETS: &[Target] = &[
     Target { name: "variables", parse: comm::variables, seeds: comm::variables_seeds },
     #[cfg(fuzzing)]
     Target { name: "stages", parse: stages::header, seeds: stages::header_seeds },
+    #[cfg(fuzzing)]
+    Target { name: "records", parse: data::records, seeds: data::records_seeds },
+    #[cfg(fuzzing)]
+    Target { name: "template", parse: data::template, seeds: data::template_seeds },
+    #[cfg(fuzzing)]
+    Target { name: "tokens", parse: data::store, seeds: data::store_seeds },
     Target { name: "checkpoint", parse: checkpoint::parse, seeds: checkpoint::seeds },
     Target { name: "payload", parse: payload::parse, seeds: payload::seeds },
     Target { name: "schedule", parse: schedule::parse, seeds: schedule::seeds },

@@ -4,8 +4,19 @@ use std::fs;
 
 use crate::{Outcome, cargo, command, root, run, target};
 
-const TARGETS: [&str; 8] =
-    ["wire", "launcher", "stages", "checkpoint", "payload", "schedule", "idx", "variables"];
+const TARGETS: [&str; 11] = [
+    "wire",
+    "launcher",
+    "stages",
+    "checkpoint",
+    "payload",
+    "schedule",
+    "idx",
+    "variables",
+    "records",
+    "template",
+    "tokens",
+];
 
 const INSTRUMENTATION: &str = "--cfg fuzzing -Cdebug-assertions -Cpasses=sancov-module \
     -Cllvm-args=-sanitizer-coverage-level=4 -Cllvm-args=-sanitizer-coverage-inline-8bit-counters \

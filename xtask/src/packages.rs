@@ -7,13 +7,14 @@ use std::process::Command;
 use crate::{Outcome, PRODUCT, cargo, command, root, run, target};
 
 /// Each library, with the others that it may bring along under its default features.
-const LIBRARIES: [(&str, &str); 12] = [
+const LIBRARIES: [(&str, &str); 13] = [
     ("core", ""),
     ("comm", "core"),
     ("amp", "core"),
     ("compress", "core"),
     ("ckpt", "core"),
     ("log", "core"),
+    ("data", "core hf log"),
     ("nn", "core"),
     ("pipeline", "amp comm core"),
     ("train", "amp comm core"),
@@ -23,13 +24,15 @@ const LIBRARIES: [(&str, &str); 12] = [
 ];
 
 /// Other people's crates, with the only libraries through which each may come.
-const CONFINED: [(&str, &str); 9] = [
+const CONFINED: [(&str, &str); 11] = [
     ("burn", "burn"),
     ("candle-core", "candle"),
-    ("tokenizers", "candle recipes"),
+    ("tokenizers", "candle hf recipes"),
     ("socket2", "comm"),
-    ("zstd", "ckpt"),
+    ("zstd", "ckpt data"),
     ("safetensors", "candle ckpt"),
+    ("minijinja", "data"),
+    ("parquet", "data"),
     ("clap", ""),
     ("cudarc", ""),
     ("mpi", ""),

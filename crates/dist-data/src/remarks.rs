@@ -13,6 +13,7 @@ pub(crate) enum Remark {
     NoLoss,
     AboveHeader,
     RepeatedHeader,
+    NoPrompt,
     ToolsAsText,
     MessageLeftOut,
 }
@@ -43,6 +44,7 @@ impl Remarks {
                 Remark::NoLoss => (true, "it has no assistant's token to learn"),
                 Remark::AboveHeader => (true, "it is a title above the header"),
                 Remark::RepeatedHeader => (true, "it repeats the header"),
+                Remark::NoPrompt => (false, "the prompt is empty"),
                 Remark::ToolsAsText => {
                     (false, "the chat template has no form for tools, so they are written as JSON")
                 }

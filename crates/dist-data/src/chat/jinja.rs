@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use chrono::NaiveDate;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::tojson;
@@ -44,7 +44,7 @@ impl Jinja {
         }
         let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
         // minijinja takes no new tags. Its error says where one is, so that a word in a string or a
-        // comment is never mistaken for it. As in transformers, the block becomes a call.
+        // comment is never mistaken for it. `with` gives the block its own scope.
         for tags in 0..=MAX_GENERATION_TAGS {
             let Err(error) = environment.add_template_owned(NAME, source.clone()) else {
                 return Ok(Self { environment, has_generation_blocks: tags > 0 });
@@ -52,8 +52,8 @@ impl Jinja {
             let is_unknown = error.detail().is_some_and(|it| it.starts_with("unknown statement"));
             let place = error.range().filter(|_| is_unknown).unwrap_or_default();
             match source.get(place.clone()) {
-                Some("generation") => source.replace_range(place, "call __generation()"),
-                Some("endgeneration") => source.replace_range(place, "endcall"),
+                Some("generation") => source.replace_range(place, "with %}{% filter __generation"),
+                Some("endgeneration") => source.replace_range(place, "endfilter %}{% endwith"),
                 _ => return Err(explain(error)),
             }
         }
@@ -91,7 +91,11 @@ fn environment() -> Result<Environment<'static>, Error> {
     environment.set_recursion_limit(MAX_RECURSION);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson::filter);
-    environment.add_function("__generation", generation_block);
+    environment.add_filter("__generation", generation_block);
+    environment.add_filter("string", |value: &Value| as_python(value).to_string());
+    environment.set_formatter(|output, state, value| {
+        minijinja::escape_formatter(output, state, &as_python(value))
+    });
     environment.add_function("strftime_now", strftime_now);
     environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
         Err(Error::new(ErrorKind::InvalidOperation, message))
@@ -107,12 +111,17 @@ fn environment() -> Result<Environment<'static>, Error> {
     Ok(environment)
 }
 
-fn generation_block(state: &mut State<'_, '_>, named: Kwargs) -> Result<String, Error> {
-    let text = named.get::<Value>("caller")?.call(state, &[])?;
+fn generation_block(state: &State<'_, '_>, text: &str) -> String {
     let mark = state.lookup(GENERATION_MARK).unwrap_or_default().to_string();
     // A block inside this one adds nothing to it.
-    let text = text.to_string().replace(&mark, "");
-    Ok(format!("{mark}{text}{mark}"))
+    format!("{mark}{}{mark}", text.replace(&mark, ""))
+}
+
+/// `value`, or for a float the text that Python prints.
+fn as_python(value: &Value) -> Value {
+    let is_float = value.is_number() && !value.is_integer();
+    let number = f64::try_from(value.clone()).ok().filter(|it| is_float && it.is_finite());
+    number.map_or_else(|| value.clone(), |number| tojson::python_float(number).into())
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {

@@ -70,6 +70,10 @@ impl Template {
     ) -> Checked<Learned> {
         let anchored = Anchored::render(&self.jinja, conversation, false, mark);
         let anchored = anchored.ok().filter(|anchored| anchored.text == text);
+        // The templates of models for images look only at lists of parts, and skip a string.
+        if anchored.as_ref().is_some_and(|it| it.lacks_some && it.anchors.is_empty()) {
+            return Err("the chat template leaves out messages".into());
+        }
         let mut ranges = match self.jinja.has_generation_blocks {
             true => self.generation_blocks(conversation, text, mark)?,
             false => self

@@ -131,7 +131,7 @@ impl Style {
 }
 
 /// Rust and Python turn to an exponent at the same sizes, but Python writes `1e-05` for `1e-5`.
-fn python_float(number: f64) -> String {
+pub(super) fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
     match text
         .split_once('e')

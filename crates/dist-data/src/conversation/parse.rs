@@ -123,9 +123,14 @@ fn parse_message(given: &Value, calls: &mut CallIds) -> Checked<Message> {
 
 /// A content may be a list of parts. A text model's template reads one string, so they are joined.
 fn parse_content(content: Value, role: &str) -> Checked<Value> {
-    let text_of = |part: Value| get(&part, "text").and_then(|text| as_text(&text));
+    let text_of = |part: Value| {
+        let is_text = get(&part, "type").is_some_and(|kind| kind.to_string().ends_with("text"));
+        as_text(&get(&part, "text").filter(|_| is_text)?)
+    };
     let text = match content.kind() {
-        ValueKind::Seq => content.try_iter().into_iter().flatten().map(text_of).collect(),
+        ValueKind::Seq if content.is_true() => {
+            content.try_iter().into_iter().flatten().map(text_of).collect()
+        }
         _ => as_text(&content),
     };
     match text {

@@ -19,6 +19,8 @@ use crate::{Fields, files};
 
 /// The most that one record may take up in a JSON or CSV file.
 const MAX_RECORD_BYTES: usize = 64 << 20;
+/// How many records after the first are searched for usable fields.
+const MAX_SEARCHED: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
@@ -96,6 +98,28 @@ pub(crate) fn names_of(record: &Value) -> Vec<String> {
     entries(record).map(|(name, _)| name.to_string()).collect()
 }
 
+/// The names of the fields of the first record. If those are of no use in JSON lines, a later
+/// record's may be: then the file is data, and the first record is a bad one.
+fn json_names(
+    text: impl Read,
+    format: Format,
+    named: Option<&Fields>,
+) -> Result<Vec<String>, Unusable> {
+    let mut records = json::Reader::new(text);
+    let mut next_names = || {
+        let record = records.next()?.and_then(|record| record.fields.ok());
+        Ok(record.as_ref().map(names_of))
+    };
+    let is_lines = format == Format::JsonLines;
+    let first =
+        next_names().map_err(if is_lines { Unusable::Damaged } else { Unusable::NoData })?;
+    let first = first.ok_or(Unusable::NoData("it has no records".into()))?;
+    let later =
+        std::iter::from_fn(|| next_names().ok()?).take(if is_lines { MAX_SEARCHED } else { 0 });
+    let mut candidates = std::iter::once(first.clone()).chain(later);
+    Ok(candidates.find(|names| Shape::of(names, named).is_ok()).unwrap_or(first))
+}
+
 impl Layout {
     /// Finds the layout from a file's header, or else from its first record.
     pub(crate) fn of(
@@ -114,12 +138,7 @@ impl Layout {
             }
             Format::Json | Format::JsonLines => {
                 let text = open_text(path).map_err(Unusable::Damaged)?;
-                let first = json::Reader::new(text).next().map_err(match format {
-                    Format::Json => Unusable::NoData,
-                    _ => Unusable::Damaged,
-                })?;
-                let first = first.and_then(|record| record.fields.ok());
-                names_of(&first.ok_or(Unusable::NoData("it has no records".into()))?)
+                json_names(text, format, named)?
             }
         };
         Ok(Self { format, header, shape: Shape::of(&names, named).map_err(Unusable::NoData)? })

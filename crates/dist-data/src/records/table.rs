@@ -24,6 +24,8 @@ pub(crate) struct Header {
     delimiter: u8,
     /// How many rows with something in them stand above it.
     titles: usize,
+    /// Whether it has a space after each delimiter, which is then no part of a cell.
+    is_spaced: bool,
     pub(super) names: Vec<String>,
 }
 
@@ -53,7 +55,9 @@ impl Header {
             for (titles, row) in rows.take(MAX_TITLES + 1).enumerate() {
                 let has_several = filled_cells(&row) > 1;
                 if titles == 0 || has_several {
-                    candidates.push(Self { delimiter, titles, names: names_in(&row) });
+                    let is_spaced =
+                        has_several && row.iter().skip(1).all(|it| it.starts_with(b" "));
+                    candidates.push(Self { delimiter, titles, is_spaced, names: names_in(&row) });
                 }
                 if has_several {
                     break;
@@ -113,7 +117,15 @@ impl<R: Read> Reader<R> {
             ));
         }
         let cells: Result<Vec<_>, _> = row.iter().map(str::from_utf8).collect();
-        let cells = cells.map_err(|_| "it is not UTF-8; save the file as \"CSV UTF-8\"")?;
+        let mut cells = cells.map_err(|_| "it is not UTF-8; save the file as \"CSV UTF-8\"")?;
+        for cell in cells.iter_mut().skip(1).filter(|_| self.header.is_spaced) {
+            if cell.starts_with(" \"") {
+                return Err("a quote follows a space, so it is unclear whether it belongs to the \
+                            text; remove the spaces after the delimiters"
+                    .into());
+            }
+            *cell = cell.strip_prefix(' ').unwrap_or(cell);
+        }
         Ok(Value::from_pairs(names.iter().zip(cells)))
     }
 }

@@ -5,6 +5,7 @@ use dist_hf::Tokenizer;
 use minijinja::Value;
 
 use crate::chat::NO_TEMPLATE;
+use crate::conversation::Message;
 use crate::errors::Checked;
 use crate::records::{Example, Shape};
 use crate::remarks::Remark;
@@ -36,6 +37,14 @@ impl<'a> ExampleEncoder<'a> {
             remarks.push(Remark::NoCompletion);
             return Ok(None);
         };
+        let is_blank = |message: &Message| message.text("content").is_some_and(|it| it.is_empty());
+        let lacks_prompt = match &example {
+            Example::Pair(prompt, _) => prompt.is_empty(),
+            Example::Conversation(it) => {
+                it.messages.iter().any(|it| it.has_role("user") && is_blank(it))
+            }
+        };
+        remarks.extend(lacks_prompt.then_some(Remark::NoPrompt));
         let mut sample = match (example, &self.chat) {
             (Example::Pair(prompt, completion), None) => self.join(&prompt, &completion)?,
             (Example::Pair(prompt, completion), Some(chat)) => {
