@@ -8,6 +8,7 @@
 use dist_core::{Error, Result};
 
 use super::Tokenizer;
+use super::boundaries::Boundaries;
 
 /// The least that a piece holds, unless it is the last.
 const PIECE_BYTES: usize = 16 << 10;
@@ -112,7 +113,8 @@ impl Tokenizer {
         own.ok_or_else(|| Error::invalid("tokenizing in pieces", "a token lies across a cut"))
     }
 
-    /// The tokens of each text, with no special token added. A long one is encoded in pieces.
+    /// The tokens of each text, with no special token added. A long one is encoded in pieces,
+    /// if the tokenizer is of a kind that can be cut.
     pub fn encode_texts(&self, texts: &[&str]) -> Result<Vec<Vec<u32>>> {
         let encode = |text: &&str| {
             let mut cutter = Cutter::new(self);
@@ -125,7 +127,7 @@ impl Tokenizer {
             Ok(tokens)
         };
         let whole = |text: &&str| self.encode(text);
-        match self.is_learned() {
+        match self.is_learned() && !matches!(self.0.boundaries, Boundaries::Unknown) {
             true => texts.iter().map(encode).collect(),
             false => texts.iter().map(whole).collect(),
         }

@@ -17,14 +17,14 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>"]
 
 
-def learn(tokenizer: Tokenizer, text: str, **options: Any) -> Tokenizer:
+def learn(tokenizer: Tokenizer, text: str, **options: object) -> Tokenizer:
     trainer = trainers.BpeTrainer(vocab_size=700, show_progress=False, **options)
     tokenizer.train_from_iterator([text], trainer)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return tokenizer
 
 
-def byte_level(text: str, splitter: Any) -> Tokenizer:
+def byte_level(text: str, splitter: pre.PreTokenizer) -> Tokenizer:
     # It learns with no splitting, so that a wrong pattern or cut shows in the ids.
     tokenizer = Tokenizer(models.BPE(ignore_merges=True))
     tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False, use_regex=False)
