@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Write};
 
 use dist_comm::Group;
 use dist_core::{Error, Result};
-use dist_recipes::{Config, Event, Model, Progress, Recipe, Report};
+use dist_recipes::{Config, DataSummary, Event, Model, Progress, Recipe, Report};
 use indicatif::{HumanBytes, HumanCount, ProgressBar};
 
 use crate::sample::printable;
@@ -45,7 +45,7 @@ impl<'a> Display<'a> {
     pub(super) fn show(&mut self, event: &Event) {
         match event {
             Event::Started { parameters, frozen, step, .. } => {
-                self.show_data();
+                self.show_data(*step > 0);
                 let resumed =
                     if *step > 0 { format!(", resuming after step {step}") } else { String::new() };
                 let [trained, all] =
@@ -75,9 +75,15 @@ impl<'a> Display<'a> {
         }
     }
 
-    fn show_data(&self) {
-        self.say(&self.recipe.data_summary().to_string());
-        match self.recipe.validation_summary() {
+    fn show_data(&self, is_resumed: bool) {
+        // In a new run, the process that started the ranks may have only just filled the cache.
+        let shown = |summary: &DataSummary| {
+            let mut summary = summary.clone();
+            summary.from_cache &= is_resumed;
+            summary
+        };
+        self.say(&shown(self.recipe.data_summary()).to_string());
+        match self.recipe.validation_summary().map(shown) {
             Some(summary) if !self.config.val_data.is_empty() => {
                 self.say(&format!("for validation, {summary}"))
             }

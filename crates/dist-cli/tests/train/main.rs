@@ -79,7 +79,7 @@ impl Workplace {
         let outputs = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         let [stdout, stderr] =
             [0, 1].map(|index| File::options().append(true).open(&outputs[index]).unwrap());
-        command.current_dir(&self.0).stdin(Stdio::null());
+        command.env("HF_HUB_OFFLINE", "1").current_dir(&self.0).stdin(Stdio::null());
         Running { child: command.stdout(stdout).stderr(stderr).spawn().unwrap(), outputs }
     }
 

@@ -44,6 +44,8 @@ fn an_output_in_the_place_of_something_else_is_refused_before_anything_changes()
 #[test]
 fn an_export_with_no_room_fails_before_the_first_step() {
     let place = Workplace::new();
+    // This puts the tokens in the cache, for which there would be no room either.
+    place.report("--steps 0");
     let script = format!("ulimit -f 8; exec \"$0\" {TRAIN} --steps 1000000 --export out");
     place.shell(&script).wait().assert_failed("cannot write in out: File too large");
 }

@@ -32,7 +32,8 @@ fn each_mistake_with_a_model_gets_one_line_and_its_exit_code() {
     std::fs::write(place.path("bert/config.json"), r#"{"model_type": "bert"}"#).unwrap();
     for (words, code, expected) in [
         ("--init bert --ranks 2", 1, "`bert` is not supported"),
-        ("--init owner/model", 1, "owner/model: no such folder"),
+        ("--init owner/model", 1, "HF_HUB_OFFLINE"),
+        ("--init ./model", 1, "./model: "),
         ("--export bert --ranks 2", 1, "bert/config.json: the export would overwrite it"),
         ("--init base --context 9", 2, "context: expected 1 to the model's 8 positions, got 9"),
         ("--init base --ranks 3 --tensor 3", 2, "heads: expected a multiple of the 3"),
@@ -46,7 +47,7 @@ fn each_mistake_with_a_model_gets_one_line_and_its_exit_code() {
         ("sample bert", 1, "`bert` is not supported"),
         ("sample missing", 1, "missing"),
         ("sample text.txt", 1, "text.txt"),
-        ("sample base/model.safetensors", 1, "neither a GPT's checkpoint nor a folder"),
+        ("sample base/model.safetensors", 1, "neither a language model's checkpoint nor a folder"),
         ("sample base --temperature -1", 2, "temperature: expected"),
         ("sample base --threads 9999", 2, "threads: expected"),
     ] {
