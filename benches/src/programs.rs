@@ -39,7 +39,7 @@ pub fn peer_file(name: &str) -> PathBuf {
 
 /// The peers' Python, on one thread and the loopback interface.
 pub fn python() -> Result<Command> {
-    let mut command = Command::new(peers_folder()?.join("torch/bin/python"));
+    let mut command = Command::new(peers_folder()?.join("hf/bin/python"));
     command.env("OMP_NUM_THREADS", "1").env("GLOO_SOCKET_IFNAME", "lo");
     // These pin OpenBLAS to an old kernel, which would slow the peer.
     command.env_remove("OPENBLAS_CORETYPE").env_remove("OPENBLAS_L2_SIZE");

@@ -58,8 +58,8 @@ pub(super) fn choose_sizes(config: &mut Config, network: &Network, counts: &Samp
     let Network::Llama(llama) = network else { return };
     if config.unset.micro_batch {
         let fitting = (MICRO_BATCH_TOKENS / counts.mean_length()) as usize;
-        // A power of two divides the usual batches, and half a batch leaves work for a second rank.
-        config.train.micro_batch = 1 << fitting.min(config.batch / 2).clamp(1, 4).ilog2();
+        // A power of two divides the usual batches, and a quarter of one leaves work for four ranks.
+        config.train.micro_batch = 1 << fitting.min(config.batch / 4).clamp(1, 4).ilog2();
     }
     if config.unset.recompute {
         let others =

@@ -43,7 +43,7 @@ fn defaults_follow_the_model_and_the_data_and_yield_to_what_is_given() {
         (config.steps, config.batch, config.train.micro_batch, config.train.lr)
     };
     assert_eq!(chosen(""), (3 * 2, 16, 4, 5e-5));
-    assert_eq!(chosen("lora=2 batch=4 epochs=1.5"), (9, 4, 2, 3e-4));
+    assert_eq!(chosen("lora=2 batch=8 epochs=1.5"), (5, 8, 2, 3e-4));
     assert_eq!(chosen("lora=2 lr=0.1 steps=7 micro-batch=3"), (7, 16, 3, 0.1));
     // Nine tenths of 5,501 tokens are 25 windows of the model's 200 positions.
     assert_eq!(chosen("data=@long.txt"), (2, 16, 2, 5e-5));
