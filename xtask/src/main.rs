@@ -109,7 +109,10 @@ fn system_tests() -> Outcome {
     )?;
     recent_gloo()?;
     eprintln!("NCCL's tests on a GPU were not run: see `cargo xtask test --gpu`");
-    test(FEATURES, "--test ckpt --test recipes -- --ignored")?;
+    test(
+        FEATURES,
+        "--test ckpt --test recipes --test hf --test hub --test data --test tensorboard -- --ignored",
+    )?;
     soak("12", "0", "500")
 }
 
@@ -129,7 +132,7 @@ fn lint() -> Outcome {
     modules::check()?;
     run(&mut cargo("clippy --workspace --all-targets --all-features -- -D warnings"))?;
     // The crates whose code changes shape without their features.
-    let bare = "-p dist-amp -p dist-ckpt -p dist-comm -p dist-compress -p dist-nn -p dist-train";
+    let bare = "-p dist-amp -p dist-ckpt -p dist-comm -p dist-compress -p dist-hf -p dist-log -p dist-nn -p dist-train";
     run(&mut cargo(&format!("clippy {bare} -- -D warnings")))?;
     packages::check_dependencies()?;
     deny()?;

@@ -7,32 +7,34 @@ use std::process::Command;
 use crate::{Outcome, PRODUCT, cargo, command, root, run, target};
 
 /// Each library, with the others that it may bring along under its default features.
-const LIBRARIES: [(&str, &str); 13] = [
+const LIBRARIES: [(&str, &str); 14] = [
     ("core", ""),
     ("comm", "core"),
     ("amp", "core"),
     ("compress", "core"),
     ("ckpt", "core"),
     ("log", "core"),
+    ("hf", "core"),
     ("data", "core hf log"),
     ("nn", "core"),
     ("pipeline", "amp comm core"),
     ("train", "amp comm core"),
     ("candle", "amp comm compress core pipeline train"),
     ("burn", "amp comm compress core pipeline train"),
-    ("recipes", "amp ckpt comm compress core log nn pipeline train"),
+    ("recipes", "amp ckpt comm compress core data hf log nn pipeline train"),
 ];
 
 /// Other people's crates, with the only libraries through which each may come.
-const CONFINED: [(&str, &str); 11] = [
+const CONFINED: [(&str, &str); 12] = [
     ("burn", "burn"),
     ("candle-core", "candle"),
-    ("tokenizers", "candle hf recipes"),
+    ("tokenizers", "candle hf"),
     ("socket2", "comm"),
     ("zstd", "ckpt data"),
     ("safetensors", "candle ckpt"),
     ("minijinja", "data"),
     ("parquet", "data"),
+    ("ureq", "recipes"),
     ("clap", ""),
     ("cudarc", ""),
     ("mpi", ""),

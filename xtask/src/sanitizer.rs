@@ -24,6 +24,7 @@ const ADDRESS_TESTS: &[&str] = &[
     "shared::allocation::",
     "processes::processes_conform_and_match_calls",
     "processes::group_buffers::",
+    "costs::ranks_with_the_same_values_share_one_copy",
     "failures::a_rank_that_leaves_",
     "messages::sends_are_delivered_although_their_rank_has_finished",
 ];
@@ -33,6 +34,7 @@ const ADDRESS_TESTS: &[&str] = &[
 const THREAD_TESTS: &[&str] = &[
     "backends::three_threads_conform",
     "processes::group_buffers::no_thread_",
+    "costs::ranks_with_the_same_values_share_one_copy",
     "messages::threads_of_one_rank_exchange_messages_at_once",
 ];
 

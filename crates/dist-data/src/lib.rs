@@ -2,9 +2,11 @@
 //!
 //! [`Corpus::prepare`] reads text, JSON, CSV and parquet, tokenizes it once, and keeps the tokens
 //! on disk. [`Samples`] then gives any sample by its number, with the tokens that have a loss.
+//! A [`Sampler`] shuffles those numbers by epoch, and gives each step the same batch on every rank
+//! and after any resume.
 //!
 //! ```
-//! use dist_data::{Corpus, Source};
+//! use dist_data::{Corpus, Sampler, Source};
 //! use dist_hf::Tokenizer;
 //! # let folder = tempfile::tempdir()?;
 //! # let path = folder.path().join("sums.csv");
@@ -20,6 +22,10 @@
 //! let sample = samples.get(1)?;
 //! assert_eq!(tokenizer.decode(&sample.tokens)?, "9+3=12\n");
 //! assert_eq!(sample.has_loss, [false, false, false, false, true, true, true]);
+//!
+//! let mut first_batch = Sampler::new(samples.len(), 2, 0)?.batch(0);
+//! first_batch.sort();
+//! assert_eq!(first_batch, [0, 1]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
@@ -52,6 +58,7 @@ mod tokenize;
 pub use chat::{Chat, TemplateChoice};
 pub use conversation::Conversation;
 pub use corpus::{Corpus, Samples, Text};
+pub use dist_core::Sampler;
 pub use fields::Fields;
 pub use files::{Exclusions, LeftOut};
 pub use sample::{Sample, Span};

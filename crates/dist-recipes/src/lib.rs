@@ -25,6 +25,7 @@ mod checkpoints;
 mod config;
 mod data;
 mod divergence;
+mod fit;
 mod inference;
 mod language;
 mod median;

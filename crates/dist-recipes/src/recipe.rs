@@ -10,7 +10,10 @@ use dist_train::Dataset;
 use crate::config::{Config, Model, Unset};
 use crate::data::Images;
 use crate::language::Language;
-use crate::{memory, places};
+use crate::places;
+
+/// How often a run validates if it must and is not told.
+const VALIDATIONS_PER_EPOCH: u64 = 4;
 
 pub(crate) enum Data {
     Text(Box<Language>),
@@ -54,8 +57,8 @@ impl Recipe {
         let needs_validations = config.keep_best || config.patience.is_some();
         if let Some(epochs) = config.epochs {
             config.steps = (epochs * sampler.steps_per_epoch() as f64).ceil() as u64;
-            config.eval_every =
-                config.eval_every.or(needs_validations.then(|| sampler.steps_per_epoch()));
+            let usual = sampler.steps_per_epoch().div_ceil(VALIDATIONS_PER_EPOCH);
+            config.eval_every = config.eval_every.or(needs_validations.then_some(usual));
         }
         if (needs_validations || config.eval_every.is_some()) && data.validation().is_none() {
             let reason = "nothing is held out to validate on; give val-data or val-share";
@@ -83,41 +86,6 @@ impl Recipe {
     /// The same for [`Config::val_data`], or for the examples that [`Config::val_share`] holds out.
     pub fn validation_summary(&self) -> Option<&DataSummary> {
         self.data.language()?.validation_summary.as_ref()
-    }
-
-    /// Fails if `local_ranks` of a job's `ranks` could never fit in this host's memory. It is better
-    /// to hear that now than from the kernel's out-of-memory killer.
-    pub fn check_memory(&self, ranks: usize, local_ranks: usize) -> Result<()> {
-        let train = self.config.resolved();
-        let sizes = self.sizes()?;
-        let parameters = sizes.trained + sizes.frozen;
-        // Of some state of the whole model, how much this host holds.
-        let replicated = local_ranks as f64 / (train.stages * train.tensor) as f64;
-        let copies = |sharded_from: u8| match train.zero >= sharded_from {
-            true => local_ranks as f64 / ranks as f64,
-            false => replicated,
-        };
-        // Besides its weights, a trained parameter has a gradient and at least one moment.
-        let of_trained = copies(3) + copies(2) + if train.servers > 0 { 0.0 } else { copies(1) };
-        let of_frozen = if self.config.init.is_some() { copies(3).min(1.0) } else { copies(3) };
-        let needed = of_trained * (sizes.trained * size_of::<f32>()) as f64
-            + of_frozen * sizes.frozen_bytes as f64;
-        match memory::installed().map(|bytes| bytes as f64) {
-            Some(installed) if needed > installed => Err(Error::invalid(
-                format_args!("a model of {parameters} parameters"),
-                format_args!(
-                    "this layout needs more than {:.1} GB on this host, where it may use {:.1} GB{}",
-                    needed / 1e9,
-                    installed / 1e9,
-                    if self.config.init.is_some() && sizes.frozen == 0 {
-                        "; lora needs far less"
-                    } else {
-                        ""
-                    },
-                ),
-            )),
-            _ => Ok(()),
-        }
     }
 
     pub(crate) fn layers(&self, tensor_group: Option<&Group>) -> Result<Vec<Box<dyn Layer>>> {
@@ -194,7 +162,7 @@ impl Recipe {
 pub(crate) struct Sizes {
     pub(crate) trained: usize,
     pub(crate) frozen: usize,
-    frozen_bytes: usize,
+    pub(crate) frozen_bytes: usize,
 }
 
 impl Data {

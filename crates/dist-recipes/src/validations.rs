@@ -22,7 +22,7 @@ pub(crate) struct Validations {
     /// Tells the data that the losses are of from any other.
     pub(crate) data: String,
     pub(crate) latest: Option<Validated>,
-    best: Option<Validated>,
+    pub(crate) best: Option<Validated>,
     /// How many validations in a row have not beaten the best.
     since_best: u64,
 }

@@ -199,7 +199,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", help_heading = "Checkpoints")]
     max_restarts: Option<usize>,
 
-    /// Also validate every N steps [default with --keep-best or --patience: every epoch]
+    /// Also validate every N steps [default with --keep-best or --patience: 4 times an epoch]
     #[arg(long, value_name = "N", help_heading = "Output")]
     eval_every: Option<u64>,
     /// Stop once N validations in a row have not lowered the loss

@@ -23,3 +23,17 @@ fn the_start_and_the_report_say_what_was_read_and_what_was_left_out() {
         assert_eq!(data["left_out"][0]["path"], "d/blob");
     }
 }
+
+#[test]
+fn a_run_takes_no_more_memory_for_much_more_data() {
+    let place = Workplace::new();
+    let peak = |megabytes: usize| {
+        let line = "{\"text\": \"".to_owned() + &"many words ".repeat(90) + "\"}\n";
+        std::fs::write(place.path("text.jsonl"), line.repeat(1000 * megabytes)).unwrap();
+        let train = "train --data text.jsonl --layers 1 --width 8 --context 8 --steps 1 --json";
+        let report = place.shell(&format!("DISTKIT_CACHE=cache exec $0 {train}")).wait().report();
+        report["peak_rss_mb"].as_f64().unwrap()
+    };
+    let (small, large) = (peak(1), peak(80));
+    assert!(large < small + 20.0, "{small} and {large} MiB");
+}

@@ -57,7 +57,9 @@ impl Folders {
         let in_config = |reason: &dyn std::fmt::Display| {
             Error::invalid(
                 folder.join(ADAPTER_CONFIG).display(),
-                format_args!("base_model_name_or_path: {reason}"),
+                format_args!(
+                    "base_model_name_or_path: {reason}; if the base model is elsewhere, give this key its folder or its name"
+                ),
             )
         };
         let name = match base.revision.filter(|_| !Path::new(&base.name).exists()) {

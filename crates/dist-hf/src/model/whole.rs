@@ -70,8 +70,10 @@ impl WholeWeights {
 
     /// Writes a folder that `transformers` loads, in `dtype`. With `lora`, the adapters are merged
     /// into their layers. The weights' file notes the training `step`.
+    ///
+    /// These weights become the exported ones, a tensor at a time, so that no second model is held.
     pub fn export(
-        &self,
+        &mut self,
         folder: &Path,
         description: &Description,
         lora: Option<&Lora>,
@@ -80,33 +82,31 @@ impl WholeWeights {
     ) -> Result<()> {
         let network = description.network();
         let threads = ThreadPool::new(1)?;
-        let mut changed = Self::default();
-        for (name, tensor) in self.iter().filter(|(name, _)| !Lora::has(name)) {
-            let matrix = |part: &str| {
-                self.0.get(&format!("{}.{part}.weight", name.strip_suffix(".weight")?))
+        for name in Vec::from_iter(self.0.keys().filter(|name| !Lora::has(name)).cloned()) {
+            let mut take = |part: &str| {
+                self.0.remove(&format!("{}.{part}.weight", name.strip_suffix(".weight")?))
             };
-            let adapter = lora.zip(matrix("lora_A").zip(matrix("lora_B")));
+            let adapter = lora.zip(take("lora_A").zip(take("lora_B")));
+            let tensor = &self.0[&name];
             if adapter.is_none() && tensor.dtype() == dtype {
                 continue;
             }
+            let shape = tensor.shape().to_vec();
             let mut values = widened(tensor)?;
-            if let Some((lora, matrices)) = adapter {
-                let shape = (tensor.shape()[0], tensor.shape()[1]);
-                let weight =
-                    ArrayViewMut2::from_shape(shape, &mut values).map_err(Error::external)?;
-                let weight = if matches!(network, Network::Gpt2(_)) {
-                    weight.reversed_axes()
-                } else {
-                    weight
-                };
-                merge(&threads, weight, matrices, lora)?;
+            if let Some((lora, (a, b))) = adapter {
+                let weight = ArrayViewMut2::from_shape((shape[0], shape[1]), &mut values);
+                let weight = weight.map_err(Error::external)?;
+                let is_transposed = matches!(network, Network::Gpt2(_));
+                merge(
+                    &threads,
+                    if is_transposed { weight.reversed_axes() } else { weight },
+                    (&a, &b),
+                    lora,
+                )?;
             }
-            changed.insert(name, tensor.shape(), &values, dtype)?;
+            self.insert(&name, &shape, &values, dtype)?;
         }
-        let exported = self.iter().filter(|(name, _)| !Lora::has(name));
-        let exported = exported.map(|(name, tensor)| {
-            (network.exported_name(name), changed.0.get(name).unwrap_or(tensor))
-        });
+        let exported = self.iter().map(|(name, tensor)| (network.exported_name(name), tensor));
         write_tensors(&folder.join(WEIGHTS), exported, step)?;
         description.write_side_files(folder)?;
         replace(&folder.join(CONFIG), Some(description.architecture().to_json(dtype).as_bytes()))

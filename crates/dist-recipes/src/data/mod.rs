@@ -42,9 +42,21 @@ pub(crate) fn exclusions(config: &Config, data: &[PathBuf]) -> Exclusions {
     if let Some(file) = &config.chat_template {
         all.add(file, "it is this run's chat template");
     }
-    let named = Vec::from_iter(data.iter().map(|path| resolve(path)));
-    for path in config.val_data.iter().filter(|path| !named.contains(&resolve(path))) {
-        all.add(path, "it is the validation data");
+    // A file that both lead to is for validation, unless that would leave nothing to train on.
+    let training = config.data_paths();
+    if data == training && !validates_on_all(config) {
+        config.val_data.iter().for_each(|path| all.add(path, "it is the validation data"));
+    } else if data != training {
+        let validated = Vec::from_iter(data.iter().map(|path| resolve(path)));
+        for path in training.iter().filter(|path| !validated.contains(&resolve(path))) {
+            all.add(path, "it is the training data");
+        }
     }
     all
+}
+
+/// Whether every path of the training data is named as validation data too.
+pub(crate) fn validates_on_all(config: &Config) -> bool {
+    let validated = Vec::from_iter(config.val_data.iter().map(|path| resolve(path)));
+    config.data_paths().iter().all(|path| validated.contains(&resolve(path)))
 }

@@ -15,7 +15,7 @@ const MAX_EXAMPLE_CONTEXT: usize = 2048;
 /// More tokens than this in a micro-batch take more memory, and make its products no faster.
 const MICRO_BATCH_TOKENS: f64 = 512.0;
 /// What a micro-batch may keep for its backward pass before that is computed again instead.
-const MAX_ACTIVATION_BYTES: usize = 4 << 30;
+const MAX_ACTIVATION_BYTES: usize = 2 << 30;
 
 /// The most tokens of a sample that `network` reads, unless the user says.
 pub(crate) fn context(network: &Network, corpus: &Corpus) -> usize {
@@ -65,13 +65,13 @@ pub(super) fn choose_sizes(config: &mut Config, network: &Network, counts: &Samp
         let others =
             config.train.micro_batch.saturating_sub(1).saturating_mul(counts.percentile_95);
         let tokens = others.saturating_add(counts.longest);
-        config.train.recompute =
-            tokens.saturating_mul(bytes_per_token(llama)) > MAX_ACTIVATION_BYTES;
+        config.train.recompute = tokens.saturating_mul(values_per_token(llama) * size_of::<f32>())
+            > MAX_ACTIVATION_BYTES;
     }
 }
 
-/// What all the blocks keep of one token.
-fn bytes_per_token(llama: &Llama) -> usize {
+/// How many values all the blocks keep of one token.
+pub(super) fn values_per_token(llama: &Llama) -> usize {
     let of_heads = 2 * (llama.heads + llama.key_value_heads) * llama.head_width;
-    llama.blocks * (2 * llama.width + of_heads + 2 * llama.hidden) * size_of::<f32>()
+    llama.blocks * (2 * llama.width + of_heads + 2 * llama.hidden)
 }

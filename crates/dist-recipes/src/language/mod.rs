@@ -10,6 +10,7 @@ use std::path::PathBuf;
 
 use dist_core::{Error, Result};
 use dist_data::{Chat, Corpus, DataSummary, Samples, Source, TemplateChoice};
+use dist_hf::Network;
 
 pub(crate) use self::feed::Feed;
 pub(crate) use self::model::{LanguageModel, saved_lora};
@@ -61,7 +62,11 @@ impl Language {
         let network = &model.network;
         let context = config.context.unwrap_or(defaults::context(network, &corpus));
         defaults::choose_schedule(config, network, model.lora.is_some(), &corpus);
-        let (training, held_out) = split(config, &corpus, context)?;
+        // A GPT-2 that counts steps keeps the windows with which released checkpoints were written.
+        let overlaps = corpus.text().is_some()
+            && config.epochs.is_none()
+            && matches!(network, Network::Gpt2(_));
+        let (training, held_out) = split(config, &corpus, context, overlaps)?;
         let validation = match (&apart, apart.as_ref().and_then(Corpus::text)) {
             (_, Some(text)) => Some(text.validation_windows(context)?),
             (Some(examples), None) => Some(examples.samples(context)?),
@@ -69,11 +74,10 @@ impl Language {
         };
         defaults::choose_sizes(config, network, training.counts());
 
-        // Windows at every offset overlap, so their counts would only confuse.
-        let has_counts = corpus.text().is_none() || config.epochs.is_some();
         let is_last_tenth = corpus.text().is_some() && apart.is_none();
         Ok(Self {
-            summary: if has_counts { training.summary() } else { corpus.summary().clone() },
+            // The counts of windows that overlap would only confuse.
+            summary: if overlaps { corpus.summary().clone() } else { training.summary() },
             validation_summary: validation
                 .as_ref()
                 .filter(|_| !is_last_tenth)
@@ -94,7 +98,8 @@ impl Language {
         facts.push(("data", self.corpus.fingerprint().into()));
         facts.extend(config.val_share.map(|share| ("val-share", share.to_string())));
         if self.corpus.text().is_some() {
-            facts.extend(config.epochs.map(|_| ("epochs", "given".into())));
+            let is_gpt2 = matches!(self.model.network, Network::Gpt2(_));
+            facts.extend(config.epochs.filter(|_| is_gpt2).map(|_| ("epochs", "given".into())));
             facts.extend(config.val_data.first().map(|_| ("val-data", "given".into())));
         }
         Ok(facts)
@@ -110,6 +115,12 @@ impl Language {
         }
         batch.iter_mut().zip(&measured).for_each(|(slot, (_, number))| *slot = *number);
         Ok(measured.iter().map(|(length, _)| length).sum())
+    }
+
+    /// How many values a sample of the usual length keeps for its backward pass, where that is known.
+    pub(crate) fn usual_activations(&self) -> usize {
+        let Network::Llama(llama) = &self.model.network else { return 0 };
+        self.training.samples.counts().median.saturating_mul(defaults::values_per_token(llama))
     }
 
     /// What the model is to go on from at the end of a run: a held-out window, or an example's prompt.
@@ -128,11 +139,14 @@ fn learn_template(
     template: &TemplateChoice,
     corpus: &Corpus,
 ) -> Result<()> {
+    if corpus.text().is_some() {
+        return Ok(());
+    }
     if let TemplateChoice::Jinja(source) = template {
         model.description = model.description.with_chat_template(source)?;
     }
     let tokenizer = model.description.tokenizer();
-    if corpus.text().is_none() && template.source(tokenizer, false).is_some() {
+    if template.source(tokenizer, false).is_some() {
         let ends = Chat::new(tokenizer, template)?.end_of_turn();
         model.description.add_stop_tokens(&ends)?;
     }
@@ -140,7 +154,12 @@ fn learn_template(
 }
 
 /// The samples to train on, and those that are held out.
-fn split(config: &Config, corpus: &Corpus, context: usize) -> Result<(Samples, Option<Samples>)> {
+fn split(
+    config: &Config,
+    corpus: &Corpus,
+    context: usize,
+    overlaps: bool,
+) -> Result<(Samples, Option<Samples>)> {
     let Some(mut text) = corpus.text() else {
         let all = corpus.samples(context)?;
         return match config.val_share {
@@ -159,9 +178,9 @@ fn split(config: &Config, corpus: &Corpus, context: usize) -> Result<(Samples, O
         (text, last_tenth) = text.split_last_tenth(context)?;
         held_out = Some(last_tenth.validation_windows(context)?);
     }
-    let training = match config.epochs {
-        Some(_) => text.windows(context)?,
-        None => text.windows_at_every_offset(context)?,
+    let training = match overlaps {
+        false => text.windows(context)?,
+        true => text.windows_at_every_offset(context)?,
     };
     Ok((training, held_out))
 }

@@ -27,7 +27,7 @@ pub(crate) fn needs(recipe: &Recipe, name: &str) -> bool {
 /// Writes `weights` to `folder`, and for a language model all else that loading them takes.
 pub(crate) fn write(
     recipe: &Recipe,
-    weights: &WholeWeights,
+    weights: &mut WholeWeights,
     step: u64,
     folder: &Path,
 ) -> Result<()> {
@@ -64,7 +64,7 @@ fn shapes(recipe: &Recipe) -> Result<BTreeMap<String, Vec<usize>>> {
 }
 
 /// The size of the exported weights.
-pub(super) fn bytes(recipe: &Recipe) -> Result<u64> {
+pub(crate) fn bytes(recipe: &Recipe) -> Result<u64> {
     let weights: usize =
         shapes(recipe)?.values().map(|shape| shape.iter().product::<usize>()).sum();
     Ok((weights * recipe.config.export_precision.dtype().size()) as u64)

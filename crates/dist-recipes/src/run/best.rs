@@ -1,11 +1,11 @@
 //! The checkpoint with the lowest validation loss.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use dist_ckpt::{Checkpoint, Directory};
 use dist_comm::Group;
-use dist_core::Result;
 use dist_core::state::Restore;
+use dist_core::{Error, Result};
 
 use crate::paths::BEST;
 use crate::state::RunState;
@@ -21,25 +21,47 @@ pub(super) struct Best {
 }
 
 impl Best {
-    /// `None` unless the run keeps its best.
+    /// `resumed` is the state that the run has loaded, if any. Rank 0 also gets a warning if the
+    /// folder lacks what that state would expect.
     pub(super) fn open(
+        ckpt: &Path,
         config: &Config,
         group: &Group,
-        state: &RunState<'_>,
-    ) -> Result<Option<Self>> {
-        let Some(ckpt) = config.ckpt.as_ref().filter(|_| config.keep_best) else { return Ok(None) };
-        let directory = Directory::shared(ckpt.join(BEST), group)?.keep_last(1);
+        resumed: Option<&RunState<'_>>,
+    ) -> Result<(Self, Option<String>)> {
+        let path = ckpt.join(BEST);
+        let directory = Directory::shared(&path, group)?.keep_last(1);
         // Rank 0 looks for all, since the ranks must agree on when to save.
         let mut found = [f64::NAN; 2];
-        if group.rank() == 0
-            && let Some(kept) = read(&directory, state)
-        {
-            found = [kept.step as f64, kept.loss];
+        let mut warning = None;
+        if group.rank() == 0 {
+            let kept = match (directory.steps()?.pop(), resumed) {
+                (None, _) => Ok(None),
+                (Some(step), Some(state)) => {
+                    read(&directory.step_path(step), config, state).map(Some)
+                }
+                (Some(_), None) => {
+                    let reason = "it is left from an earlier run, whose other checkpoints are gone; move it away";
+                    return Err(Error::invalid(path.display(), reason));
+                }
+            };
+            let expected = resumed.and_then(|state| state.validations.best);
+            warning = match (&kept, expected) {
+                (Err(error), _) => {
+                    Some(format!("the next validation replaces {}, since {error}", path.display()))
+                }
+                (Ok(kept), Some(best)) if best.beats(*kept) => Some(format!(
+                    "step {} had the lowest validation loss so far, but was not kept",
+                    best.step
+                )),
+                _ => None,
+            };
+            found = kept.ok().flatten().map_or(found, |kept| [kept.step as f64, kept.loss]);
         }
         group.broadcast(&mut found, 0)?;
         let [step, loss] = found;
         let kept = loss.is_finite().then_some(Validated { step: step as u64, loss });
-        Ok(Some(Self { directory, kept, is_first_rank: group.rank() == 0 }))
+        Ok((Self { directory, kept, is_first_rank: group.rank() == 0 }, warning))
     }
 
     /// Saves the state if its latest validation beats the one that is kept.
@@ -65,12 +87,19 @@ impl Best {
     }
 }
 
-/// The newest step's validation, if that step is whole and of this run with this validation data.
-fn read(directory: &Directory, state: &RunState<'_>) -> Option<Validated> {
-    let checkpoint = Checkpoint::open(directory.step_path(directory.steps().ok()?.pop()?)).ok()?;
-    checkpoint.verify(|_| {}).ok()?;
+/// The validation of the step at `path`, or why the resumed run cannot count it.
+fn read(path: &Path, config: &Config, state: &RunState<'_>) -> Result<Validated> {
+    let checkpoint = Checkpoint::open(path)?;
+    checkpoint.verify(|_| {})?;
     let saved = Restore::new(&checkpoint);
-    state.require_own(&saved).ok()?;
-    let validations: Validations = saved.value(Validations::NAME).ok()?;
-    validations.latest.filter(|_| validations.data == state.validations.data)
+    state.require_own(&saved)?;
+    let validations: Validations = saved.value(Validations::NAME)?;
+    let last_step = config.steps.max(state.trainer.steps());
+    match validations.latest {
+        Some(_) if validations.data != state.validations.data => {
+            Err(Error::external("its loss is of other validation data"))
+        }
+        Some(latest) if latest.step <= last_step => Ok(latest),
+        _ => Err(Error::external("it is past this run's last step")),
+    }
 }

@@ -15,7 +15,7 @@ use crate::language::Language;
 use crate::outputs::export;
 use crate::recipe::Data;
 use crate::validations::Validated;
-use crate::{Config, Report, memory};
+use crate::{Config, Event, Report, memory};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -28,20 +28,23 @@ impl Run<'_> {
         let folder = config.export.as_ref().filter(|_| !interrupted);
         let validated = if interrupted { None } else { self.end_on_final_weights()? };
         let mut report = self.report(interrupted, validated)?;
-        let weights = self.weights(&mut report, |name| {
+        let mut weights = self.weights(&mut report, |name| {
             language.is_some() || (folder.is_some() && export::needs(recipe, name))
         })?;
-        // Before the trace, which could take the last room on the disk.
-        if let Some(folder) = folder.filter(|_| group.rank() == 0) {
-            export::write(recipe, &weights, report.best_step.unwrap_or(report.steps), folder)?;
-        }
-        self.write_trace()?;
+        let traces = self.gather_traces()?;
+        self.warn_of(None);
         group.barrier()?;
-        if let Some(error) = self.observer_error.take() {
-            return Err(error);
+
+        // No rank waits for what follows, which for a large model takes longer than any timeout.
+        let Self { state, records, observe, observer_error, .. } = self;
+        drop(state);
+        if let Some(folder) = folder.filter(|_| group.rank() == 0) {
+            export::write(recipe, &mut weights, report.best_step.unwrap_or(report.steps), folder)?;
         }
-        drop(self);
-        // Last, so that no rank waits for it.
+        // After the export, since the trace could take the last room on the disk.
+        let failure = records.write_trace(&traces);
+        observer_error.map_or(Ok(()), Err)?;
+        failure.map_or(Ok(()), |warning| observe(&Event::Warning(warning)))?;
         if let Some(language) = language.filter(|_| group.rank() == 0) {
             report.sample = Some(sample(language, weights, config, stop)?);
         }
@@ -138,8 +141,9 @@ fn sample(
     stop: &AtomicBool,
 ) -> Result<String> {
     let model = &language.model;
-    let trained =
-        Trained { description: model.description.clone(), lora: model.lora.clone(), weights };
+    // A merged export has left no adapters.
+    let lora = model.lora.clone().filter(|_| !config.merge);
+    let trained = Trained { description: model.description.clone(), lora, weights };
     let sampling = Sampling {
         tokens: config.sample_tokens,
         seed: config.train.seed,

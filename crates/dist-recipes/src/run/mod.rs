@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use dist_comm::{Environment, Group, ReduceOp};
 use dist_core::state::Restore;
-use dist_core::{Error, Loss, Result};
+use dist_core::{Error, Loss, Result, Trace};
 use dist_nn::Lora;
 use dist_train::{Mesh, Trainer};
 
@@ -74,7 +74,8 @@ fn run(recipe: &Recipe, group: &Group, stop: &AtomicBool, observe: Observer<'_>)
 
     if let Some(symptom) = symptom.map_or_else(|| run.examine(), |it| Ok(Some(it)))? {
         let sound_step = run.checkpoints.wait().filter(|&step| began_sound || step > first_step);
-        run.write_trace()?;
+        let failure = run.records.write_trace(&run.gather_traces()?);
+        run.warn_of(failure);
         // Every rank has the same error, and none must lose it to another's leaving.
         group.barrier()?;
         return Err(Error::external(Diverged::new(symptom, config, sound_step)));
@@ -118,7 +119,7 @@ impl<'a> Run<'a> {
         Ok(Self {
             recipe,
             group,
-            best: Best::open(config, group, &state)?,
+            best: None,
             state,
             checkpoints,
             watch,
@@ -139,6 +140,12 @@ impl<'a> Run<'a> {
             self.tell(Event::Warning(skipped.to_string()));
         }
         let step = self.state.trainer.steps();
+        if let Some(ckpt) = config.ckpt.as_ref().filter(|_| config.keep_best) {
+            let (best, warning) =
+                Best::open(ckpt, config, self.group, resumed.as_ref().map(|_| &self.state))?;
+            self.best = Some(best);
+            self.warn_of(warning);
+        }
         // A checkpoint that records no schedule gives nothing to hold this one against.
         let is_comparable = resumed.is_none() || self.state.saved_decay.is_some();
         if let Some(decay) = self.state.decay.filter(|_| is_comparable && step < config.steps) {
@@ -158,22 +165,8 @@ impl<'a> Run<'a> {
             frozen: sizes.frozen,
             step,
         });
-        self.warn_of(self.idle_replicas());
+        self.warn_of(self.recipe.doubts(self.group.size()));
         Ok(())
-    }
-
-    /// A warning, if a batch has too few micro-batches to go round.
-    fn idle_replicas(&self) -> Option<String> {
-        let train = self.recipe.config.resolved();
-        let replicas = self.group.size() / (train.stages * train.tensor) - train.servers;
-        let micro_batches = self.recipe.config.batch.div_ceil(train.micro_batch);
-        (micro_batches < replicas).then(|| {
-            format!(
-                "a batch has {micro_batches} micro-batches, so {} of the {replicas} replicas have no \
-                 work; raise batch, or lower micro-batch",
-                replicas - micro_batches
-            )
-        })
     }
 
     /// Whether it has taken its last step, or has run out of patience.
@@ -264,15 +257,12 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Collective: writes the trace.
-    fn write_trace(&mut self) -> Result<()> {
-        let mut failure = None;
-        if self.recipe.config.trace.is_some() {
-            let traces = trace::gather(self.group, self.state.trainer.profiler())?;
-            failure = self.records.trace.as_ref().and_then(|file| file.write(&traces));
+    /// Collective: every rank's trace on rank 0, if the run writes one.
+    fn gather_traces(&self) -> Result<Vec<Trace>> {
+        match self.recipe.config.trace {
+            Some(_) => trace::gather(self.group, self.state.trainer.profiler()),
+            None => Ok(Vec::new()),
         }
-        self.warn_of(failure);
-        Ok(())
     }
 
     fn step(&mut self) -> Result<Progress> {

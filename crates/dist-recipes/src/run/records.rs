@@ -1,6 +1,6 @@
 //! What rank 0 writes about the steps: the log, the curves and the trace.
 
-use dist_core::Result;
+use dist_core::{Result, Trace};
 use dist_log::{Log, Position, TensorBoard, TraceFile};
 
 use crate::{Config, Progress};
@@ -10,7 +10,7 @@ use crate::{Config, Progress};
 pub(super) struct Records {
     log: Option<Log>,
     curves: Option<TensorBoard>,
-    pub(super) trace: Option<TraceFile>,
+    trace: Option<TraceFile>,
 }
 
 impl Records {
@@ -43,6 +43,10 @@ impl Records {
             self.add_validation(progress.step, progress.val_loss),
         ];
         failures.into_iter().flatten().collect()
+    }
+
+    pub(super) fn write_trace(&self, traces: &[Trace]) -> Option<String> {
+        self.trace.as_ref()?.write(traces)
     }
 
     pub(super) fn add_validation(&mut self, step: u64, loss: Option<f64>) -> Option<String> {

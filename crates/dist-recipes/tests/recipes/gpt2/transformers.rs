@@ -24,7 +24,7 @@ struct Verdict {
 pub(super) fn peer<R: DeserializeOwned>(arguments: impl FnOnce(&mut Command) -> &mut Command) -> R {
     let peers = std::env::var_os("DISTKIT_PEERS").expect("DISTKIT_PEERS is not set");
     let mut command = Command::new("timeout");
-    command.arg("900").arg(Path::new(&peers).join("torch/bin/python"));
+    command.arg("900").arg(Path::new(&peers).join("hf/bin/python"));
     command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/python/gpt2_peer.py"));
     let output = arguments(&mut command).output().expect("the peers' Python");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

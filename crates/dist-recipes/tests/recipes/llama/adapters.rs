@@ -24,7 +24,7 @@ fn an_adapter_its_checkpoint_and_its_merged_model_have_the_loss_of_the_run() {
     let place = Place::new();
     let loss = place.run(&format!("{RUN} ckpt=@run export=@adapter"), 2).val_loss.unwrap();
     assert!(loss < place.loss("model") - 0.5);
-    place.run(&format!("{RUN} ckpt=@run export=@merged merge=true"), 1);
+    place.run(&format!("{RUN} ckpt=@run export=@merged merge=true sample-tokens=3"), 1);
     place.run("init=@adapter steps=0 export=@small merge=true export-precision=bf16", 1);
     for (model, tolerance) in [("adapter", 1e-6), ("run", 1e-6), ("merged", 1e-5), ("small", 0.02)]
     {

@@ -59,8 +59,15 @@ fn several_paths_are_read_in_order_and_validation_data_among_them_is_left_out() 
     let paths = json!([place.path("parts"), place.path("b.jsonl")]);
     let parts = place.run(&format!("data={paths} val-data=@parts/held.jsonl steps=2"), 1);
     let whole = place.run("val-data=@held.jsonl steps=2", 1);
-    assert_eq!((parts.weights_hash, parts.val_loss), (whole.weights_hash, whole.val_loss));
+    assert_eq!((&parts.weights_hash, parts.val_loss), (&whole.weights_hash, whole.val_loss));
     assert_eq!(parts.data.left_out[0].reason, "it is the validation data");
+
+    // As a shell's `*.jsonl` would name them.
+    let paths = json!([place.path("chats.jsonl"), place.path("held.jsonl")]);
+    let globbed = place.run(&format!("data={paths} val-data=@held.jsonl steps=2"), 1);
+    assert_eq!((globbed.weights_hash, globbed.val_loss), (whole.weights_hash, whole.val_loss));
+    let within = place.run("data=@parts/a.jsonl val-data=@parts steps=0", 1);
+    assert_eq!(within.val_data.unwrap().records, Some(6));
 }
 
 #[test]
@@ -76,7 +83,7 @@ fn a_resume_does_not_tokenize_again_and_refuses_other_samples() {
         ("ckpt=@run val-share=0.2", "`val-share`"),
         ("ckpt=@run context=40", "`context`"),
         ("ckpt=@run data=@held.jsonl", "`data`"),
-        ("ckpt=@text data=@long.txt epochs=1", "`epochs` is absent there"),
+        ("ckpt=@text data=@long.txt val-data=@long.txt", "`val-data` is absent there"),
     ] {
         assert_fails(place.try_run(words, 1), expected);
     }

@@ -43,6 +43,11 @@ fn a_run_stops_when_its_patience_ends_and_leaves_the_best_weights_however_it_was
     }
     assert!(place.loss("run") > losses[best]);
     assert_eq!(place.path("curves").read_dir().unwrap().count(), 3);
+
+    for step in dist_ckpt::Directory::new(place.path("run")).steps().unwrap() {
+        std::fs::remove_dir_all(place.path(format!("run/step-{step:08}"))).unwrap();
+    }
+    assert_fails(place.try_run(&format!("{words} steps=4"), 2), "left from an earlier run");
 }
 
 #[test]
