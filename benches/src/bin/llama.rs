@@ -12,9 +12,9 @@ use serde_json::json;
 const WORK: &str = "--init HuggingFaceTB/SmolLM2-135M-Instruct --batch 8";
 /// Each is a name, whether its data is conversations, the options of both sides, and our own.
 const CASES: [(&str, bool, &str, &str); 3] = [
-    ("LoRA on a text", false, "--steps 6 --context 128 --lora 8", ""),
-    ("every weight on a text", false, "--steps 6 --context 128", "--zero 1"),
-    ("LoRA on conversations", true, "--steps 8 --lora 8", ""),
+    ("LoRA on a text", false, "--steps 5 --context 128 --lora 8", ""),
+    ("every weight on a text", false, "--steps 5 --context 128", "--zero 1"),
+    ("LoRA on conversations", true, "--steps 6 --lora 8", ""),
 ];
 /// PyTorch is faster with one allocator and smaller with the other, so each ratio takes its best.
 const SIDES: [&str; 3] = ["distkit", "tuned PyTorch", "plain PyTorch"];
