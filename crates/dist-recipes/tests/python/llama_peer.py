@@ -8,13 +8,14 @@ It works in the current folder, on `chats.jsonl`, and prints its answer as JSON.
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-SIZES = {
+SIZES: dict[str, Any] = {
     "vocab_size": 264,
     "hidden_size": 32,
     "intermediate_size": 40,
@@ -28,7 +29,7 @@ SIZES = {
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 64}
 # Each has a model type and its settings. Those named `old` get a config.json as version 4 wrote it.
-MODELS = {
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama2-old": ("llama", {"num_key_value_heads": 4, "pad_token_id": 258}),
     "llama-biased": (
         "llama",
@@ -106,7 +107,7 @@ def make() -> list[str]:
         tokenizer.save_pretrained(name)
         if name.endswith("-old"):
             in_old_style(Path(name, "config.json"))
-    adapters = {
+    adapters: dict[str, dict[str, Any]] = {
         "qwen3": {"target_modules": "all-linear", "use_rslora": True},
         "llama3": {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": [0, 2]},
         "gpt2": {"fan_in_fan_out": True},
@@ -164,8 +165,8 @@ def step(steps: list[dict[str, str]]) -> list[float]:
     return gaps
 
 
-@torch.no_grad()
 def judge(models: list[str], prompt: str) -> list[dict[str, object]]:
+    torch.set_grad_enabled(False)
     verdicts = []
     for name in models:
         model, tokenizer = load(name).eval(), tokenizer_of(name)
