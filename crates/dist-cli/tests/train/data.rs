@@ -16,7 +16,9 @@ fn the_start_and_the_report_say_what_was_read_and_what_was_left_out() {
                  --log d/log.jsonl --export d/out --ckpt d/run --steps";
     for steps in [1, 2] {
         let ended = place.start_exactly(&format!("{words} {steps}")).wait();
-        let counts = format!("read 4 files: {bytes} bytes, {bytes} tokens\nleft out d/blob: ");
+        let cached = if steps == 2 { "the tokens came from the cache\n" } else { "" };
+        let counts =
+            format!("read 4 files: {bytes} bytes, {bytes} tokens\n{cached}left out d/blob: ");
         assert!(ended.stderr.starts_with(&counts), "{}", ended.stderr);
         let data = &ended.report()["data"];
         assert_eq!(json!([data["files"], data["bytes"], data["tokens"]]), json!([4, bytes, bytes]));

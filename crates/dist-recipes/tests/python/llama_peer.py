@@ -182,5 +182,5 @@ def judge(models: list[str], prompt: str) -> list[dict[str, object]]:
 
 
 if __name__ == "__main__":
-    task = {"make": make, "step": step, "judge": judge}[sys.argv[1]]
+    task: Any = {"make": make, "step": step, "judge": judge}[sys.argv[1]]
     print(json.dumps(task(**json.loads(sys.argv[2]))))
