@@ -225,7 +225,7 @@ fn ranks_with_the_same_values_share_one_copy() {
             let shared = group.share(&values)?;
             assert!(shared.as_ref().is_none_or(|shared| **shared == values));
             group.barrier()?;
-            dist_comm::Result::Ok(shared.map(|shared| shared.as_ptr().addr()))
+            Result::<_>::Ok(shared.map(|shared| shared.as_ptr().addr()))
         });
         let addresses = addresses.unwrap();
         assert_eq!(Vec::from_iter(addresses.iter().map(Option::is_some)), [true, true, false]);
