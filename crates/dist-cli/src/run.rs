@@ -27,6 +27,10 @@ pub(crate) struct Args {
     /// Allow a master beyond loopback with no DISTKIT_SECRET: anyone who reaches it can join.
     #[arg(long)]
     allow_no_secret: bool,
+    /// Send everything between hosts unencrypted: whoever can read or change packets there can
+    /// read or change the data. Give it on every host.
+    #[arg(long)]
+    no_encryption: bool,
     /// How long to wait for the least number of hosts.
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
     join_timeout: Duration,
@@ -58,6 +62,9 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
         .with_output(if args.no_prefix { Output::Inherited } else { Output::Prefixed });
     if let Some(limit) = args.heartbeat {
         job = job.with_heartbeat(limit);
+    }
+    if args.no_encryption {
+        job = job.with_encryption(false);
     }
     let hosts = match args.nodes {
         Some(count) => Some(Hosts::new(count, args.node_rank, args.master)),

@@ -25,6 +25,7 @@ impl Group {
     /// | `DISTKIT_TIMEOUT`, `DISTKIT_HEARTBEAT` (seconds) | `timeout`, `heartbeat` |
     /// | `DISTKIT_LISTEN`, `DISTKIT_ADVERTISE` (IP addresses) | `listen`, `advertise` |
     /// | `DISTKIT_SECRET`, `DISTKIT_ALLOW_NO_SECRET` (1 or 0) | `secret`, `allow_no_secret` |
+    /// | `DISTKIT_ENCRYPTION` (1 or 0) | `encryption` |
     /// | `DISTKIT_GENERATION` | `generation` |
     pub fn from_env(options: &Options) -> Result<Self> {
         let mut options = with_variables(options)?.checked()?;
@@ -188,6 +189,7 @@ fn with_variables(given: &Options) -> Result<Options> {
     options.advertise = given.advertise.or(ip("DISTKIT_ADVERTISE")?);
     let flag = |text: &str| ["0", "1"].iter().position(|&digit| digit == text);
     options.allow_no_secret |= variable("DISTKIT_ALLOW_NO_SECRET", "1 or 0", flag)? == Some(1);
+    options.encryption &= variable("DISTKIT_ENCRYPTION", "1 or 0", flag)? != Some(0);
     Ok(options)
 }
 

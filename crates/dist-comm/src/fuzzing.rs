@@ -3,37 +3,15 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::collective::signature::Signature;
-use crate::net::{control, handshake};
+use crate::net::{self, control};
 use crate::transport::mailbox::fuzzing as mailbox;
-use crate::{Environment, Error, Secret, job};
-
-const PURPOSE: &str = "fuzzing";
-
-/// A peer that says `.0`, and records what it hears.
-struct Peer<'a>(&'a [u8], Vec<u8>);
-
-impl Read for Peer<'_> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.0.read(into)
-    }
-}
-
-impl Write for Peer<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.1.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
+use crate::{Environment, Error, job};
 
 /// The control message in `bytes`, if there is one. It must come back unchanged from another trip.
 pub(crate) fn read_as<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<T> {
@@ -48,14 +26,7 @@ pub(crate) fn read_as<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<T
 pub fn wire(bytes: &[u8]) {
     let Some((kind, bytes)) = bytes.split_first() else { return };
     match kind % 5 {
-        0 => {
-            for side in [handshake::dial_side, handshake::accept_side] {
-                let mut peer = Peer(bytes, Vec::new());
-                let verdict = side(&mut peer, Some(&Secret::new("secret")), PURPOSE);
-                assert!(verdict.is_err(), "a peer got in without the secret");
-                assert!(bytes.len() - peer.0.len() <= 88, "more than a handshake was read");
-            }
-        }
+        0 => net::fuzzing::shake_hands(bytes),
         1 => job::read_as_messages(bytes),
         2 => {
             let signature = bytes.first_chunk().map(Signature::from_bytes);
@@ -68,13 +39,12 @@ pub fn wire(bytes: &[u8]) {
 
 /// Sound inputs of [`wire`].
 pub fn wire_seeds() -> Vec<Vec<u8>> {
-    let mut greeted = Peer(&[], Vec::new());
-    _ = handshake::dial_side(&mut greeted, None, PURPOSE);
     let failure =
         Error::Timeout { operation: "sum".into(), ranks: vec![1, 2], limit: <_>::default() };
     let message = control::encode(&Some((0u32, failure))).unwrap();
     let frames = mailbox::every_frame();
-    let bodies = [[greeted.1, vec![0; 32]].concat(), message, vec![1; 24], frames.0, frames.1];
+    let [plain, encrypted] = net::fuzzing::openings();
+    let bodies = [plain, message, vec![1; 24], frames.0, frames.1, encrypted];
     (0..).zip(bodies).map(|(kind, body)| [vec![kind], body].concat()).collect()
 }
 

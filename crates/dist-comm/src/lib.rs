@@ -15,7 +15,7 @@
 //!
 //! [`Group`] has every call. Ranks that disagree on a call, and ranks that die, stop or never
 //! arrive, give an [`Error`] that names them: no wait is endless. Connections prove the job's
-//! [`Secret`], but traffic is not encrypted.
+//! [`Secret`], and between hosts they are [encrypted](Options::encryption).
 
 mod algorithms;
 pub mod backend;

@@ -77,7 +77,8 @@ keywords! {
         Tcp = "tcp",
         /// The system's MPI library. Needs the feature `mpi`.
         Mpi = "mpi",
-        /// The system's Gloo library, whose connections prove no secret. Needs the feature `gloo`.
+        /// The system's Gloo library, whose connections prove no secret and are not encrypted.
+        /// Needs the feature `gloo`.
         Gloo = "gloo",
         /// NVIDIA's NCCL, with a GPU per rank. Needs the feature `nccl`.
         Nccl = "nccl",
@@ -183,6 +184,9 @@ pub struct Options {
     pub secret: Option<Secret>,
     /// Allows listening beyond loopback with no secret.
     pub allow_no_secret: bool,
+    /// Encrypts every connection between hosts with TLS 1.3: `true`. All ranks must agree. It
+    /// does not cover the connections that MPI, Gloo and NCCL make for themselves.
+    pub encryption: bool,
     /// Counts the job's attempts, so that a restart never meets an earlier attempt's ranks. By
     /// default, the launcher's count.
     pub generation: Option<u64>,
@@ -192,7 +196,7 @@ pub struct Options {
     /// The most bytes that one step of a reduction sends. By default it suits the back end.
     pub chunk_bytes: Option<usize>,
     /// Treats each run of this many ranks as a host of its own, to try a cluster's layout on one
-    /// machine.
+    /// machine. Traffic between such hosts is encrypted too.
     pub ranks_per_host: Option<usize>,
 }
 
@@ -230,6 +234,7 @@ impl Default for Options {
             advertise: None,
             secret: None,
             allow_no_secret: false,
+            encryption: true,
             generation: None,
             shared_memory_limit: usize::MAX,
             chunk_bytes: None,

@@ -170,6 +170,22 @@ fn srun_works_on_one_node_and_on_two() {
 
 #[test]
 #[ignore = "system: needs root and iproute2"]
+fn a_short_secret_gets_a_warning_beyond_loopback() {
+    let network = Network::new();
+    for (master, secret, warns) in [
+        ("n01", "short", true),
+        ("n01", "long enough not to be guessed", false),
+        ("127.0.0.1", "short", false),
+    ] {
+        let line = format!("run -n 1 --nodes 1:2 --last-call 0 --master {master}:29500 -- true");
+        let mut command = network.on(0, &distkit(&line));
+        let job = finish(command.env("DISTKIT_SECRET", secret)).succeeded();
+        assert_eq!(job.stderr.contains("short enough to be guessed"), warns, "{job:?}");
+    }
+}
+
+#[test]
+#[ignore = "system: needs root and iproute2"]
 fn going_beyond_loopback_takes_a_secret_or_an_opt_out() {
     let network = Network::new();
     let launcher = |host, master: &str, options| {

@@ -132,6 +132,19 @@ fn strangers_and_mistaken_launchers_are_turned_away_and_the_job_goes_on() {
 }
 
 #[test]
+fn hosts_must_agree_on_encryption_and_their_ranks_inherit_the_choice() {
+    let script = "echo encryption ${DISTKIT_ENCRYPTION:-unset}";
+    let master = Master::new();
+    let first = master.start(0, "-n 1 --nodes 2 --no-encryption", script);
+    finish(&mut master.command(1, "-n 1 --nodes 2", script))
+        .failed(1, "node 1 has encryption on, but node 0 has it off");
+    let mut by_variable = master.command(1, "-n 1 --nodes 2", script);
+    let second = finish(by_variable.env("DISTKIT_ENCRYPTION", "0"));
+    assert_eq!(first.finish().succeeded().stdout, "[rank 0] encryption 0\n");
+    assert_eq!(second.succeeded().stdout, "[rank 1] encryption 0\n");
+}
+
+#[test]
 fn waiting_for_other_hosts_has_a_deadline() {
     let master = Master::new();
     let options = "-n 1 --nodes 3 --join-timeout 0.2";

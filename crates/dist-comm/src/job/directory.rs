@@ -2,21 +2,19 @@
 //! connections.
 
 use std::collections::HashMap;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
-use socket2::{SockAddr, Socket};
+use socket2::SockAddr;
 
 use super::Endpoint;
-use crate::Secret;
 use crate::linux::{self, Region};
-use crate::net::{self, Patient, control, handshake};
+use crate::net::{self, Connection, Credentials, control};
 
 /// Names a group: the number of each split on the way to it from the whole job.
 pub(crate) type GroupPath = Vec<u64>;
@@ -61,7 +59,8 @@ impl Shared {
     }
 }
 
-pub(crate) struct Connection {
+/// What a dial gives each of its two ranks.
+pub(crate) struct Contact {
     pub(crate) endpoint: Endpoint,
     pub(crate) shared: Option<Shared>,
 }
@@ -77,25 +76,26 @@ pub(super) struct Introduction {
 /// Connections that other ranks have dialled, until a group claims them.
 #[derive(Default)]
 pub(crate) struct Arrivals {
-    unclaimed: Mutex<HashMap<(Lane, usize), Connection>>,
+    unclaimed: Mutex<HashMap<(Lane, usize), Contact>>,
     changed: Condvar,
 }
 
 impl Arrivals {
     /// The accepting side of [`Directory::dial`], after the handshake.
-    pub(super) fn admit(&self, socket: Socket, give_up: &dyn Fn() -> bool) -> io::Result<()> {
-        let mut stream = Patient { socket: &socket, give_up };
-        let Introduction { from, lane, brings_memory } = control::read(&mut stream)?;
-        let mut shared = None;
-        if brings_memory {
-            stream.wait(PollFlags::IN)?;
-            // With no room to map it, as under `ulimit -v`, both sides do without.
-            shared = linux::receive_file(&socket).and_then(Shared::of).ok();
-        }
+    pub(super) fn admit(
+        &self,
+        connection: Connection,
+        give_up: &dyn Fn() -> bool,
+    ) -> io::Result<()> {
+        let Introduction { from, lane, brings_memory } =
+            control::read(&mut connection.until(give_up))?;
+        let file = if brings_memory { connection.receive_file(give_up)? } else { None };
+        // With no room to map it, as under `ulimit -v`, both sides do without.
+        let shared = file.and_then(|file| Shared::of(file).ok());
         // Under the lock, so that neither side can act on the connection before the other has it.
         let mut unclaimed = self.unclaimed.lock();
-        net::send(&socket, &[shared.is_some().into()])?;
-        unclaimed.insert((lane, from), Connection { endpoint: Endpoint::Socket(socket), shared });
+        connection.until(give_up).write_all(&[shared.is_some().into()])?;
+        unclaimed.insert((lane, from), Contact { endpoint: Endpoint::Socket(connection), shared });
         self.changed.notify_all();
         Ok(())
     }
@@ -107,8 +107,7 @@ pub(super) enum Routes {
     Threads(Arc<[Weak<Arrivals>]>),
     Sockets {
         addresses: Vec<SockAddr>,
-        secret: Option<Secret>,
-        purpose: String,
+        credentials: Credentials,
     },
 }
 
@@ -141,33 +140,33 @@ impl Directory {
         lane: Lane,
         shared: Option<&Shared>,
         give_up: &dyn Fn() -> bool,
-    ) -> io::Result<Connection> {
+    ) -> io::Result<Contact> {
         let arrivals = match &self.routes {
             Routes::Threads(ranks) => ranks[rank].upgrade().ok_or(ErrorKind::ConnectionRefused)?,
             Routes::Sockets { .. } if rank == self.rank => self.arrivals.clone(),
-            Routes::Sockets { addresses, secret, purpose } => {
+            Routes::Sockets { addresses, credentials } => {
                 let socket = net::connect(&addresses[rank], give_up)?;
-                let stream = &mut Patient { socket: &socket, give_up };
-                handshake::dial_side(stream, secret.as_ref(), purpose)?;
+                let connection = Connection::dial(socket, credentials, give_up)?;
+                let stream = &mut connection.until(give_up);
                 let file = shared.and_then(|shared| shared.file.as_ref());
                 let brings_memory = file.is_some();
                 control::write(stream, &Introduction { from: self.rank, lane, brings_memory })?;
-                file.map_or(Ok(()), |file| linux::send_file(&socket, file.as_fd()))?;
+                file.map_or(Ok(()), |file| connection.send_file(file.as_fd()))?;
                 let mut has_mapped = [0];
                 stream.read_exact(&mut has_mapped)?;
                 let shared = shared.filter(|_| has_mapped == [1]).cloned();
-                return Ok(Connection { endpoint: Endpoint::Socket(socket), shared });
+                return Ok(Contact { endpoint: Endpoint::Socket(connection), shared });
             }
         };
         let [near, far] = Endpoint::pair(matches!(self.routes, Routes::Threads(_)))?;
-        let connection = Connection { endpoint: far, shared: shared.cloned() };
-        arrivals.unclaimed.lock().insert((lane, self.rank), connection);
+        let contact = Contact { endpoint: far, shared: shared.cloned() };
+        arrivals.unclaimed.lock().insert((lane, self.rank), contact);
         arrivals.changed.notify_all();
-        Ok(Connection { endpoint: near, shared: shared.cloned() })
+        Ok(Contact { endpoint: near, shared: shared.cloned() })
     }
 
     /// The connection that `rank` has dialled, if it arrives within `limit`.
-    pub(crate) fn take(&self, rank: usize, lane: Lane, limit: Duration) -> Option<Connection> {
+    pub(crate) fn take(&self, rank: usize, lane: Lane, limit: Duration) -> Option<Contact> {
         let (key, mut unclaimed) = ((lane, rank), self.arrivals.unclaimed.lock());
         if !limit.is_zero() {
             self.arrivals.changed.wait_while_for(
@@ -179,7 +178,7 @@ impl Directory {
         unclaimed.remove(&key)
     }
 
-    pub(super) fn take_all(&self, lane: Lane) -> Vec<(usize, Connection)> {
+    pub(super) fn take_all(&self, lane: Lane) -> Vec<(usize, Contact)> {
         let mut unclaimed = self.arrivals.unclaimed.lock();
         unclaimed.extract_if(|key, _| key.0 == lane).map(|((_, rank), it)| (rank, it)).collect()
     }

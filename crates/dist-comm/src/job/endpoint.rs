@@ -3,19 +3,18 @@
 //! Between processes it is a socket. Threads move their data through memory and need only to wake
 //! each other, which takes no file descriptor: 64 of them would otherwise hold over 4,000.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::thread::{self, Thread};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
-use socket2::Socket;
 
-use crate::net;
+use crate::net::{self, Connection};
 
 pub(crate) enum Endpoint {
-    Socket(Socket),
+    Socket(Connection),
     Thread { own: Arc<Mutex<Waker>>, other: Peer },
 }
 
@@ -38,13 +37,12 @@ impl Endpoint {
             let near = Self::Thread { own: first.clone(), other: Peer(second.clone()) };
             return Ok([near, Self::Thread { own: second, other: Peer(first) }]);
         }
-        let kind = socket2::Type::STREAM.nonblocking();
-        Ok(<[Socket; 2]>::from(Socket::pair(socket2::Domain::UNIX, kind, None)?).map(Self::Socket))
+        Ok(Connection::pair()?.map(Self::Socket))
     }
 
-    pub(crate) fn socket(&self) -> io::Result<&Socket> {
+    pub(crate) fn connection(&self) -> io::Result<&Connection> {
         match self {
-            Self::Socket(socket) => Ok(socket),
+            Self::Socket(connection) => Ok(connection),
             Self::Thread { .. } => Err(ErrorKind::Unsupported.into()),
         }
     }
@@ -53,7 +51,7 @@ impl Endpoint {
     pub(crate) fn wake(&self) {
         match self {
             // A full socket will wake its reader anyway, and a closed one has none.
-            Self::Socket(socket) => _ = net::send(socket, &[0]),
+            Self::Socket(connection) => _ = connection.write(&[], &[0]),
             Self::Thread { other, .. } => other.tell(|waker| waker.woken = true),
         }
     }
@@ -61,7 +59,7 @@ impl Endpoint {
     /// Takes what [`Self::wake`] sent, and says whether the other end has closed.
     pub(crate) fn clear_wake_ups(&self) -> bool {
         match self {
-            Self::Socket(socket) => net::moved({ socket }.read(&mut [0; 64])).is_err(),
+            Self::Socket(connection) => connection.read(&mut [0; 64]).is_err(),
             Self::Thread { own, .. } => {
                 let mut own = own.lock();
                 own.woken = false;
@@ -73,7 +71,7 @@ impl Endpoint {
     /// Sleeps until one of `watched` is ready or `limit` has passed, and says which are ready. They
     /// are all of one kind, as a job's endpoints are.
     pub(crate) fn wait(watched: &[(Arc<Self>, PollFlags)], limit: Duration) -> Vec<bool> {
-        let polled = watched.iter().map(|(it, events)| Ok(PollFd::new(it.socket()?, *events)));
+        let polled = watched.iter().map(|(it, events)| Ok(PollFd::new(it.connection()?, *events)));
         if let Ok(mut polled) = polled.collect::<io::Result<Vec<_>>>() {
             net::poll(&mut polled, limit);
             return polled.iter().map(|it| !it.revents().is_empty()).collect();

@@ -1,6 +1,8 @@
 //! What a rank knows of the others: who has failed, who has left, and who waits for whom.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::io::{self, ErrorKind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
@@ -73,7 +75,7 @@ impl Health {
     /// Fails the job because the link to `rank` broke. That is often only an effect: the rank
     /// may have closed it on hearing of another's failure.
     #[cold]
-    pub(crate) fn lose(&self, rank: usize, symptom: impl std::fmt::Display) -> Error {
+    pub(crate) fn lose(&self, rank: usize, symptom: impl Display) -> Error {
         let mut facts = self.facts.lock();
         let unexplained =
             |facts: &mut Facts| facts.failure.is_none() && !facts.left.contains(&rank);
@@ -84,6 +86,22 @@ impl Health {
         };
         drop(facts);
         self.fail(Error::Lost { rank, reason })
+    }
+
+    /// Fails the job because the link to `rank` gave `error` in the middle of `operation`.
+    #[cold]
+    pub(crate) fn lose_link(
+        &self,
+        rank: usize,
+        error: &io::Error,
+        operation: impl Display,
+    ) -> Error {
+        let reason = format!("{error} during {operation}");
+        match error.kind() {
+            // Bad data is a cause and no effect, even if its sender has left since.
+            ErrorKind::InvalidData => self.fail(Error::Lost { rank, reason }),
+            _ => self.lose(rank, reason),
+        }
     }
 
     /// Like [`Health::check`], after a fault that may be only the effect of another rank's.

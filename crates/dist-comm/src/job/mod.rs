@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 pub(crate) use self::address::LOOKUP_PAUSE;
 pub(crate) use self::address::Master;
 use self::directory::{Arrivals, Directory, Routes};
-pub(crate) use self::directory::{Connection, GroupPath, Lane, Shared};
+pub(crate) use self::directory::{Contact, GroupPath, Lane, Shared};
 pub(crate) use self::endpoint::Endpoint;
 pub(crate) use self::health::Witness;
 use self::health::{Health, Notice};
@@ -85,20 +85,20 @@ impl Job {
         options: Options,
         witness: Option<Witness>,
     ) -> Result<Self> {
-        let rendezvous::Met { topology, ips, addresses, listeners, lines, purpose, allowances } =
+        let rendezvous::Met { topology, ips, addresses, listeners, lines, credentials, allowances } =
             met;
         let (cores, spin) = cores_and_spin(topology.rank(), &allowances);
         let health = Arc::new(Health::new(witness));
-        let lines = lines.into_iter().map(|(rank, socket)| (rank, Line::new(socket, true)));
+        let lines = lines.into_iter().map(|(rank, connection)| (rank, Line::new(connection, true)));
         health.lines.lock().extend(lines);
 
-        let (arrivals, secret) = (Arc::<Arrivals>::default(), options.secret.clone());
-        let routes =
-            Routes::Sockets { addresses, secret: secret.clone(), purpose: purpose.clone() };
+        let arrivals = Arc::<Arrivals>::default();
+        let routes = Routes::Sockets { addresses, credentials: credentials.clone() };
         let directory =
             Arc::new(Directory { rank: topology.rank(), routes, arrivals: arrivals.clone() });
-        let admit = move |socket, give_up: &dyn Fn() -> bool| arrivals.admit(socket, give_up);
-        let acceptor = Acceptor::start(listeners, secret, purpose, Box::new(admit))?;
+        let admit =
+            move |connection, give_up: &dyn Fn() -> bool| arrivals.admit(connection, give_up);
+        let acceptor = Acceptor::start(listeners, credentials, Box::new(admit))?;
         let monitor = Monitor {
             directory: directory.clone(),
             health: health.clone(),
@@ -130,12 +130,7 @@ impl Job {
     }
 
     /// The connection holds `shared` only if `rank` had room to map it.
-    pub(crate) fn dial(
-        &self,
-        rank: usize,
-        lane: Lane,
-        shared: Option<&Shared>,
-    ) -> Result<Connection> {
+    pub(crate) fn dial(&self, rank: usize, lane: Lane, shared: Option<&Shared>) -> Result<Contact> {
         let (start, limit) = (Instant::now(), self.options.timeout);
         let give_up = || self.health.check().is_err() || start.elapsed() > limit;
         self.directory.dial(rank, lane, shared, &give_up).map_err(|error| {
@@ -160,13 +155,13 @@ impl Job {
         rank: usize,
         lane: Lane,
         operation: &dyn Display,
-    ) -> Result<Connection> {
+    ) -> Result<Contact> {
         let mut stall = Stall::new(self);
         loop {
             // Read first: a rank may dial and then leave.
             let left = self.health.has_left(rank);
-            if let Some(connection) = self.directory.take(rank, lane.clone(), TICK) {
-                return Ok(connection);
+            if let Some(contact) = self.directory.take(rank, lane.clone(), TICK) {
+                return Ok(contact);
             }
             if left {
                 return Err(self.health.lose(rank, "it left"));

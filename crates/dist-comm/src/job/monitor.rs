@@ -5,19 +5,18 @@
 //! early the others connect to the next.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read};
+use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use socket2::Socket;
 
 use super::Endpoint;
-use super::directory::{Connection, Directory, Lane};
+use super::directory::{Contact, Directory, Lane};
 use super::health::{Health, Notice};
 use crate::Error;
-use crate::net::{self, Patient, control};
+use crate::net::{self, Connection, control};
 use crate::service::Stop;
 
 /// The longest pause between two looks at the lines.
@@ -28,7 +27,7 @@ const HANG_UP_LIMIT: Duration = Duration::from_millis(500);
 
 /// A control connection. Its messages are `Option<Notice>`: `None` is a heartbeat.
 pub(crate) struct Line {
-    socket: Arc<Socket>,
+    connection: Arc<Connection>,
     unsent: Vec<u8>,
     received: Vec<u8>,
     silence: Duration,
@@ -37,9 +36,9 @@ pub(crate) struct Line {
 }
 
 impl Line {
-    pub(super) fn new(socket: Socket, acknowledged: bool) -> Self {
+    pub(super) fn new(connection: Connection, acknowledged: bool) -> Self {
         let (unsent, received, silence) = Default::default();
-        Self { socket: Arc::new(socket), unsent, received, silence, acknowledged }
+        Self { connection: Arc::new(connection), unsent, received, silence, acknowledged }
     }
 
     pub(super) fn queue(&mut self, notice: Option<&Notice>) {
@@ -48,17 +47,19 @@ impl Line {
 
     /// Never blocks. A broken line shows when it is read.
     pub(super) fn flush(&mut self) {
-        if self.unsent.is_empty() {
-            return;
+        while !self.unsent.is_empty() {
+            match self.connection.write(&[], &self.unsent) {
+                Ok(0) => break,
+                Ok(sent) => _ = self.unsent.drain(..sent),
+                Err(_) => self.unsent.clear(),
+            }
         }
-        let sent = net::send(&self.socket, &self.unsent).unwrap_or(self.unsent.len());
-        self.unsent.drain(..sent);
     }
 
     /// Adds what has arrived to `notices`, also when the line has since closed.
     fn receive(&mut self, notices: &mut Vec<Notice>) -> io::Result<()> {
         let mut buffer = [0; 4096];
-        while let count @ 1.. = net::moved((&*self.socket).read(&mut buffer))? {
+        while let count @ 1.. = self.connection.read(&mut buffer)? {
             (self.silence, self.acknowledged) = (Duration::ZERO, true);
             self.received.extend(&buffer[..count]);
             while let Some(message) = control::take::<Option<Notice>>(&mut self.received)? {
@@ -90,8 +91,8 @@ impl Monitor {
             if beat {
                 last_beat = last_look;
             }
-            for (rank, connection) in self.directory.take_all(Lane::Control) {
-                self.adopt(rank, connection);
+            for (rank, contact) in self.directory.take_all(Lane::Control) {
+                self.adopt(rank, contact);
             }
             self.tend(&ready, elapsed, beat);
 
@@ -114,21 +115,27 @@ impl Monitor {
     /// waits for the other side, which closes on reading that this rank has left.
     fn hang_up(&self) {
         let (lines, start) = (std::mem::take(&mut *self.health.lines.lock()), Instant::now());
-        lines.values().for_each(|line| _ = line.socket.shutdown(Shutdown::Write));
+        lines.values().for_each(|line| line.connection.shut_down(Shutdown::Write));
         for line in lines.values().filter(|line| line.silence <= self.limit) {
             let give_up = &|| start.elapsed() > HANG_UP_LIMIT;
-            _ = io::copy(&mut Patient { socket: &line.socket, give_up }, &mut io::sink());
+            _ = io::copy(&mut line.connection.until(give_up), &mut io::sink());
         }
     }
 
     /// The ranks whose lines have something to read.
     fn wait(&self, stop: &Stop, period: Duration) -> Vec<usize> {
-        let socket = |(&rank, line): (&usize, &Line)| (rank, line.socket.clone());
-        let sockets: Vec<_> = self.health.lines.lock().iter().map(socket).collect();
-        let watched = sockets.iter().map(|(_, socket)| PollFd::new(&**socket, PollFlags::IN));
+        let connection = |(&rank, line): (&usize, &Line)| (rank, line.connection.clone());
+        let lines: Vec<_> = self.health.lines.lock().iter().map(connection).collect();
+        // A new line's first notices may have been decrypted along with the end of its handshake.
+        let unread = lines.iter().filter(|(_, connection)| connection.holds_unread_bytes());
+        let unread: Vec<_> = unread.map(|(rank, _)| *rank).collect();
+        if !unread.is_empty() {
+            return unread;
+        }
+        let watched = lines.iter().map(|(_, connection)| PollFd::new(&**connection, PollFlags::IN));
         let mut watched: Vec<_> = watched.chain([stop.watched()]).collect();
         net::poll(&mut watched, period);
-        let ready = sockets.iter().zip(&watched).filter(|(_, it)| !it.revents().is_empty());
+        let ready = lines.iter().zip(&watched).filter(|(_, it)| !it.revents().is_empty());
         ready.map(|((rank, _), _)| *rank).collect()
     }
 
@@ -154,27 +161,33 @@ impl Monitor {
     fn read(&self, rank: usize, lines: &mut BTreeMap<usize, Line>) {
         let Some(line) = lines.get_mut(&rank) else { return };
         let mut notices = Vec::new();
-        let (open, acknowledged) = (line.receive(&mut notices).is_ok(), line.acknowledged);
+        let received = line.receive(&mut notices);
+        let open = received.is_ok();
+        let acknowledged = line.acknowledged;
         for notice in &notices {
             self.health.spread(notice, Some(rank), lines);
         }
         // The others hang up on a rank that has left, and that is no failure of theirs.
         if self.health.has_left(rank) || !open && self.health.has_left(self.directory.rank) {
             lines.remove(&rank);
-        } else if !open {
+        } else if let Err(error) = received {
             lines.remove(&rank);
             let reason = "it was killed, crashed, or exited without dropping its group".to_owned();
-            let notice = match acknowledged {
-                true => Notice::Failed(Error::Lost { rank, reason }),
-                false => Notice::Left(rank),
+            let notice = match error.kind() {
+                ErrorKind::InvalidData => {
+                    Notice::Failed(Error::Lost { rank, reason: error.to_string() })
+                }
+                _ if acknowledged => Notice::Failed(Error::Lost { rank, reason }),
+                _ => Notice::Left(rank),
             };
             self.health.spread(&notice, None, lines);
         }
     }
 
-    fn adopt(&self, rank: usize, connection: Connection) {
-        let Endpoint::Socket(socket) = connection.endpoint else { return };
-        let (mut line, mut lines) = (Line::new(socket, false), self.health.lines.lock());
+    fn adopt(&self, rank: usize, contact: Contact) {
+        let Endpoint::Socket(connection) = contact.endpoint else { return };
+        let mut line = Line::new(connection, false);
+        let mut lines = self.health.lines.lock();
         line.queue(None);
         self.health.history().iter().for_each(|notice| line.queue(Some(notice)));
         line.flush();
@@ -187,7 +200,7 @@ impl Monitor {
             let start = Instant::now();
             let give_up = || stop.is_requested() || start.elapsed() > self.limit;
             match self.directory.dial(rank, Lane::Control, None, &give_up) {
-                Ok(connection) => self.adopt(rank, connection),
+                Ok(contact) => self.adopt(rank, contact),
                 Err(_) if stop.is_requested() => {}
                 Err(_) if give_up() => {
                     self.health.fail(Error::Unresponsive { rank, limit: self.limit });

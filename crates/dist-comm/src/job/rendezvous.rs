@@ -13,7 +13,7 @@ use socket2::{SockAddr, Socket};
 
 use super::address::advertised_ip;
 use super::{Job, Master, Witness};
-use crate::net::{self, Acceptor, HANDSHAKE_LIMIT, Patient, TICK, control, handshake};
+use crate::net::{self, Acceptor, Connection, Credentials, HANDSHAKE_LIMIT, TICK, control};
 use crate::resources::Allowance;
 use crate::topology::Topology;
 use crate::{Backend, Error, Options, Result, Secret, linux};
@@ -54,8 +54,8 @@ pub(super) struct Met {
     pub(super) ips: Vec<IpAddr>,
     pub(super) addresses: Vec<SockAddr>,
     pub(super) listeners: Vec<Socket>,
-    pub(super) lines: BTreeMap<usize, Socket>,
-    pub(super) purpose: String,
+    pub(super) lines: BTreeMap<usize, Connection>,
+    pub(super) credentials: Credentials,
     /// What each rank may use of its host.
     pub(super) allowances: Vec<Allowance>,
 }
@@ -119,13 +119,13 @@ impl Rendezvous<'_> {
         });
         let reply = control::encode(&roster).map_err(|error| Error::system(self.name(), error))?;
         let start = Instant::now();
-        for (socket, _) in guests.values() {
+        for (connection, _) in guests.values() {
             // A rank that has gone is found by the monitor.
             let give_up = &|| start.elapsed() > HANDSHAKE_LIMIT;
-            _ = io::Write::write_all(&mut Patient { socket, give_up }, &reply);
+            _ = io::Write::write_all(&mut connection.until(give_up), &reply);
         }
-        let route = guests.values().find_map(|(socket, _)| net::local_address(socket).ok());
-        let lines = guests.into_iter().map(|(rank, (socket, _))| (rank, socket)).collect();
+        let route = guests.values().find_map(|(connection, _)| connection.local_address().ok());
+        let lines = guests.into_iter().map(|(rank, (connection, _))| (rank, connection)).collect();
         self.conclude(roster?, doors, lines, route.unwrap_or(address).ip())
     }
 
@@ -134,24 +134,23 @@ impl Rendezvous<'_> {
         &self,
         listener: Socket,
         address: SocketAddr,
-        guests: &mut BTreeMap<usize, (Socket, Card)>,
+        guests: &mut BTreeMap<usize, (Connection, Card)>,
     ) -> Result<()> {
         let (announce, arrivals) = crossbeam_channel::unbounded();
-        let welcome = move |socket: Socket, give_up: &dyn Fn() -> bool| {
-            let join: Join = control::read(&mut Patient { socket: &socket, give_up })?;
-            announce.send((socket, join)).map_err(|_| ErrorKind::BrokenPipe.into())
+        let welcome = move |connection: Connection, give_up: &dyn Fn() -> bool| {
+            let join: Join = control::read(&mut connection.until(give_up))?;
+            announce.send((connection, join)).map_err(|_| ErrorKind::BrokenPipe.into())
         };
-        let secret = self.options.secret.clone();
-        let acceptor = Acceptor::start(vec![listener], secret, self.purpose(), Box::new(welcome))?;
+        let acceptor = Acceptor::start(vec![listener], self.credentials(), Box::new(welcome))?;
         let mut deadline = self.deadline;
         while guests.len() + 1 < self.size {
-            if let Ok((socket, join)) = arrivals.recv_timeout(TICK) {
+            if let Ok((connection, join)) = arrivals.recv_timeout(TICK) {
                 if let Err(error) = self.check_join(&join, guests.contains_key(&join.rank)) {
-                    guests.insert(usize::MAX, (socket, join.card));
+                    guests.insert(usize::MAX, (connection, join.card));
                     return Err(error);
                 }
                 deadline = deadline.min(Instant::now() + join.patience.min(self.options.timeout));
-                guests.insert(join.rank, (socket, join.card));
+                guests.insert(join.rank, (connection, join.card));
                 continue;
             }
             if Instant::now() >= deadline {
@@ -168,7 +167,8 @@ impl Rendezvous<'_> {
                 return Err(self.timeout(missing, &note));
             }
             // A guest has nothing more to say, so a readable socket is a closed one.
-            let watched = guests.values().map(|(socket, _)| PollFd::new(socket, PollFlags::IN));
+            let watched =
+                guests.values().map(|(connection, _)| PollFd::new(connection, PollFlags::IN));
             let mut watched: Vec<_> = watched.collect();
             net::poll(&mut watched, Duration::ZERO);
             if let Some((&rank, _)) =
@@ -192,28 +192,29 @@ impl Rendezvous<'_> {
     }
 
     fn join(&self) -> Result<Met> {
-        let (socket, master) = self.reach_master()?;
-        let route = net::local_address(&socket).map_err(|it| Error::system(self.name(), it))?.ip();
+        let (connection, master) = self.reach_master()?;
+        let route = connection.local_address().map_err(|it| Error::system(self.name(), it))?.ip();
         let doors = self.open_doors(self.master.listen_ip(route, self.options), Some(route))?;
         let patience = self.deadline.saturating_duration_since(Instant::now());
         let join =
             Join { rank: self.rank, settings: self.settings(), patience, card: doors.card.clone() };
 
         let give_up = &|| Instant::now() > self.deadline + REPLY_GRACE;
-        let stream = &mut Patient { socket: &socket, give_up };
+        let stream = &mut connection.until(give_up);
         let reply =
             control::write(stream, &join).and_then(|()| control::read::<Result<Roster>>(stream));
         let roster = reply.map_err(|error| match error.kind() {
             ErrorKind::TimedOut => self.timeout(vec![0], "it has stopped answering"),
+            ErrorKind::InvalidData => Error::Lost { rank: 0, reason: error.to_string() },
             _ => {
                 Error::Lost { rank: 0, reason: format!("it ended during the rendezvous: {error}") }
             }
         })??;
-        self.conclude(roster, doors, [(0, socket)].into(), master.ip())
+        self.conclude(roster, doors, [(0, connection)].into(), master.ip())
     }
 
     /// Tries until the deadline, since rank 0 may start late, or an earlier attempt's end late.
-    fn reach_master(&self) -> Result<(Socket, SocketAddr)> {
+    fn reach_master(&self) -> Result<(Connection, SocketAddr)> {
         let mut pause = Duration::from_millis(1);
         let mut obstacle = String::from("it has not been tried");
         loop {
@@ -224,7 +225,7 @@ impl Rendezvous<'_> {
             }
             for address in addresses {
                 match self.knock(address) {
-                    Ok(socket) => return Ok((socket, address)),
+                    Ok(connection) => return Ok((connection, address)),
                     Err(error) => match error.kind() {
                         ErrorKind::InvalidData | ErrorKind::PermissionDenied => {
                             return Err(Error::system(self.name(), error));
@@ -243,18 +244,11 @@ impl Rendezvous<'_> {
         }
     }
 
-    fn knock(&self, address: SocketAddr) -> io::Result<Socket> {
+    fn knock(&self, address: SocketAddr) -> io::Result<Connection> {
         let limit = self.deadline.min(Instant::now() + HANDSHAKE_LIMIT);
         let give_up = &|| Instant::now() > limit;
         let socket = net::connect(&address.into(), give_up)?;
-        // Dialling a local port that nobody listens on can, by chance, connect a socket to itself.
-        if net::local_address(&socket)? == address {
-            socket.set_linger(Some(Duration::ZERO))?;
-            return Err(ErrorKind::ConnectionRefused.into());
-        }
-        let stream = &mut Patient { socket: &socket, give_up };
-        handshake::dial_side(stream, self.options.secret.as_ref(), &self.purpose())?;
-        Ok(socket)
+        Connection::dial(socket, &self.credentials(), give_up)
     }
 
     fn check_exposure(&self, ip: IpAddr) -> Result<()> {
@@ -281,7 +275,7 @@ impl Rendezvous<'_> {
         &self,
         Roster { job_id, cards }: Roster,
         doors: Doors,
-        lines: BTreeMap<usize, Socket>,
+        lines: BTreeMap<usize, Connection>,
         master_ip: IpAddr,
     ) -> Result<Met> {
         let Options { backend, ranks_per_host, .. } = *self.options;
@@ -308,7 +302,8 @@ impl Rendezvous<'_> {
 
         let allowances = cards.iter().map(|card| card.allowance).collect();
         let listeners = listeners.into_iter().flatten().collect();
-        Ok(Met { topology, ips, addresses, listeners, lines, purpose: job_id, allowances })
+        let credentials = Credentials::of_rank(self.rank, self.options, job_id);
+        Ok(Met { topology, ips, addresses, listeners, lines, credentials, allowances })
     }
 
     /// What the ranks must agree on, as the call that an error shows.
@@ -317,15 +312,17 @@ impl Rendezvous<'_> {
             self.options;
         let optional = |name, value: &Option<usize>| value.map(|it| format!(", {name} {it}"));
         format!(
-            "connect({} ranks, back end {backend}, algorithm {algorithm}, heartbeat {heartbeat:?}{}{})",
+            "connect({} ranks, back end {backend}, algorithm {algorithm}, heartbeat {heartbeat:?}{}{}{})",
             self.size,
             optional("chunk_bytes", chunk_bytes).unwrap_or_default(),
             optional("ranks_per_host", ranks_per_host).unwrap_or_default(),
+            if self.options.encryption { "" } else { ", encryption off" },
         )
     }
 
-    fn purpose(&self) -> String {
-        format!("rendezvous {}", self.options.generation.unwrap_or(0))
+    fn credentials(&self) -> Credentials {
+        let purpose = format!("rendezvous {}", self.options.generation.unwrap_or(0));
+        Credentials::of_rank(self.rank, self.options, purpose)
     }
 
     fn name(&self) -> String {

@@ -194,7 +194,7 @@ impl<'a> Agent<'a> {
             ("DISTKIT_GENERATION", at.restarts),
         ];
         command.envs(numbers.map(|(name, number)| (name, number.to_string())));
-        // The nonce crosses the network in the clear; the hosts' own secret does not.
+        // With encryption off the nonce can be read on the network, but the hosts' secret cannot.
         let hosts_secret = self.hosts_secret.as_ref().map(Secret::expose);
         let secret = hex(&Sha256::digest(format!("{nonce}{}", hosts_secret.unwrap_or_default())));
         command.envs([

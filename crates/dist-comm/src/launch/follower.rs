@@ -40,8 +40,13 @@ pub(super) fn run(
                 Event::Exited(pid, end) => agent.exited(pid, end),
                 Event::Connected(link) => {
                     let (min_hosts, max_hosts) = hosts.count.clone().into_inner();
-                    let (node_rank, ranks) = (hosts.node_rank, job.ranks);
-                    link.send(Message::Join(Join { node_rank, ranks, min_hosts, max_hosts }));
+                    link.send(Message::Join(Join {
+                        node_rank: hosts.node_rank,
+                        ranks: job.ranks,
+                        min_hosts,
+                        max_hosts,
+                        encryption: job.encryption,
+                    }));
                     agent.master_host = link.remote.ip().to_canonical().to_string();
                     leader = Some(link);
                 }

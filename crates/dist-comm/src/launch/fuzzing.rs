@@ -12,7 +12,13 @@ pub fn message(bytes: &[u8]) {
 /// Sound inputs of [`message`].
 pub fn message_seeds() -> Vec<Vec<u8>> {
     let messages = [
-        Message::Join(Join { node_rank: 1, ranks: 2, min_hosts: 2, max_hosts: 3 }),
+        Message::Join(Join {
+            node_rank: 1,
+            ranks: 2,
+            min_hosts: 2,
+            max_hosts: 3,
+            encryption: true,
+        }),
         Message::Ended { rank: 1, end: End::Killed(9) },
         Message::Idle { blames: vec![Blame { rank: 0, culprit: 1 }] },
         Message::Finish(Err(LaunchError::Invalid("no ranks".into()))),

@@ -12,7 +12,7 @@ use crate::{Environment, Launcher, Secret};
 pub(super) const JOIN_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The hosts of a job that spans several. Each runs a launcher with the same settings, but for
-/// its own node rank. Traffic between them is authenticated and not encrypted.
+/// its own node rank. Traffic between them is [encrypted](super::Job::with_encryption).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Hosts {

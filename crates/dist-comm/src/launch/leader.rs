@@ -15,6 +15,9 @@ use super::output::notice;
 use super::protocol::{Message, Placement};
 use super::{Acceptor, Hosts, Job, LaunchError, fresh_token, reserve_port};
 
+/// A secret with fewer bytes gets a warning. Sixteen hexadecimal digits hold only 64 bits.
+const SHORT_SECRET_BYTES: usize = 16;
+
 struct Leader<'a> {
     coordinator: Coordinator,
     agent: Agent<'a>,
@@ -38,6 +41,7 @@ pub(super) fn run(
     let rules = Rules {
         min_hosts,
         max_hosts,
+        encryption: job.encryption,
         max_restarts: job.max_restarts,
         grace: job.grace,
         last_call: hosts.map_or(Duration::ZERO, |hosts| hosts.last_call),
@@ -84,6 +88,13 @@ fn listen(
         link::accept(listener, settings.clone()).map_err(|it| LaunchError::cannot(&action, it))?;
     if master.is_hidden_at(address.ip()) {
         notice(master.hidden_note(address.ip()));
+    }
+    let is_short = hosts.secret.as_ref().is_some_and(|it| it.expose().len() < SHORT_SECRET_BYTES);
+    if is_short && !address.ip().to_canonical().is_loopback() {
+        notice(
+            "the job's secret is short enough to be guessed, and whoever guesses it can join the \
+             job: set DISTKIT_SECRET to the output of `openssl rand -hex 32`",
+        );
     }
     Ok((listener, address.ip()))
 }

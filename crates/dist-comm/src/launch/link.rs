@@ -1,7 +1,8 @@
 //! Connections between launchers. Threads do the blocking, so a cut link holds up nothing else.
 
 use std::io::{self, ErrorKind};
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -11,7 +12,9 @@ use socket2::Socket;
 
 use super::events::Event;
 use super::protocol::Message;
-use super::{Acceptor, HANDSHAKE_LIMIT, Hosts, LOOKUP_PAUSE, control, handshake};
+use super::{
+    Acceptor, Connection, Credentials, HANDSHAKE_LIMIT, Hosts, LOOKUP_PAUSE, connect, control,
+};
 use crate::Secret;
 
 /// Keeps a launcher from being taken for a rank, or the other way round.
@@ -24,8 +27,15 @@ const FAREWELL: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub(super) struct Settings {
     pub(super) secret: Option<Secret>,
+    pub(super) encryption: bool,
     pub(super) heartbeat_limit: Duration,
     pub(super) events: Sender<Event>,
+}
+
+impl Settings {
+    fn credentials(&self) -> Credentials {
+        Credentials::new(self.secret.clone(), PURPOSE.into(), self.encryption)
+    }
 }
 
 /// An authenticated connection. Its events carry its `id`.
@@ -37,7 +47,7 @@ pub(super) struct Link {
     outbox: Option<Sender<Message>>,
     /// Disconnects when the reader has seen the end.
     reading: Receiver<()>,
-    stream: TcpStream,
+    connection: Arc<Connection>,
 }
 
 impl Link {
@@ -51,19 +61,20 @@ impl Drop for Link {
     fn drop(&mut self) {
         self.outbox = None;
         _ = self.reading.recv_timeout(FAREWELL);
-        _ = self.stream.shutdown(Shutdown::Both);
+        self.connection.shut_down(Shutdown::Both);
     }
 }
 
 /// Accepts launchers until the result is dropped.
 pub(super) fn accept(listener: Socket, settings: Settings) -> crate::Result<Acceptor> {
-    let (secret, next_id) = (settings.secret.clone(), AtomicU64::new(0));
-    let welcome = move |socket: Socket, _: &dyn Fn() -> bool| {
-        let (id, settings) = (next_id.fetch_add(1, Relaxed), settings.clone());
-        socket.set_nonblocking(false)?;
-        thread::Builder::new().spawn(move || serve(id, socket.into(), &settings)).map(drop)
+    let credentials = settings.credentials();
+    let next_id = AtomicU64::new(0);
+    let welcome = move |connection: Connection, _: &dyn Fn() -> bool| {
+        let id = next_id.fetch_add(1, Relaxed);
+        let settings = settings.clone();
+        thread::Builder::new().spawn(move || serve(id, connection, &settings)).map(drop)
     };
-    Acceptor::start(vec![listener], secret, PURPOSE.into(), Box::new(welcome))
+    Acceptor::start(vec![listener], credentials, Box::new(welcome))
 }
 
 /// Keeps trying in the background. The result is [`Event::Connected`] or [`Event::Closed`].
@@ -74,8 +85,8 @@ pub(super) fn dial(
     settings: Settings,
 ) -> io::Result<()> {
     let dialling = move || {
-        let served = connect(&hosts, addresses, start, &settings)
-            .and_then(|stream| serve(0, stream, &settings));
+        let served = reach_leader(&hosts, addresses, start, &settings)
+            .and_then(|connection| serve(0, connection, &settings));
         if let Err(error) = served {
             _ = settings.events.send(Event::Closed(0, error.to_string()));
         }
@@ -83,12 +94,12 @@ pub(super) fn dial(
     thread::Builder::new().spawn(dialling).map(drop)
 }
 
-fn connect(
+fn reach_leader(
     hosts: &Hosts,
     mut addresses: Vec<SocketAddr>,
     start: Instant,
     settings: &Settings,
-) -> io::Result<TcpStream> {
+) -> io::Result<Connection> {
     let limit = hosts.join_timeout;
     let mut looked_up = Instant::now();
     for attempt in 0.. {
@@ -97,15 +108,14 @@ fn connect(
             addresses = hosts.resolve().unwrap_or(addresses);
             looked_up = Instant::now();
         }
-        let address = &addresses[attempt % addresses.len()];
+        let address = addresses[attempt % addresses.len()];
         let patience = limit.saturating_sub(start.elapsed()).clamp(RETRY, HANDSHAKE_LIMIT);
-        match TcpStream::connect_timeout(address, patience) {
-            // With no listener, a connection to a local ephemeral port can meet itself.
-            Ok(stream) if stream.local_addr().ok() == stream.peer_addr().ok() => {}
-            Ok(mut stream) => {
-                limit_waits(&stream, HANDSHAKE_LIMIT)?;
-                handshake::dial_side(&mut stream, settings.secret.as_ref(), PURPOSE)?;
-                return Ok(stream);
+        let dialled = Instant::now();
+        match connect(&address.into(), &|| dialled.elapsed() > patience) {
+            Ok(socket) => {
+                let answered = Instant::now();
+                let give_up = &|| answered.elapsed() > HANDSHAKE_LIMIT;
+                return Connection::dial(socket, &settings.credentials(), give_up);
             }
             Err(_) if start.elapsed() < limit => thread::sleep(RETRY),
             Err(error) => return Err(io::Error::other(format!("no answer in {limit:?}: {error}"))),
@@ -115,28 +125,32 @@ fn connect(
 }
 
 /// Announces the link, and reads from it until it ends.
-fn serve(id: u64, mut stream: TcpStream, settings: &Settings) -> io::Result<()> {
+fn serve(id: u64, connection: Connection, settings: &Settings) -> io::Result<()> {
     let limit = settings.heartbeat_limit;
-    limit_waits(&stream, limit)?;
-    stream.set_nodelay(true)?;
-    let ((outbox, messages), (_reading, reading)) = (unbounded(), bounded(0));
-    let (local, remote, writing) = (stream.local_addr()?, stream.peer_addr()?, stream.try_clone()?);
-    let link =
-        Link { id, local, remote, outbox: Some(outbox), reading, stream: stream.try_clone()? };
-    // Often enough for the other side, even if it was given a shorter limit.
-    let interval = (limit / 5).min(Duration::from_secs(1));
-    thread::Builder::new().spawn(move || write_all(writing, &messages, interval))?;
+    let connection = Arc::new(connection);
+    let (outbox, messages) = unbounded();
+    let (_reading, reading) = bounded(0);
+    let link = Link {
+        id,
+        local: connection.local_address()?,
+        remote: connection.remote_address()?,
+        outbox: Some(outbox),
+        reading,
+        connection: connection.clone(),
+    };
+    let writing = connection.clone();
+    thread::Builder::new().spawn(move || write_all(&writing, &messages, limit))?;
     _ = settings.events.send(Event::Connected(link));
 
     let error = loop {
-        match control::read(&mut stream) {
+        match control::read(&mut connection.until_silent_for(limit)) {
             Ok(Message::Heartbeat) => {}
             Ok(message) => _ = settings.events.send(Event::Received(id, message)),
             Err(error) => break error,
         }
     };
     let reason = match error.kind() {
-        ErrorKind::WouldBlock | ErrorKind::TimedOut => {
+        ErrorKind::TimedOut => {
             format!(
                 "its launcher sent no heartbeat for {limit:?}: it is stopped or its link is cut"
             )
@@ -144,26 +158,23 @@ fn serve(id: u64, mut stream: TcpStream, settings: &Settings) -> io::Result<()> 
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => "its launcher has ended".into(),
         _ => error.to_string(),
     };
-    _ = stream.shutdown(Shutdown::Both);
+    connection.shut_down(Shutdown::Both);
     _ = settings.events.send(Event::Closed(id, reason));
     Ok(())
 }
 
-fn write_all(mut stream: TcpStream, messages: &Receiver<Message>, interval: Duration) {
+fn write_all(connection: &Connection, messages: &Receiver<Message>, limit: Duration) {
+    // Often enough for the other side, even if it was given a shorter limit.
+    let interval = (limit / 5).min(Duration::from_secs(1));
     loop {
         let message = match messages.recv_timeout(interval) {
             Ok(message) => message,
             Err(RecvTimeoutError::Timeout) => Message::Heartbeat,
             Err(RecvTimeoutError::Disconnected) => break,
         };
-        if control::write(&mut stream, &message).is_err() {
+        if control::write(&mut connection.until_silent_for(limit), &message).is_err() {
             break;
         }
     }
-    _ = stream.shutdown(Shutdown::Write);
-}
-
-fn limit_waits(stream: &TcpStream, limit: Duration) -> io::Result<()> {
-    stream.set_read_timeout(Some(limit))?;
-    stream.set_write_timeout(Some(limit))
+    connection.shut_down(Shutdown::Write);
 }

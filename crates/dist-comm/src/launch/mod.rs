@@ -50,14 +50,16 @@ pub use hosts::Hosts;
 //   also find node 0 as ranks find rank 0, by `Environment`'s private `check_placed` and `meet`.
 // - `job` parses and resolves the master's address, so that it means the same to both.
 // - `linux` has the system calls for the limit on open files and for the process group.
-// - `net` gives the links between launchers the ranks' handshake, framing and rule on exposure.
+// - `net` gives the links between launchers the ranks' connections, framing and rule on exposure.
 use crate::environment::report::{Blame, TOKEN_VARIABLE, abstract_address, hex};
 use crate::environment::{MAX_RANKS, Meeting, fresh_token, reserve_port};
 #[cfg(any(test, fuzzing))]
 use crate::fuzzing::read_as;
 use crate::job::{LOOKUP_PAUSE, Master};
 use crate::linux::{allow_files_for, process_group};
-use crate::net::{Acceptor, HANDSHAKE_LIMIT, check_exposure, control, handshake, listen};
+use crate::net::{
+    Acceptor, Connection, Credentials, HANDSHAKE_LIMIT, check_exposure, connect, control, listen,
+};
 use crate::{Environment, Launcher, Options};
 
 /// More than this on one host is a typing mistake, and would exhaust it.
@@ -84,6 +86,7 @@ pub struct Job {
     output: Output,
     grace: Duration,
     heartbeat_limit: Duration,
+    encryption: bool,
     max_restarts: usize,
     hosts: Option<Hosts>,
 }
@@ -99,6 +102,7 @@ impl Job {
             output: Output::default(),
             grace: Duration::from_secs(120),
             heartbeat_limit: inherited_heartbeat_limit().unwrap_or(Options::default().heartbeat),
+            encryption: inherited_encryption(),
             max_restarts: 0,
             hosts: None,
         }
@@ -148,6 +152,13 @@ impl Job {
         self.env("DISTKIT_HEARTBEAT", limit.as_secs_f64().to_string())
     }
 
+    /// Whether traffic between hosts is encrypted. All launchers of a job must agree. The ranks'
+    /// groups get it too, as `DISTKIT_ENCRYPTION`. By default it is on, unless that variable is 0.
+    pub fn with_encryption(mut self, encryption: bool) -> Self {
+        self.encryption = encryption;
+        self.env("DISTKIT_ENCRYPTION", if encryption { "1" } else { "0" })
+    }
+
     /// Makes this launcher one of several, each with its own number of ranks. Node 0's
     /// [most restarts](Self::with_max_restarts) counts for all. By default there is one host, or
     /// in a Kubeflow job [one for each pod](Hosts::from_env).
@@ -191,8 +202,12 @@ impl Job {
         let _signals = SignalWatch::start(sender.clone())
             .map_err(|error| LaunchError::cannot("watch for signals", error))?;
         let secret = hosts.as_ref().and_then(|hosts| hosts.secret.clone());
-        let settings =
-            link::Settings { secret, heartbeat_limit: self.heartbeat_limit, events: sender };
+        let settings = link::Settings {
+            secret,
+            encryption: self.encryption,
+            heartbeat_limit: self.heartbeat_limit,
+            events: sender,
+        };
         match &hosts {
             Some(hosts) if hosts.node_rank > 0 => follower::run(self, hosts, settings, &events),
             _ => leader::run(self, hosts.as_ref(), settings, &events),
@@ -214,6 +229,11 @@ impl Job {
 fn inherited_heartbeat_limit() -> Option<Duration> {
     let seconds = std::env::var("DISTKIT_HEARTBEAT").ok()?.trim().parse().ok()?;
     Duration::try_from_secs_f64(seconds).ok()
+}
+
+/// A wrong value leaves encryption on, and the ranks refuse it by name.
+fn inherited_encryption() -> bool {
+    !std::env::var("DISTKIT_ENCRYPTION").is_ok_and(|value| value.trim() == "0")
 }
 
 // Written out because the variables may hold secrets.

@@ -47,6 +47,7 @@ pub(super) struct Join {
     pub(super) ranks: usize,
     pub(super) min_hosts: usize,
     pub(super) max_hosts: usize,
+    pub(super) encryption: bool,
 }
 
 /// One host's part in one attempt.

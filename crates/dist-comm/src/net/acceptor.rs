@@ -8,15 +8,14 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 use socket2::Socket;
 
-use super::{HANDSHAKE_LIMIT, Patient, TICK, handshake};
-use crate::Secret;
+use super::{Connection, Credentials, HANDSHAKE_LIMIT, TICK};
 use crate::service::{Service, Stop};
 
 /// Handshakes under way at once. Further connections wait in the kernel's backlog.
 const MAX_HANDSHAKES: usize = 128;
 
 /// Takes a connection that has proved the secret, and the test of when to stop waiting on it.
-type Welcome = dyn Fn(Socket, &dyn Fn() -> bool) -> io::Result<()> + Send + Sync;
+type Welcome = dyn Fn(Connection, &dyn Fn() -> bool) -> io::Result<()> + Send + Sync;
 
 /// Accepts connections until it is dropped. Each is vetted on a thread of its own, so that a
 /// silent stranger holds up nobody.
@@ -26,8 +25,7 @@ pub(crate) struct Acceptor {
 }
 
 struct Door {
-    secret: Option<Secret>,
-    purpose: String,
+    credentials: Credentials,
     welcome: Box<Welcome>,
     handshakes: AtomicUsize,
     strangers: Arc<AtomicUsize>,
@@ -36,13 +34,12 @@ struct Door {
 impl Acceptor {
     pub(crate) fn start(
         listeners: Vec<Socket>,
-        secret: Option<Secret>,
-        purpose: String,
+        credentials: Credentials,
         welcome: Box<Welcome>,
     ) -> crate::Result<Self> {
         let strangers = Arc::<AtomicUsize>::default();
         let door =
-            Door { secret, purpose, welcome, handshakes: 0.into(), strangers: strangers.clone() };
+            Door { credentials, welcome, handshakes: 0.into(), strangers: strangers.clone() };
         let service = Service::start("dist-acceptor", move |stop| door.serve(&listeners, stop))?;
         Ok(Self { _service: service, strangers })
     }
@@ -88,10 +85,8 @@ impl Door {
     fn vet(&self, socket: Socket, stop: &Stop) {
         let start = Instant::now();
         let give_up = &|| stop.is_requested() || start.elapsed() > HANDSHAKE_LIMIT;
-        let stream = &mut Patient { socket: &socket, give_up };
-        let proved = super::prepare(&socket)
-            .and_then(|()| handshake::accept_side(stream, self.secret.as_ref(), &self.purpose));
-        if proved.and_then(|()| (self.welcome)(socket, give_up)).is_err() {
+        let proved = Connection::accept(socket, &self.credentials, give_up);
+        if proved.and_then(|connection| (self.welcome)(connection, give_up)).is_err() {
             self.strangers.fetch_add(1, Relaxed);
         }
         self.handshakes.fetch_sub(1, Relaxed);

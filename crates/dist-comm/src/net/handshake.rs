@@ -1,8 +1,12 @@
-//! Challenge and response, by which both ends of a connection prove the secret without sending it.
+//! How both ends of a connection prove the secret without sending it.
 //!
-//! Each side sends a greeting with a fresh nonce, and then an HMAC over both greetings, its role
-//! and the connection's purpose. The dialler proves itself first, so a stranger who dials gets
-//! nothing to guess the secret from. Every message has a fixed size. The caller sets the deadline.
+//! 1. Each sends a [`Greeting`], and from the two both work out whether to encrypt.
+//! 2. If so, they run the handshake of TLS 1.3. That gives them keys, but does not say with whom.
+//! 3. Each sends an HMAC, keyed with the secret, over its role, both greetings, the purpose, and
+//!    a value exported from the TLS session. Someone in the middle has a different session with
+//!    each end, so a proof that they pass on is wrong. So is every proof after a changed greeting.
+//!
+//! The dialler proves itself first, so a stranger who dials gets nothing to guess the secret from.
 //!
 //! The errors are [`ErrorKind::InvalidData`] for another program, [`ErrorKind::NotFound`] for
 //! another purpose, and [`ErrorKind::PermissionDenied`] for another secret.
@@ -10,90 +14,95 @@
 use std::io::{self, ErrorKind, Read, Write};
 
 use hmac::{Hmac, KeyInit, Mac};
-use sha2::{Digest, Sha256};
+use sha2::Sha256;
+use socket2::Socket;
 
+use super::connection::Connection;
+use super::greeting::{Credentials, Greeting};
+use super::socket::Deadline;
+use super::tls::{Role, Session};
 use crate::Secret;
 
-/// The last byte is the protocol's version.
-const MAGIC: &[u8; 8] = b"distkit\x02";
-const PURPOSE: std::ops::Range<usize> = 8..24;
+pub(super) const PROOF_BYTES: usize = 32;
 
-/// The magic, a digest of the purpose, and the nonce.
-type Greeting = [u8; 56];
+impl Connection {
+    /// The handshake of the end that dialled `socket`.
+    pub(crate) fn dial(
+        socket: Socket,
+        credentials: &Credentials,
+        give_up: &dyn Fn() -> bool,
+    ) -> io::Result<Self> {
+        let mut connection = Self::new(socket)?;
+        let mine = Greeting::new(&connection, credentials)?;
+        connection.until(give_up).write_all(&mine.0)?;
+        let theirs = Greeting::read(&mut connection.until(give_up))?;
+        let proofs = connection.agree(Role::Dialler, credentials, [&mine, &theirs], give_up)?;
 
-pub(crate) fn dial_side(
-    stream: &mut (impl Read + Write),
-    secret: Option<&Secret>,
-    purpose: &str,
-) -> io::Result<()> {
-    let mine = greeting(purpose)?;
-    stream.write_all(&mine)?;
-    let theirs = read_greeting(stream)?;
-    check_purpose(&mine, &theirs)?;
-    let proof = |role| proof(secret, role, purpose, [&mine, &theirs]);
-    stream.write_all(&proof(b'd')?.finalize().into_bytes())?;
-    verify(stream, proof(b'a')?)
-}
-
-pub(crate) fn accept_side(
-    stream: &mut (impl Read + Write),
-    secret: Option<&Secret>,
-    purpose: &str,
-) -> io::Result<()> {
-    let (theirs, mine) = (read_greeting(stream)?, greeting(purpose)?);
-    stream.write_all(&mine)?;
-    check_purpose(&mine, &theirs)?;
-    let proof = |role| proof(secret, role, purpose, [&theirs, &mine]);
-    let verdict = verify(stream, proof(b'd')?);
-    // Zeros tell an honest dialler that the secrets differ.
-    let answer =
-        if verdict.is_ok() { proof(b'a')?.finalize().into_bytes().into() } else { [0; 32] };
-    verdict.and(stream.write_all(&answer))
-}
-
-fn greeting(purpose: &str) -> io::Result<Greeting> {
-    let mut greeting = [0; size_of::<Greeting>()];
-    greeting[..MAGIC.len()].copy_from_slice(MAGIC);
-    greeting[PURPOSE].copy_from_slice(&Sha256::digest(purpose)[..PURPOSE.len()]);
-    getrandom::fill(&mut greeting[PURPOSE.end..]).map_err(|it| io::Error::other(it.to_string()))?;
-    Ok(greeting)
-}
-
-fn read_greeting(stream: &mut impl Read) -> io::Result<Greeting> {
-    let mut greeting = [0; size_of::<Greeting>()];
-    let (magic, rest) = greeting.split_at_mut(MAGIC.len());
-    stream.read_exact(magic)?;
-    if magic != MAGIC {
-        let message = "another program, or another version of this one, answers there";
-        return Err(io::Error::new(ErrorKind::InvalidData, message));
+        let stream = &mut connection.until(give_up);
+        stream.write_all(&proofs.make(Role::Dialler))?;
+        proofs.verify(Role::Acceptor, stream)?;
+        Ok(connection)
     }
-    stream.read_exact(rest)?;
-    Ok(greeting)
-}
 
-fn check_purpose(mine: &Greeting, theirs: &Greeting) -> io::Result<()> {
-    if mine[PURPOSE] == theirs[PURPOSE] {
-        return Ok(());
+    /// The handshake of the end that accepted `socket`.
+    pub(crate) fn accept(
+        socket: Socket,
+        credentials: &Credentials,
+        give_up: &dyn Fn() -> bool,
+    ) -> io::Result<Self> {
+        let mut connection = Self::new(socket)?;
+        let theirs = Greeting::read(&mut connection.until(give_up))?;
+        let mine = Greeting::new(&connection, credentials)?;
+        connection.until(give_up).write_all(&mine.0)?;
+        let proofs = connection.agree(Role::Acceptor, credentials, [&theirs, &mine], give_up)?;
+
+        let stream = &mut connection.until(give_up);
+        let verdict = proofs.verify(Role::Dialler, stream);
+        // Zeros tell an honest dialler that the secrets differ.
+        let answer = if verdict.is_ok() { proofs.make(Role::Acceptor) } else { [0; PROOF_BYTES] };
+        verdict.and(stream.write_all(&answer))?;
+        Ok(connection)
     }
-    Err(io::Error::new(ErrorKind::NotFound, "another job, or another generation, answers there"))
+
+    /// Starts to encrypt if the greetings call for it, and works out what the two ends must prove.
+    fn agree(
+        &mut self,
+        role: Role,
+        credentials: &Credentials,
+        [dialler, acceptor]: [&Greeting; 2],
+        give_up: &dyn Fn() -> bool,
+    ) -> io::Result<Proofs> {
+        dialler.check_purpose(acceptor)?;
+        let binding = match dialler.leads_to_encryption(acceptor) {
+            true => self.encrypt(Session::new(role)?, Deadline::When(give_up))?,
+            false => [0; 32],
+        };
+        let key = credentials.secret.as_ref().map_or("", Secret::expose);
+        let mut mac = Hmac::new_from_slice(key.as_bytes()).map_err(io::Error::other)?;
+        for part in [&dialler.0[..], &acceptor.0, &binding, credentials.purpose.as_bytes()] {
+            Mac::update(&mut mac, part);
+        }
+        Ok(Proofs(mac))
+    }
 }
 
-fn proof(
-    secret: Option<&Secret>,
-    role: u8,
-    purpose: &str,
-    [dialler, acceptor]: [&Greeting; 2],
-) -> io::Result<Hmac<Sha256>> {
-    let key = secret.map_or("", Secret::expose);
-    let mac =
-        Hmac::new_from_slice(key.as_bytes()).map_err(|it| io::Error::other(it.to_string()))?;
-    Ok(mac.chain_update([role]).chain_update(dialler).chain_update(acceptor).chain_update(purpose))
-}
+/// The HMAC of all that the two proofs have in common.
+struct Proofs(Hmac<Sha256>);
 
-fn verify(stream: &mut impl Read, expected: Hmac<Sha256>) -> io::Result<()> {
-    let mut proof = [0; 32];
-    stream.read_exact(&mut proof)?;
-    let refuse =
-        |_| io::Error::new(ErrorKind::PermissionDenied, "the other side has another secret");
-    expected.verify_slice(&proof).map_err(refuse)
+impl Proofs {
+    fn of(&self, role: Role) -> Hmac<Sha256> {
+        self.0.clone().chain_update([role as u8])
+    }
+
+    fn make(&self, role: Role) -> [u8; PROOF_BYTES] {
+        self.of(role).finalize().into_bytes().into()
+    }
+
+    fn verify(&self, role: Role, stream: &mut impl Read) -> io::Result<()> {
+        let mut proof = [0; PROOF_BYTES];
+        stream.read_exact(&mut proof)?;
+        let message = "the other side has another secret, or the handshake was changed in transit";
+        let refuse = |_| io::Error::new(ErrorKind::PermissionDenied, message);
+        self.of(role).verify_slice(&proof).map_err(refuse)
+    }
 }

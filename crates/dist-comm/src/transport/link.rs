@@ -10,7 +10,7 @@ use super::ring::LINE;
 use super::shm::{self, Capacities, Rings};
 use super::tcp::Stream;
 use crate::algorithms::Fold;
-use crate::job::{Connection, Endpoint, Lane};
+use crate::job::{Contact, Endpoint, Lane};
 use crate::{Error, Result};
 
 /// What a rank's rings, or its read buffers, add up to on one lane: more peers get less each.
@@ -48,12 +48,12 @@ impl Link {
             let error = Error::system(format_args!("connecting to rank {rank}"), reason);
             return Err(site.job.fail_locally(error));
         }
-        let connection = site.job.dial(rank, lane.clone(), shared.as_ref())?;
-        Ok(Self::new(site, &lane, connection, true))
+        let contact = site.job.dial(rank, lane.clone(), shared.as_ref())?;
+        Ok(Self::new(site, &lane, contact, true))
     }
 
-    pub(super) fn new(site: &Site, lane: &Lane, connection: Connection, dialled: bool) -> Self {
-        let carrier = match connection.shared {
+    pub(super) fn new(site: &Site, lane: &Lane, contact: Contact, dialled: bool) -> Self {
+        let carrier = match contact.shared {
             Some(shared) => {
                 Carrier::Rings(Rings::new(&shared.region, capacities(site, lane), dialled))
             }
@@ -62,7 +62,7 @@ impl Link {
                 Carrier::Stream(Stream::new(budget(site.topology.size(), MAX_COLLECTIVE_BYTES)))
             }
         };
-        Self { endpoint: Arc::new(connection.endpoint), carrier }
+        Self { endpoint: Arc::new(contact.endpoint), carrier }
     }
 
     /// Writes the start of `head` followed by `body`, and returns how much. `head` is short.
@@ -70,7 +70,7 @@ impl Link {
     pub(super) fn write(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
         match &mut self.carrier {
             Carrier::Rings(rings) => rings.write(&self.endpoint, head, body),
-            Carrier::Stream(_) => Stream::write(self.endpoint.socket()?, head, body),
+            Carrier::Stream(_) => Stream::write(self.endpoint.connection()?, head, body),
         }
     }
 
@@ -90,7 +90,7 @@ impl Link {
     pub(super) fn read(&mut self, into: &mut [u8], fold: Option<Fold>) -> io::Result<usize> {
         match &mut self.carrier {
             Carrier::Rings(rings) => rings.read(&self.endpoint, into, fold),
-            Carrier::Stream(stream) => stream.read(self.endpoint.socket()?, into, fold),
+            Carrier::Stream(stream) => stream.read(self.endpoint.connection()?, into, fold),
         }
     }
 

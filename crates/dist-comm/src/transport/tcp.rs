@@ -1,12 +1,10 @@
 //! A link whose data goes through its socket.
 
-use std::io::{self, IoSlice, Read};
+use std::io;
 use std::ops::Range;
 
-use socket2::Socket;
-
 use crate::algorithms::Fold;
-use crate::net;
+use crate::net::Connection;
 
 /// A read for a header takes this much with it, so that a short message costs one system call.
 const READ_AHEAD_BYTES: usize = 8 << 10;
@@ -26,26 +24,25 @@ impl Stream {
         Self { buffer: vec![0; buffer_bytes.max(READ_AHEAD_BYTES)].into(), unread: 0..0 }
     }
 
-    pub(super) fn write(socket: &Socket, head: &[u8], body: &[u8]) -> io::Result<usize> {
-        let parts = [IoSlice::new(head), IoSlice::new(&body[..body.len().min(MAX_WRITE_BYTES)])];
-        net::moved(socket.send_vectored_with_flags(&parts, libc::MSG_NOSIGNAL))
+    pub(super) fn write(connection: &Connection, head: &[u8], body: &[u8]) -> io::Result<usize> {
+        connection.write(head, &body[..body.len().min(MAX_WRITE_BYTES)])
     }
 
     pub(super) fn read(
         &mut self,
-        mut socket: &Socket,
+        connection: &Connection,
         into: &mut [u8],
         fold: Option<Fold>,
     ) -> io::Result<usize> {
         let least = if fold.is_some() { into.len().min(ELEMENT_BYTES) } else { 1 };
         if self.unread.len() < least {
             if fold.is_none() && into.len() >= READ_AHEAD_BYTES {
-                return net::moved(socket.read(into));
+                return connection.read(into);
             }
             self.buffer.copy_within(self.unread.clone(), 0);
             self.unread = 0..self.unread.len();
             let end = into.len().clamp(READ_AHEAD_BYTES, self.buffer.len());
-            self.unread.end += net::moved(socket.read(&mut self.buffer[self.unread.end..end]))?;
+            self.unread.end += connection.read(&mut self.buffer[self.unread.end..end])?;
         }
         let count = match self.unread.len() {
             available if available >= into.len() => into.len(),

@@ -50,9 +50,9 @@ impl Links {
             self.0[peer] = Some(Box::new(if site.topology.rank() < peer {
                 Link::dial(site, peer, lane)?
             } else {
-                let connection =
+                let contact =
                     site.job.accept(site.topology.job_rank(peer), lane.clone(), operation)?;
-                Link::new(site, &lane, connection, false)
+                Link::new(site, &lane, contact, false)
             }));
         }
         Ok(())
@@ -165,8 +165,7 @@ impl Call<'_> {
 
     #[cold]
     fn broken(&self, peer: usize, error: &io::Error) -> Error {
-        let symptom = format_args!("{error} during {}", self.signature);
-        self.site.job.health.lose(self.site.topology.job_rank(peer), symptom)
+        self.site.job.health.lose_link(self.site.topology.job_rank(peer), error, self.signature)
     }
 
     #[cold]

@@ -3,6 +3,7 @@
 mod backends;
 mod conformance;
 mod costs;
+mod encryption;
 mod failures;
 mod left_out;
 mod messages;

@@ -35,7 +35,7 @@ fn tcp(change: impl FnOnce(&mut Options)) -> Options {
     options
 }
 
-fn dial_when_listening(address: SocketAddr) -> TcpStream {
+pub(crate) fn dial_when_listening(address: SocketAddr) -> TcpStream {
     let start = Instant::now();
     loop {
         match TcpStream::connect(address) {
@@ -76,10 +76,22 @@ fn another_program_on_the_port_is_a_clear_error() {
 
 #[test]
 fn strangers_are_dropped_and_the_job_goes_on() {
-    let (port, ours) = (Port::new(), tcp(|it| it.secret = Some(Secret::new("ours"))));
+    // With a host for each rank, the secret is proved inside TLS.
+    [None, Some(1)].into_iter().for_each(turn_strangers_away);
+}
+
+fn turn_strangers_away(ranks_per_host: Option<usize>) {
+    let port = Port::new();
+    let with_secret = |text: Option<&str>| {
+        let mut options = options(Backend::Tcp);
+        options.secret = text.map(Secret::new);
+        options.ranks_per_host = ranks_per_host;
+        options
+    };
+    let ours = with_secret(Some("ours"));
     let first = start(0, 2, port.address, &ours);
     let _silent = dial_when_listening(port.address);
-    let right_start = [&b"distkit\x02"[..], &[0xff; 200]].concat();
+    let right_start = [&b"distkit\x03"[..], &[0xff; 200]].concat();
     for nonsense in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 64], &right_start] {
         let mut stranger = dial_when_listening(port.address);
         stranger.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
@@ -87,8 +99,8 @@ fn strangers_are_dropped_and_the_job_goes_on() {
         let end = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
         assert!(matches!(end, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)), "{end:?}");
     }
-    for secret in [Some(Secret::new("theirs")), None] {
-        let [outcome] = outcomes([start(1, 2, port.address, &tcp(|it| it.secret = secret))]);
+    for secret in [Some("theirs"), None] {
+        let [outcome] = outcomes([start(1, 2, port.address, &with_secret(secret))]);
         assert!(outcome.unwrap_err().to_string().contains("another secret"));
     }
     assert_eq!(outcomes([first, start(1, 2, port.address, &ours)]), [Ok(3), Ok(3)]);

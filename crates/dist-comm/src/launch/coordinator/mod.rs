@@ -17,6 +17,7 @@ use super::{LaunchError, MAX_RANKS};
 pub(super) struct Rules {
     pub(super) min_hosts: usize,
     pub(super) max_hosts: usize,
+    pub(super) encryption: bool,
     pub(super) max_restarts: usize,
     /// How long ranks have to save and exit after a signal.
     pub(super) grace: Duration,
@@ -102,6 +103,12 @@ impl Coordinator {
             return Err(format!(
                 "node {node} expects {}:{} hosts, but node 0 expects {min_hosts}:{max_hosts}",
                 join.min_hosts, join.max_hosts
+            ));
+        } else if join.encryption != self.rules.encryption {
+            let (on, off) = if join.encryption { (node, 0) } else { (0, node) };
+            return Err(format!(
+                "node {on} has encryption on, but node {off} has it off: give --no-encryption or \
+                 DISTKIT_ENCRYPTION=0 to all hosts or to none"
             ));
         } else if self.members.contains_key(&node) || still_busy {
             return Err(format!("another launcher has already joined as node {node}"));

@@ -14,7 +14,15 @@ impl Simulation {
     fn new(min_hosts: usize, max_hosts: usize, max_restarts: usize) -> Self {
         let (last_call, join_timeout) = (Duration::from_secs(30), Duration::from_secs(300));
         let grace = Duration::from_secs(120);
-        let rules = Rules { min_hosts, max_hosts, max_restarts, grace, last_call, join_timeout };
+        let rules = Rules {
+            min_hosts,
+            max_hosts,
+            encryption: true,
+            max_restarts,
+            grace,
+            last_call,
+            join_timeout,
+        };
         let now = Instant::now();
         Self { coordinator: Coordinator::new(rules, 2, now), now }
     }
@@ -29,7 +37,7 @@ impl Simulation {
 
     fn join(&mut self, node_rank: usize) -> Result<(), String> {
         let Rules { min_hosts, max_hosts, .. } = self.coordinator.rules;
-        self.coordinator.join(&Join { node_rank, ranks: 2, min_hosts, max_hosts })
+        self.coordinator.join(&Join { node_rank, ranks: 2, min_hosts, max_hosts, encryption: true })
     }
 
     fn exit(&mut self, node: usize, first_rank: usize, code: u8) {
@@ -81,7 +89,7 @@ fn the_timeout_lists_the_missing_hosts() {
 fn a_taken_node_rank_and_another_host_count_are_refused() {
     let mut job = Simulation::running(2, 2, 0);
     assert!(job.join(1).unwrap_err().contains("already joined as node 1"));
-    let join = Join { node_rank: 2, ranks: 1, min_hosts: 3, max_hosts: 3 };
+    let join = Join { node_rank: 2, ranks: 1, min_hosts: 3, max_hosts: 3, encryption: true };
     assert!(job.coordinator.join(&join).unwrap_err().contains("node 0 expects 2:2"));
 }
 

@@ -150,8 +150,8 @@ impl Engine {
         }
         for (&peer, inbox) in inboxes {
             if inbox.channel.is_none() && (inbox.listening || inbox.expects_data()) {
-                let connection = job.directory.take(peer, self.lane(), Duration::ZERO);
-                let link = connection.map(|it| Link::new(&self.site, &self.lane(), it, false));
+                let contact = job.directory.take(peer, self.lane(), Duration::ZERO);
+                let link = contact.map(|it| Link::new(&self.site, &self.lane(), it, false));
                 inbox.channel = link.map(Channel::new);
             }
             moved |= inbox.progress(transfers, job);
@@ -207,10 +207,9 @@ impl Engine {
             true => state.outboxes.get(&peer).map(|outbox| &outbox.channel),
             false => state.inboxes.get(&peer).and_then(|inbox| inbox.channel.as_ref()),
         };
-        match channel.map_or(left.then_some("it left"), |channel| channel.broken.as_deref()) {
-            Some(symptom) if !done => {
-                Err(health.lose(peer, format_args!("{symptom} during {label}")))
-            }
+        match channel.map(|channel| &channel.broken) {
+            Some(Some(error)) if !done => Err(health.lose_link(peer, error, label)),
+            None if left && !done => Err(health.lose(peer, format_args!("it left during {label}"))),
             _ => Ok(()),
         }
     }

@@ -71,7 +71,7 @@ pub(super) enum Body {
 pub(super) struct Channel {
     pub(super) link: Link,
     /// Why the link is of no more use.
-    pub(super) broken: Option<String>,
+    pub(super) broken: Option<io::Error>,
     pub(super) queue: VecDeque<(Header, Body)>,
     written: usize,
     header: [u8; HEADER_BYTES],

@@ -1,9 +1,9 @@
 //! Both ends of the tagged messages, facing a peer that sends given bytes.
 
+use std::io::Write;
 use std::sync::Arc;
 
 use dist_core::DType;
-use socket2::{Domain, Socket, Type};
 
 use super::frame::{Channel, Header, Kind};
 use super::inbox::Inbox;
@@ -11,7 +11,8 @@ use super::outbox::Outbox;
 use super::transfer::{Buffer, Transfers};
 use crate::Options;
 use crate::backend::Envelope;
-use crate::job::{Connection, Endpoint, Job, Lane};
+use crate::job::{Contact, Endpoint, Job, Lane};
+use crate::net::Connection;
 use crate::transport::Site;
 use crate::transport::link::Link;
 
@@ -21,14 +22,14 @@ const LENGTHS: [usize; 4] = [0, 4, 16, 256];
 const WINDOW: usize = 256;
 
 /// A link on which `bytes` wait, its job, and the peer's end.
-fn link(bytes: &[u8]) -> (Link, Arc<Job>, Socket) {
+fn link(bytes: &[u8]) -> (Link, Arc<Job>, Connection) {
     let job = Arc::new(Job::of_threads(2, &Options::default()).unwrap().remove(0));
     let (topology, (path, traffic)) = (job.topology.clone(), Default::default());
     let site = Site { job: job.clone(), path, topology, near_ranks: 2, traffic };
-    let (socket, peer) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
-    peer.send(bytes).unwrap();
-    let connection = Connection { endpoint: Endpoint::Socket(socket), shared: None };
-    (Link::new(&site, &Lane::Messages(Vec::new()), connection, false), job, peer)
+    let [connection, peer] = Connection::pair().unwrap();
+    peer.until(&|| true).write_all(bytes).unwrap();
+    let contact = Contact { endpoint: Endpoint::Socket(connection), shared: None };
+    (Link::new(&site, &Lane::Messages(Vec::new()), contact, false), job, peer)
 }
 
 fn message(tag: u32) -> (Envelope, Buffer) {
@@ -80,6 +81,6 @@ fn a_frame_past_the_limit_is_refused_by_its_header() {
         let mut inbox = Inbox::new(WINDOW);
         (inbox.channel, inbox.listening) = (Some(Channel::new(link)), true);
         inbox.progress(&mut Transfers::default(), &job);
-        assert_eq!(inbox.channel.unwrap().broken.unwrap(), "it sent a malformed frame");
+        assert_eq!(inbox.channel.unwrap().broken.unwrap().to_string(), "it sent a malformed frame");
     }
 }

@@ -95,7 +95,7 @@ impl Inbox {
             true
         });
         moved.map(|moved| moved || replied).unwrap_or_else(|error| {
-            channel.broken = Some(error.to_string());
+            channel.broken = Some(error);
             true
         })
     }

@@ -22,7 +22,7 @@ use self::engine::{Engine, State};
 use self::transfer::Buffer;
 use super::Site;
 use crate::backend::{Envelope, Payload, Request};
-use crate::{Error, Result, linux};
+use crate::{Error, Result};
 
 /// The longest message that is sent before its receive is posted.
 const EAGER_BYTES: usize = 256 << 10;
@@ -134,12 +134,8 @@ impl Drop for Mailbox {
         }
         // Closing a TCP socket with replies unread resets it, and would lose what is in flight.
         for (&peer, outbox) in state.outboxes.iter().filter(|&(&peer, _)| !job.is_near(peer)) {
-            let Ok(socket) = outbox.channel.link.endpoint.socket() else { continue };
-            while patient()
-                && linux::has_unacknowledged_bytes(socket)
-                && socket.peer_addr().is_ok()
-                && !job.health.has_left(peer)
-            {
+            let Ok(connection) = outbox.channel.link.endpoint.connection() else { continue };
+            while patient() && connection.is_delivering() && !job.health.has_left(peer) {
                 thread::sleep(Duration::from_millis(1));
             }
         }

@@ -85,7 +85,7 @@ impl Outbox {
     fn attempt(&mut self, work: impl FnOnce(&mut Self) -> io::Result<bool>) -> bool {
         self.channel.broken.is_none()
             && work(self).unwrap_or_else(|error| {
-                self.channel.broken = Some(error.to_string());
+                self.channel.broken = Some(error);
                 self.channel.queue.clear();
                 true
             })

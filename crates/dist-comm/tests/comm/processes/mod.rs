@@ -1,5 +1,6 @@
 //! Faults that take real processes.
 
+mod capture;
 #[cfg(feature = "gloo")]
 mod gloo;
 mod group_buffers;
@@ -249,9 +250,12 @@ fn a_tensor_larger_than_shared_memory_is_reduced_in_bounded_memory_and_leaves_no
 #[test]
 fn a_wrong_variable_is_named() {
     let script = Script::new(|group| group.barrier());
-    for variable in
-        [("DISTKIT_TIMEOUT", "-1"), ("DISTKIT_LISTEN", "eth0"), ("DISTKIT_ALLOW_NO_SECRET", "y")]
-    {
+    for variable in [
+        ("DISTKIT_TIMEOUT", "-1"),
+        ("DISTKIT_LISTEN", "eth0"),
+        ("DISTKIT_ALLOW_NO_SECRET", "y"),
+        ("DISTKIT_ENCRYPTION", "off"),
+    ] {
         let ranks = script.start_with(1, Backend::Auto, |_| Some((Vec::new(), vec![variable])));
         ranks.expect(
             None,

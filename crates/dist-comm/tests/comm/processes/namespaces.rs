@@ -8,16 +8,20 @@ use super::harness::Script;
 use super::reduce_for_ever;
 use crate::conformance;
 
-struct Hosts([String; 2]);
+pub(super) const FIRST_ADDRESS: &str = "10.99.0.1";
+
+/// The names of the namespaces.
+pub(super) struct Hosts(pub(super) [String; 2]);
 
 fn ip(arguments: &str) -> bool {
     Command::new("ip").args(arguments.split(' ')).status().is_ok_and(|status| status.success())
 }
 
 impl Hosts {
-    fn new(backend: Backend) -> Self {
+    /// No two tests may have the same `label`.
+    pub(super) fn new(label: impl std::fmt::Display) -> Self {
         let hosts =
-            Self([0, 1].map(|host| format!("dist-comm-{}-{backend}-{host}", std::process::id())));
+            Self([0, 1].map(|host| format!("dist-comm-{}-{label}-{host}", std::process::id())));
         let [first, second] = &hosts.0;
         let mut commands = vec![
             format!("netns add {first}"),
@@ -30,6 +34,11 @@ impl Hosts {
         }
         commands.iter().for_each(|command| assert!(ip(command), "ip {command}"));
         hosts
+    }
+
+    /// The words before a command that make it run on `host`.
+    pub(super) fn enter(&self, host: usize) -> Vec<String> {
+        ["ip", "netns", "exec", &self.0[host]].map(String::from).into()
     }
 }
 
@@ -63,9 +72,12 @@ fn conform_and_go_on(group: &Group, backend: Backend) -> Result<()> {
 fn cut_the_link(script: &Script, backend: Backend) {
     let hosts = Hosts::new(backend);
     let ranks = script.start_with(4, backend, |rank| {
-        let wrapper = ["ip", "netns", "exec", &hosts.0[rank % 2]].map(String::from).into();
-        let variables =
-            [("MASTER_ADDR", "10.99.0.1"), ("DISTKIT_SECRET", "test"), ("DISTKIT_HEARTBEAT", "2")];
+        let wrapper = hosts.enter(rank % 2);
+        let variables = [
+            ("MASTER_ADDR", FIRST_ADDRESS),
+            ("DISTKIT_SECRET", "test"),
+            ("DISTKIT_HEARTBEAT", "2"),
+        ];
         Some((wrapper, variables.into()))
     });
     ranks.expect(None, "running");
