@@ -14,7 +14,8 @@ pub(super) use self::setup::Role;
 use super::socket::{self, Deadline};
 
 /// The most that one write encrypts, and so the most that waits here while the socket is full.
-const MAX_WRITE_BYTES: usize = 64 << 10;
+/// A quarter of it costs an all-reduce up to a tenth of its speed, in system calls.
+const MAX_WRITE_BYTES: usize = 256 << 10;
 /// The most reads of the socket in one call. A peer that sends records with no data in them could
 /// otherwise keep the caller from looking at its deadline.
 const MAX_READS: usize = 64;
