@@ -24,11 +24,12 @@ const LIBRARIES: [(&str, &str); 13] = [
 ];
 
 /// Other people's crates, with the only libraries through which each may come.
-const CONFINED: [(&str, &str); 11] = [
+const CONFINED: [(&str, &str); 12] = [
     ("burn", "burn"),
     ("candle-core", "candle"),
     ("tokenizers", "candle hf recipes"),
     ("socket2", "comm"),
+    ("rustls", "comm hf"),
     ("zstd", "ckpt data"),
     ("safetensors", "candle ckpt"),
     ("minijinja", "data"),
