@@ -30,6 +30,7 @@ const CONFINED: [(&str, &str); 12] = [
     ("candle-core", "candle"),
     ("tokenizers", "candle hf"),
     ("socket2", "comm"),
+    ("rustls", "comm hf"),
     ("zstd", "ckpt data"),
     ("safetensors", "candle ckpt"),
     ("minijinja", "data"),
