@@ -51,6 +51,11 @@ impl Assignment {
         }
     }
 
+    /// The micro-batches of the rank of the data group that has the fewest. A server has none.
+    pub(crate) fn fewest_rounds(&self, has_servers: bool) -> usize {
+        if has_servers { 0 } else { self.leaves() / self.workers }
+    }
+
     /// The positions in the global batch of this replica's samples in a round, if it has any.
     pub(crate) fn positions(&self, round: usize) -> Option<Range<usize>> {
         let leaf = match self.dealt {

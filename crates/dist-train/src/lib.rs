@@ -70,6 +70,7 @@ mod rules;
 mod stats;
 mod storage;
 mod totals;
+mod warning;
 mod weights;
 
 pub use config::{Config, Decay, LrSchedule, Optimizer, ParameterGroup};

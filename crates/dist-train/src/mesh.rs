@@ -12,6 +12,8 @@ use crate::config::Config;
 #[derive(Debug)]
 pub struct Mesh {
     pub(crate) config: Config,
+    /// The group that the user gave. The trainer makes no call on it, and only watches the user's.
+    pub(crate) given: Group,
     pub(crate) world: Group,
     /// The ranks that hold the same part of the model, parameter servers included.
     pub(crate) data: Group,
@@ -32,6 +34,7 @@ impl Mesh {
         let in_pipeline = rank / per_replica * config.tensor + rank % config.tensor;
         Ok(Self {
             config: config.clone(),
+            given: group.clone(),
             world: group.split(0, 0)?,
             data: group.split(rank % per_replica, 0)?,
             pipeline: group.split(in_pipeline, 0)?,

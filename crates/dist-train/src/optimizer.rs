@@ -69,6 +69,11 @@ impl<D: Device> Optimizer<D> {
         self.counts.iter_mut().zip(chosen).for_each(|(count, &chosen)| *count += u64::from(chosen));
     }
 
+    /// Per parameter, the updates that it has had.
+    pub(crate) fn counts(&self) -> &[u64] {
+        &self.counts
+    }
+
     /// Applies the update that was counted last to this rank's run of parameter `index`.
     pub(crate) fn update(
         &mut self,

@@ -3,6 +3,7 @@
 use dist_core::Result;
 
 use super::decision::Decision;
+use super::unreached::PATIENCE;
 use super::{Engine, Step};
 use crate::block::{Block, Holding};
 use crate::device::{DeviceBuffer, Transport};
@@ -30,6 +31,9 @@ impl<D: Transport> Engine<D> {
     pub(super) fn record(&mut self, decision: &Decision) {
         self.progress.updates += u64::from(decision.step.applied);
         self.optimizer.count(&decision.chosen);
+        if decision.step.applied && self.progress.updates == PATIENCE {
+            self.warn_of_never_updated();
+        }
         self.scaler = decision.scaler.clone();
         self.health = decision.health;
         if let Some(buckets) = self.sums.buckets() {

@@ -1,13 +1,12 @@
 //! What follows from a step's totals. Every rank reaches the same decision, and changes nothing yet.
 
 use dist_amp::LossScaler;
-use dist_core::{Error, Health, LossSum, Result, Role};
+use dist_core::{Error, Health, LossSum, Result};
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use super::Engine;
 use super::step::Work;
 use crate::device::Transport;
-use crate::layout::parameter_error;
 use crate::optimizer::Rates;
 
 /// What a training step did. Every rank gets the same.
@@ -57,12 +56,8 @@ impl<D: Transport> Engine<D> {
         let gradient_norm = work.gradient_norm();
         let loss_scale = work.attempt.loss_scale;
         let parameters = self.layout.parameters.iter().zip(&work.totals.reached);
-        let missed = parameters
-            .clone()
-            .find(|&(it, &reached)| it.settings.role == Role::Trained && reached == 0);
-        if let Some((missed, _)) = missed.filter(|_| loss.weight > 0.0) {
-            let reason = "it got no gradient on any rank; if that is intended, declare it frozen or optional";
-            return Err(parameter_error(missed.name(), reason));
+        if loss.weight > 0.0 {
+            self.require_reached(&work.totals.reached)?;
         }
         let lr = config.lr_after(self.progress.updates);
         if !(lr.is_finite() && lr >= 0.0) {

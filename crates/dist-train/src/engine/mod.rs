@@ -17,6 +17,7 @@ mod stages;
 mod stale;
 mod state;
 mod step;
+mod unreached;
 
 use std::fmt;
 use std::sync::Arc;
@@ -227,6 +228,28 @@ impl<D: Transport> Engine<D> {
             1 => work(self),
             _ => self.threads.clone().run(|| work(self)),
         }
+    }
+
+    /// Brings this rank's [copies](Holding::Copied) of the weights up to date now, and not at the
+    /// start of the next pass. Under ZeRO-3 it is collective.
+    pub(crate) fn load_copies(&mut self, blocks: &mut [impl Block<D>]) -> Result<()> {
+        let own = Vec::from_iter((0..blocks.len()).filter(|&block| self.runs(block)));
+        let result = own.iter().enumerate().try_for_each(|(place, &block)| {
+            self.store.fetch(&self.meter, block, own.get(place + 1).copied())?;
+            blocks[block].load(&Vec::from_iter(self.store.of(block)))
+        });
+        self.store.release();
+        self.store.is_copied = result.is_ok();
+        result
+    }
+
+    /// Has the next pass load the copies again, since something else has written to them.
+    pub(crate) fn forget_copies(&mut self) {
+        self.store.is_copied = false;
+    }
+
+    pub(crate) fn mesh(&self) -> &Mesh {
+        &self.mesh
     }
 
     pub(crate) fn config(&self) -> &Config {

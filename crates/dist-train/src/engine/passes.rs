@@ -67,7 +67,7 @@ impl<'a, D: Transport, B: Block<D>> Passes<'a, D, B> {
         context.key = RandomKey::new(mesh.config.seed).named("layers").at(progress.steps);
         Ok(Self {
             assignment: Assignment::new(mesh, objective.size()),
-            is_loaded: vec![false; blocks.len()],
+            is_loaded: vec![store.is_copied; blocks.len()],
             mesh,
             device,
             meter,

@@ -5,13 +5,18 @@ use dist_core::state::{Restore, Snapshot, State};
 use dist_core::{BoxError, DType, Error, LossSum, Parameters, RandomKey, Real, Result};
 use parking_lot::Mutex;
 
-use super::engine_methods;
+use super::lone_collective::Watch;
 use super::whole_model::{Closure, MicroBatch, Outline, WholeModel};
-use crate::data::{Batch, Batches};
+use super::{engine_methods, gather};
+use crate::assignment::Assignment;
+use crate::data::{Batch, Batches, read};
 use crate::engine::{Cpu, Engine, Step};
 use crate::mesh::Mesh;
 use crate::storage::{ALL, Storage, WEIGHTS};
 use crate::totals::{LOSS_SUMS, read_loss, write_loss};
+
+/// The name of the random keys of a step's micro-batches.
+const TRAINING: &str = "micro-batches";
 
 /// Data-parallel training of a model that keeps its own weights and runs its own backward pass.
 /// It has all of [`Config`](crate::Config) but what needs a model in pieces: ZeRO-3, stages,
@@ -91,7 +96,8 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
     ///
     /// `pass` is called for each of this rank's micro-batches. It hands that micro-batch's
     /// gradients to [`MicroBatch::add_gradient`], and returns its loss. The profiler counts it as
-    /// "backward".
+    /// "backward". A collective call in it is an error unless all ranks have equally many
+    /// micro-batches: see [`DataParallel::gather_rows`].
     pub fn step(
         &mut self,
         batch: &[usize],
@@ -115,11 +121,42 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
         batch: &B,
         mut pass: impl FnMut(&mut M, &mut MicroBatch<'_, T, B::Sample>) -> Result<LossSum, BoxError>,
     ) -> Result<Step> {
-        let (key, mut outline) = self.outline("micro-batches", batch);
+        let (key, mut outline) = self.outline(TRAINING, batch);
         let storage = self.storage.get_mut();
-        let model = WholeModel { storage, batch, key, closure: Closure::Train(&mut pass) };
+        let watch = Watch::new(self.engine.mesh(), batch.size());
+        let model = WholeModel { storage, batch, key, closure: Closure::Train(&mut pass, watch) };
         let step = self.engine.step(&mut [model], &mut outline);
         self.storage.get_mut().after_step(self.engine.world(), step)
+    }
+
+    /// Collective: runs `encode` on each of this rank's micro-batches of `batch`, and gives every
+    /// rank all their results in the batch's order. Each sample must give a row of one length.
+    ///
+    /// It is the first half of a step whose loss needs the whole batch, as a contrastive one does.
+    /// Compute that loss's gradient for the rows, and then take a [step](DataParallel::step) on the
+    /// same batch, in which each micro-batch sends back the gradient at its
+    /// [positions](MicroBatch::positions). The model is seeded as it will be in that step, and what
+    /// `encode` does to the running statistics is undone.
+    pub fn gather_rows<B: Batch + ?Sized>(
+        &mut self,
+        batch: &B,
+        mut encode: impl FnMut(&mut M, &[B::Sample]) -> Result<Vec<T>, BoxError>,
+    ) -> Result<Vec<T>> {
+        self.settle()?;
+        let (key, _) = self.outline(TRAINING, batch);
+        let assignment = Assignment::new(self.engine.mesh(), batch.size());
+        let mut watch = Watch::new(self.engine.mesh(), batch.size());
+        let model = &mut self.storage.get_mut().model;
+        let micro_batches = (0..assignment.rounds()).filter_map(|it| assignment.positions(it));
+        let own = micro_batches.map(|positions| {
+            let samples = read(batch, positions.clone())?;
+            model.seed(key.at(positions.start as u64));
+            Ok((positions, watch.run(|| encode(model, &samples).map_err(Error::external))?))
+        });
+        let own = own.collect::<Result<Vec<_>>>();
+        let rows = own.and_then(|own| gather::rows(self.engine.world(), batch.size(), &own));
+        let rows = self.engine.or_abort(rows)?;
+        self.storage.get_mut().after_evaluation(self.engine.world()).map(|()| rows)
     }
 
     /// The random key and the objective of a call on `batch`.

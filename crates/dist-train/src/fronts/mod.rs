@@ -2,7 +2,10 @@
 //! objective, and leaves the rest to the engine.
 
 mod data_parallel;
+mod gather;
 mod layers;
+mod lone_collective;
+mod mirror;
 mod segment;
 mod segmented;
 mod task;
@@ -33,6 +36,12 @@ macro_rules! engine_methods {
         /// The steps that were applied.
         pub fn updates(&self) -> u64 {
             self.engine.updates()
+        }
+
+        /// The optional parameters that no step has updated yet. Rank 0 warns of them after 100
+        /// updates, or at the end of a shorter run.
+        pub fn never_updated(&self) -> Vec<&str> {
+            self.engine.never_updated()
         }
 
         /// What this rank's steps have cost. What a framework's graph holds is not among the activations.

@@ -37,6 +37,12 @@ pub trait Segment: Send {
         Err(Error::invalid("a segment", "it does not implement `load_changed`"))
     }
 
+    /// Whether its copy of the weights is the model's own memory, which its user can reach between
+    /// steps. The trainer then loads it after each step in place of before, and refuses changes to it.
+    fn computes_in_the_model(&self) -> bool {
+        false
+    }
+
     /// Returns the outputs for one micro-batch, and their backward pass. Several may be under way.
     fn forward(
         &mut self,

@@ -2,10 +2,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 
 use dist_core::state::{Restore, Snapshot, State};
-use dist_core::{DType, LossSum, Parameters, Result, Role, Tensor};
+use dist_core::{BoxError, DType, Error, LossSum, Parameters, Result, Role, Tensor};
 use parking_lot::Mutex;
 
 use super::engine_methods;
+use super::mirror::Mirror;
 use super::segment::{Segment, SegmentBlock};
 use super::task::{Measure, Task, TaskObjective};
 use crate::config::Config;
@@ -20,8 +21,12 @@ use crate::totals::{LOSS_SUMS, read_loss};
 /// what [`DataParallel`](crate::DataParallel) gives, that brings pipeline stages, ZeRO-3,
 /// recomputation, and gradients that travel while the backward pass still runs.
 ///
-/// The trained weights that count are held here, and the model's are a working copy that only
-/// [`Segmented::model`] brings up to date. As a [`State`] it has the form of a `DataParallel`, so
+/// The trained weights that count are held here. [`Segmented::model`] gives the model with all of
+/// them, and [`Segmented::change_model`] changes them. A model that its user can
+/// [reach between steps](Segment::computes_in_the_model) has the current weights of this rank's
+/// stages, and NaN for the others; a change to it is refused.
+///
+/// As a [`State`] it has the form of a `DataParallel`, so
 /// each resumes from the other's checkpoints. dist-candle and dist-burn have examples.
 pub struct Segmented<M> {
     engine: Engine<Cpu>,
@@ -30,6 +35,8 @@ pub struct Segmented<M> {
     storage: Mutex<Storage<M, f32>>,
     /// Whether the frozen weights are left to the model, so that the engine has no copy of them.
     model_has_frozen: bool,
+    /// If the segments compute in the model's own memory.
+    mirror: Option<Mirror>,
 }
 
 impl<M> fmt::Debug for Segmented<M> {
@@ -57,18 +64,60 @@ impl<M: Parameters> Segmented<M> {
         }
         let model_has_frozen = segments.iter().all(|segment| segment.can_load_changed());
         let holding = if model_has_frozen { Holding::CopiedIfTrained } else { Holding::Copied };
+        let mirror = segments.iter().any(|it| it.computes_in_the_model()).then(Mirror::default);
         let device = Cpu::default();
         let blocks = blocks(&mesh.config, &device, &storage, segments, holding)?;
         let engine = Engine::new(mesh, device, &blocks)?;
-        let mut trainer = Self { engine, blocks, storage: storage.into(), model_has_frozen };
+        let mut trainer =
+            Self { engine, blocks, storage: storage.into(), model_has_frozen, mirror };
+        trainer.take_weights().map(|()| trainer)
+    }
 
-        let held = trainer.held_by_engine();
-        let Self { engine, storage, .. } = &mut trainer;
+    /// Collective: makes the weights of rank 0's model the ones that count.
+    fn take_weights(&mut self) -> Result<()> {
+        let held = self.held_by_engine();
+        let Self { engine, storage, .. } = self;
         storage.get_mut().start_equal(engine.world())?;
         storage
             .get_mut()
             .visit(held, |_, entry, values| engine.set_weights(&entry.spec.name, values))?;
-        trainer.load_frozen().map(|()| trainer)
+        self.load_frozen()?;
+        self.note_model(None)
+    }
+
+    /// Notes the model as it is, with only the `current` weights if not all of them are.
+    fn note_model(&mut self, current: Option<&BTreeSet<&str>>) -> Result<()> {
+        if let Some(mirror) = &mut self.mirror {
+            *mirror = Mirror::of(self.storage.get_mut(), current)?;
+        }
+        Ok(())
+    }
+
+    /// Gives a model that its user can reach the weights of this rank's stages. That is work which
+    /// the next step is then spared. Under ZeRO-3 it is collective.
+    fn update_mirror(&mut self) -> Result<()> {
+        let Some(mirror) = &mut self.mirror else { return Ok(()) };
+        let result = self.engine.load_copies(&mut self.blocks).and_then(|()| {
+            let own = self.blocks.iter().filter(|block| self.engine.runs(block.index));
+            let current = own.flat_map(|block| &block.specs).map(|it| it.name.as_str()).collect();
+            *mirror = Mirror::of(self.storage.get_mut(), Some(&current))?;
+            Ok(())
+        });
+        self.engine.or_abort(result)
+    }
+
+    fn refuse_changes(&self) -> Result<()> {
+        let Some(mirror) = &self.mirror else { return Ok(()) };
+        self.engine.or_abort(mirror.refuse_changes(&mut self.storage.lock()))
+    }
+
+    /// Runs the passes in `work`. They load weights into the model, even if they then fail.
+    fn with_passes<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
+        self.refuse_changes()?;
+        match work(self) {
+            Ok(result) => self.update_mirror().map(|()| result),
+            Err(error) => self.note_model(None).and(Err(error)),
+        }
     }
 
     fn held_by_engine(&self) -> &'static [Role] {
@@ -122,8 +171,10 @@ impl<M: Parameters> Segmented<M> {
     ) -> Result<Step> {
         let precision = self.engine.config().precision;
         let objective = &mut TaskObjective { task, batch, measure: None, precision };
-        let step = self.engine.on_threads(|engine| engine.step(&mut self.blocks, objective));
-        self.storage.get_mut().after_step(self.engine.world(), step)
+        self.with_passes(|Self { engine, blocks, storage, .. }| {
+            let step = engine.on_threads(|engine| engine.step(blocks, objective));
+            storage.get_mut().after_step(engine.world(), step)
+        })
     }
 
     /// Collective: the loss of `samples`, in evaluation mode. The ranks share the work.
@@ -155,19 +206,24 @@ impl<M: Parameters> Segmented<M> {
     ) -> Result<Vec<f64>> {
         let precision = self.engine.config().precision;
         let objective = &mut TaskObjective { task, batch, measure, precision };
-        let sums =
-            self.engine.on_threads(|engine| engine.evaluate(&mut self.blocks, objective, count))?;
-        self.storage.get_mut().after_evaluation(self.engine.world()).map(|()| sums)
+        self.with_passes(|Self { engine, blocks, storage, .. }| {
+            let sums = engine.on_threads(|engine| engine.evaluate(blocks, objective, count))?;
+            storage.get_mut().after_evaluation(engine.world()).map(|()| sums)
+        })
     }
 
     /// Waits until the servers have applied this worker's every step, and returns the last if it
     /// had to. Only a run with a [staleness](Config::staleness) needs it, before it is saved.
     pub fn settle(&mut self) -> Result<Option<Step>> {
-        self.engine.settle(&mut self.blocks)
+        match self.engine.config().staleness {
+            0 => Ok(None),
+            _ => self.with_passes(|Self { engine, blocks, .. }| engine.settle(blocks)),
+        }
     }
 
     /// Collective: the whole model, with the weights of the last step, on every rank.
     pub fn model(&mut self) -> Result<&M> {
+        self.refuse_changes()?;
         self.settle()?;
         let mut weights = HashMap::new();
         self.engine.visit_weights(|name, _, values| {
@@ -180,7 +236,22 @@ impl<M: Parameters> Segmented<M> {
             values.copy_from_slice(&weights[&entry.spec.name]);
             Ok(())
         })?;
-        Ok(&storage.model)
+        // Under a 16-bit precision, the passes need these values rounded.
+        self.engine.forget_copies();
+        self.note_model(None)?;
+        Ok(&self.storage.get_mut().model)
+    }
+
+    /// Collective: lets `change` set weights in [that model](Segmented::model), and goes on from
+    /// rank 0's. The optimizer's state stays as it is.
+    pub fn change_model(
+        &mut self,
+        change: impl FnOnce(&mut M) -> Result<(), BoxError>,
+    ) -> Result<()> {
+        self.model()?;
+        let changed = change(&mut self.storage.get_mut().model).map_err(Error::external);
+        let result = changed.and_then(|()| self.take_weights());
+        self.engine.or_abort(result)
     }
 
     /// Collective: ends training, and gives [that model](Segmented::model) back.
@@ -233,15 +304,21 @@ fn blocks<M: Parameters>(
 
 impl<M: Parameters> State for Segmented<M> {
     fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
+        self.refuse_changes()?;
         self.engine.save(to)?;
         self.storage.lock().save(self.held_by_model(), to)
     }
 
     fn load(&mut self, from: &Restore<'_>) -> Result<()> {
-        self.settle()?;
+        self.engine.settle(&mut self.blocks)?;
         self.engine.load(from)?;
         let roles = self.held_by_model();
         self.storage.get_mut().load(roles, from)?;
-        self.load_frozen()
+        self.load_frozen()?;
+        match self.engine.config().zero {
+            // The weights would have to be gathered, and loading is not collective.
+            3 => self.note_model(Some(&BTreeSet::new())),
+            _ => self.update_mirror(),
+        }
     }
 }

@@ -1,36 +1,65 @@
 //! A model with its own storage and its own backward pass, as the one block of a step.
 
 use std::fmt;
+use std::ops::Range;
 
 use dist_core::{BoxError, Error, LossSum, Parameters, RandomKey, Real, Result, Stash, Tensor};
 
+use super::lone_collective::Watch;
 use crate::data::{Batch, read};
 use crate::engine::{
     Block, Borrower, Cpu, CpuBuffer, Declaration, Gradients, Holding, Objective, Pass, View,
 };
 use crate::layout::parameter_error;
 use crate::storage::{Storage, UPDATED, WEIGHTS};
+use crate::warning::warn;
 
 /// Takes a parameter's name and its gradient.
 type Sink<'a, T> = &'a mut dyn FnMut(&str, &[T]) -> Result<()>;
+
+/// Takes the names of the trained parameters, and a function that runs the step's closure again.
+type Check = Box<dyn FnOnce(&[&str], &mut dyn FnMut() -> Result<()>) -> Result<()>>;
 
 /// One micro-batch for [`DataParallel::step`](super::DataParallel::step)'s closure to run forward
 /// and backward.
 pub struct MicroBatch<'a, T = f32, S = usize> {
     /// Its part of the global batch.
     pub samples: &'a [S],
+    /// Where those samples stand in the global batch.
+    pub positions: Range<usize>,
     /// What to multiply the *summed* loss by before the backward pass.
     pub loss_factor: T,
     /// A key for its random numbers, which does not depend on the rank.
     pub key: RandomKey,
-    gradients: Sink<'a, T>,
+    /// `None` in a trial.
+    gradients: Option<Sink<'a, T>>,
+    check: Option<Check>,
 }
 
 impl<T, S> MicroBatch<'_, T, S> {
     /// Hands over a parameter's gradient of [`MicroBatch::loss_factor`] × the summed loss, row-major.
     /// Several for one parameter add up, and one for a frozen parameter is dropped.
     pub fn add_gradient(&mut self, name: &str, gradient: &[T]) -> Result<()> {
-        (self.gradients)(name, gradient)
+        self.gradients.as_mut().map_or(Ok(()), |sink| sink(name, gradient))
+    }
+
+    /// Whether a gradient check is running the closure again, with other weights. Nothing of a trial
+    /// is kept, so a closure that counts or records something should skip that.
+    pub fn is_trial(&self) -> bool {
+        self.gradients.is_none()
+    }
+
+    /// Has `check` run once the closure has returned, and fails the step if it fails. It gets the
+    /// names of the trained parameters, and a function that runs the closure on this micro-batch
+    /// again as a [trial](MicroBatch::is_trial). It must leave the model as it found it.
+    ///
+    /// dist-candle checks its first gradient in this way. If the closure has made a collective call,
+    /// no trial could match it, so `check` is left out with a warning.
+    pub fn check_afterwards(
+        &mut self,
+        check: impl FnOnce(&[&str], &mut dyn FnMut() -> Result<()>) -> Result<()> + 'static,
+    ) {
+        self.check = Some(Box::new(check));
     }
 }
 
@@ -47,7 +76,7 @@ type Measure<'a, M, S> = &'a mut dyn FnMut(&mut M, &[S], &mut [f64]) -> Result<(
 /// The user's closure for the call at hand.
 pub(super) enum Closure<'a, M, T, S> {
     /// It runs both passes at once, so it takes the place of the block's backward pass.
-    Train(Train<'a, M, T, S>),
+    Train(Train<'a, M, T, S>, Watch),
     /// It takes the place of the forward pass, whose one output is this many sums.
     Measure(Measure<'a, M, S>, usize),
     /// The call runs no pass.
@@ -103,7 +132,7 @@ impl<M: Parameters<T>, T: Real, B: Batch + ?Sized> Block<Cpu<T>> for WholeModel<
         _: Stash,
         gradients: &mut Gradients<'_, Cpu<T>>,
     ) -> Result<Vec<Tensor>> {
-        let Closure::Train(train) = &mut self.closure else { return Ok(Vec::new()) };
+        let Closure::Train(train, watch) = &mut self.closure else { return Ok(Vec::new()) };
         let (model, find) = self.storage.model_and_weights();
         let sink = &mut |name: &str, gradient: &[T]| {
             let unknown = || parameter_error(name, "the model has no weight of this name");
@@ -117,15 +146,37 @@ impl<M: Parameters<T>, T: Real, B: Batch + ?Sized> Block<Cpu<T>> for WholeModel<
         };
         let samples = read(self.batch, pass.positions.clone())?;
         let key = self.key.at(pass.positions.start as u64);
-        model.seed(key);
-        let micro = &mut MicroBatch {
-            samples: &samples,
-            loss_factor: T::of(pass.loss_factor),
-            key,
-            gradients: sink,
+        let mut run = |model: &mut M, sink: Option<Sink<'_, T>>| {
+            model.seed(key);
+            let mut micro = MicroBatch {
+                samples: &samples,
+                positions: pass.positions.clone(),
+                loss_factor: T::of(pass.loss_factor),
+                key,
+                gradients: sink.map(|sink| sink as _),
+                check: None,
+            };
+            let loss = train(model, &mut micro).map_err(Error::external)?;
+            Ok((loss, micro.check))
         };
-        let loss = train(model, micro).map_err(Error::external)?;
+        let calls = watch.calls();
+        let (loss, check) = watch.run(|| run(model, Some(sink)))?;
         gradients.add_loss(loss);
+        drop(find);
+        match check {
+            Some(_) if watch.calls() > calls => {
+                warn(
+                    "the gradient was not checked, because the step's closure makes collective calls",
+                );
+            }
+            Some(check) => {
+                let trained =
+                    Vec::from_iter(self.storage.entries(UPDATED).map(|it| it.spec.name.clone()));
+                let trained = Vec::from_iter(trained.iter().map(String::as_str));
+                check(&trained, &mut || run(&mut self.storage.model, None).map(drop))?;
+            }
+            None => {}
+        }
         Ok(Vec::new())
     }
 }

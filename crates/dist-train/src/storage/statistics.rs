@@ -67,12 +67,12 @@ impl<M: Parameters<T>, T: Real> Storage<M, T> {
     }
 
     /// Only the ranks that changed a statistic count: not one that had no micro-batch, nor one
-    /// whose pipeline stages lack that layer.
+    /// whose pipeline stages lack that layer, nor one whose values are not all finite.
     fn average(&mut self, world: &Group, agreed: &mut BTreeMap<usize, Vec<T>>) -> Result<()> {
         // For each statistic, how many ranks changed it, and then the sum of their values.
         let mut records = BTreeMap::new();
         self.visit(STATISTICS, |number, _, values| {
-            let changed = *values != agreed[&number];
+            let changed = *values != agreed[&number] && values.iter().all(|it| it.is_finite());
             let record = std::iter::once(1.0).chain(values.iter().map(|value| value.as_f64()));
             records.insert(number, Vec::from_iter(record.map(|it| if changed { it } else { 0.0 })));
             Ok(())

@@ -47,6 +47,8 @@ pub(crate) struct Store<D: Transport> {
     held: Vec<Held<D::Buffer>>,
     /// Under ZeRO-3 alone.
     gathered: Option<Gathered<D>>,
+    /// Whether the blocks' copies are known to have these weights. Any change clears it.
+    pub(crate) is_copied: bool,
 }
 
 impl<D: Transport> Store<D> {
@@ -72,6 +74,7 @@ impl<D: Transport> Store<D> {
             layout: layout.clone(),
             held: held.collect::<Result<_>>()?,
             gathered: is_sharded.then(|| Gathered::new(mesh)),
+            is_copied: false,
         };
         store.initialize(mesh).map(|()| store)
     }
@@ -115,6 +118,7 @@ impl<D: Transport> Store<D> {
 
     /// Brings a flat's 16-bit copy up to date.
     pub(crate) fn refresh(&mut self, flat: usize) -> Result<()> {
+        self.is_copied = false;
         let Held { master, working, .. } = &mut self.held[flat];
         working
             .as_mut()
@@ -124,7 +128,7 @@ impl<D: Transport> Store<D> {
     /// Makes `block`'s weights ready for [`Store::of`], and starts on those of `next`. Under ZeRO-3
     /// it is collective.
     pub(crate) fn fetch(&mut self, meter: &Meter, block: usize, next: Option<usize>) -> Result<()> {
-        let Self { device, layout, held, gathered } = self;
+        let Self { device, layout, held, gathered, .. } = self;
         gathered.as_mut().map_or(Ok(()), |gathered| {
             meter.wait("gather", || gathered.fetch(device, layout, held, block, next))
         })
@@ -182,6 +186,7 @@ impl<D: Transport> Store<D> {
         chosen: &impl Fn(usize) -> bool,
         fill: &mut impl FnMut(&Part<'_>, &mut [D::Real]) -> Result<()>,
     ) -> Result<()> {
+        self.is_copied = false;
         let Self { device, layout, held, .. } = self;
         let held = &mut held[number];
         for start in held.range.clone().step_by(WINDOW) {
