@@ -142,6 +142,11 @@ impl<const D: usize> Boundary for Tensor<D, Bool> {}
 impl<A: Boundary, B: Boundary> Boundary for (A, B) {}
 
 impl Floats {
+    /// Whether one of these depends on a tensor that requires a gradient.
+    pub(crate) fn is_tracked(&self) -> bool {
+        self.0.iter().any(|(tensor, _)| tensor.is_tracked())
+    }
+
     /// The backward pass from these tensors, given their gradients, if any of them is tracked. burn
     /// starts only from ones, so it gets the sum of their products.
     pub(crate) fn backward(self, gradients: &[dist_core::Tensor]) -> Result<Option<Gradients>> {

@@ -24,6 +24,11 @@ impl From<(Tensor<1>, f64)> for MeanLoss {
 }
 
 impl MeanLoss {
+    /// Whether it depends on a tensor that requires a gradient.
+    pub(crate) fn is_tracked(&self) -> bool {
+        self.0.is_tracked()
+    }
+
     /// The summed loss, and the gradients of `loss_factor` × that if it depends on anything tracked.
     pub(crate) fn backward(
         self,

@@ -1,3 +1,5 @@
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use burn::module::Module;
 use dist_core::{BoxError, Error, Mode, Tensor};
 use dist_train::Task;
@@ -5,10 +7,21 @@ use dist_train::Task;
 use crate::boundary::{enter, leave};
 use crate::{Boundary, MeanLoss, Model};
 
+fn uses_a_weight(closure: &str) -> Error {
+    let reason = format_args!(
+        "the task's closure for {closure} uses a tensor that requires a gradient, such as a weight of \
+         the model, and only segments' gradients are kept. Compute that term in a segment, and pass \
+         it on as one more output. If it is meant as a constant, give it \
+         `.detach().set_require_grad(false)`"
+    );
+    Error::invalid("the gradient is cut", reason)
+}
+
 impl<M: Module> Model<M> {
     /// What a [`Segmented`](crate::Segmented) learns. `inputs` gives the first segment's input for
     /// some samples, and `loss` the mean loss of the last segment's output for them. Neither may
-    /// use a weight of the model.
+    /// use a weight of the model, whose gradient would be lost: the first step fails if one of them
+    /// uses any tensor that requires a gradient. For that test, `loss` is called once more.
     pub fn task<'a, I, O, L, Inputs, Judge>(&self, inputs: Inputs, loss: Judge) -> Task<'a>
     where
         I: Boundary,
@@ -30,14 +43,25 @@ impl<M: Module> Model<M> {
         Judge: Fn(O, &[S]) -> Result<L, BoxError> + Send + Sync + 'a,
     {
         let devices = [self.device.clone().without_autodiff(), self.device.clone()];
+        let is_checked = AtomicBool::new(false);
         Task::of(
-            move |samples, pool| Ok(leave(inputs(samples).map_err(Error::external)?, pool)?.0),
+            move |samples, pool| {
+                let (tensors, floats) = leave(inputs(samples).map_err(Error::external)?, pool)?;
+                if floats.is_tracked() { Err(uses_a_weight("the inputs")) } else { Ok(tensors) }
+            },
             move |context, outputs, samples, loss_factor| {
                 let train = context.mode == Mode::Train;
-                let (output, outputs) = enter(outputs, &devices[usize::from(train)], train)?;
+                let (output, floats) = enter(outputs, &devices[usize::from(train)], train)?;
                 let mean: MeanLoss = loss(output, samples).map_err(Error::external)?.into();
                 let (sum, store) = mean.backward(samples.len(), loss_factor)?;
-                Ok((sum, outputs.gradients(store, context.buffers)?))
+                if train && !is_checked.swap(true, Ordering::Relaxed) {
+                    // With constant outputs, only a weight can make the loss need a gradient.
+                    let (constant, _) = enter(outputs, &devices[1], false)?;
+                    if loss(constant, samples).map_err(Error::external)?.into().is_tracked() {
+                        return Err(uses_a_weight("the loss"));
+                    }
+                }
+                Ok((sum, floats.gradients(store, context.buffers)?))
             },
         )
     }

@@ -144,3 +144,24 @@ fn a_segments_frozen_weight_keeps_its_sixteen_bits() {
     });
     assert_eq!(loss.unwrap(), Some(3.0));
 }
+
+#[test]
+fn a_task_that_uses_a_weight_is_refused_unless_that_is_made_a_constant() {
+    let step = |place: &'static str| {
+        on_ranks(2, PLAIN_SGD, |_, mesh| {
+            let model = Model::new([one(DType::F32)])?;
+            let segments = vec![model.segment(model[0].clone(), |w, x: Tensor<1>| x * w.val())?];
+            let weight = model[0].val();
+            let factor = |here: &str| match here == place {
+                true => weight.clone(),
+                false => weight.clone().detach().set_require_grad(false),
+            };
+            let task =
+                model.task(|_| Ok(factor("inputs")), |y: Tensor<1>, _| Ok(y * factor("loss")));
+            Ok(dist_burn::Segmented::new(mesh, model, segments)?.step(&[0, 1], &task)?.applied)
+        })
+    };
+    assert!(step("neither").unwrap());
+    assert_fails(step("loss"), "closure for the loss uses a tensor that requires a gradient");
+    assert_fails(step("inputs"), "closure for the inputs uses a tensor that requires a gradient");
+}
