@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use dist_ckpt::Checkpoint;
-use dist_core::state::{Piece, Placement, Restore, Source, TensorInfo};
+use dist_core::state::{Placement, Restore, Source, TensorInfo};
 use dist_core::{DType, Error, Float, Result, bf16, f16};
 
 /// The value that says which step a file's weights are from, and so also that distkit wrote it.
 pub(crate) const STEP: &str = "step";
 /// Elements that are read at a time when every weight is looked at.
+#[cfg(feature = "nn")]
 const WINDOW: usize = 1 << 20;
 
 /// The training step that exported weights are from. Other files of weights have none.
@@ -60,6 +61,7 @@ impl Tensors {
     }
 
     /// Adds the values of `stored` to `hash`, as f32.
+    #[cfg(feature = "nn")]
     pub(crate) fn hash(&self, stored: &Stored, hash: &mut blake3::Hasher) -> Result<()> {
         let shape = &stored.shape;
         let len = shape.iter().product();
@@ -67,7 +69,8 @@ impl Tensors {
         for start in (0..len).step_by(WINDOW) {
             window.resize(WINDOW.min(len - start) * size_of::<f32>(), 0);
             let range = Some(start..len.min(start + WINDOW));
-            let piece = Piece { offset: vec![0; shape.len()], shape: shape.clone(), range };
+            let offset = vec![0; shape.len()];
+            let piece = dist_core::state::Piece { offset, shape: shape.clone(), range };
             self.read_as_f32(stored, &Placement::Piece(piece), &mut window)?;
             hash.update(&window);
         }
