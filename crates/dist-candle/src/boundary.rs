@@ -60,6 +60,16 @@ pub(crate) fn enter<B: Boundary>(
     device: &Device,
     tracked: bool,
 ) -> Result<(B, Floats)> {
+    let entered = copy_all_in(tensors, device, tracked)?;
+    Ok((assemble(&entered)?, Floats::among(entered)))
+}
+
+/// [`enter`] that leaves the tensors in a list.
+pub(crate) fn copy_all_in(
+    tensors: &[dist_core::Tensor],
+    device: &Device,
+    tracked: bool,
+) -> Result<Vec<Tensor>> {
     let entered = tensors.iter().map(|tensor| match tensor.dtype() {
         dist_core::DType::F32 if tracked => {
             Var::from_slice(tensor.as_slice::<f32>()?, tensor.shape(), device)
@@ -73,10 +83,20 @@ pub(crate) fn enter<B: Boundary>(
         dist_core::DType::I64 => copy_in::<i64>(tensor, device),
         _ => copy_in::<f32>(tensor, device),
     });
-    let entered: Vec<_> = entered.collect::<Result<_>>()?;
-    let boundary = B::take(&mut entered.iter().cloned()).filter(|_| entered.len() == B::COUNT);
-    let miscounted = || Error::mismatch("tensors that the closure takes", B::COUNT, tensors.len());
-    Ok((boundary.ok_or_else(miscounted)?, Floats::among(entered)))
+    entered.collect()
+}
+
+pub(crate) fn assemble<B: Boundary>(tensors: &[Tensor]) -> Result<B> {
+    let boundary = B::take(&mut tensors.iter().cloned()).filter(|_| tensors.len() == B::COUNT);
+    boundary
+        .ok_or_else(|| Error::mismatch("tensors that the closure takes", B::COUNT, tensors.len()))
+}
+
+/// The floating-point tensors of a boundary.
+pub(crate) fn floats_of(boundary: impl Boundary) -> Vec<Tensor> {
+    let mut tensors = Vec::new();
+    boundary.put(&mut tensors);
+    Floats::among(tensors).0
 }
 
 /// Copies a boundary out of candle.

@@ -31,22 +31,41 @@
 //! `Directory` saves and resumes a trainer. For pipeline stages and overlap, cut the model with
 //! [`Model::segment`] and train it as a [`Segmented`].
 //!
-//! # Fused operations have no backward pass
+//! | for | take |
+//! |---|---|
+//! | norms, softmax, RoPE and attention that have a backward pass, and dropout that repeats | [`nn`] |
+//! | variables from a pretrained model, or from a seed | [`pretrained_variables`], [`seeded_variables`] |
+//! | adapters on a frozen model | [`Lora`] |
+//! | in-batch negatives across ranks | [`WholeBatchLoss`] |
 //!
-//! candle's `LayerNorm` and `RmsNorm` modules, `softmax_last_dim` and `rope` end the gradient
-//! without a word. Use `layer_norm_slow`, `rms_norm_slow`, `softmax` and `rope_slow`. A step fails
-//! with the name of any variable that got no gradient, which catches most such models, but not a
-//! variable that some other path still reaches.
+//! # The gradient check
+//!
+//! candle's fused operations end the gradient without a word. So the first step moves the weights a
+//! little, runs its first micro-batch again, and fails if the loss does not change as the gradient
+//! says. The error tells where the gradient is cut, and by what. No bit of the run depends on this.
+//!
+//! Write [`stop_gradient`] for a `detach` that is meant. A closure that counts or records something
+//! can skip that when `micro.is_trial()`, and [`Model::without_gradient_check`] turns the check off.
 #![forbid(unsafe_code)]
 
 mod boundary;
+mod builders;
+mod check;
+mod contrastive;
 mod host;
+mod kernels;
+mod lora;
 mod loss;
 mod model;
+pub mod nn;
+mod pass;
 mod segment;
+mod statistics;
 mod task;
 
 pub use boundary::Boundary;
+pub use builders::{pretrained_variables, seeded_variables};
+pub use contrastive::WholeBatchLoss;
 pub use dist_comm::{Group, Options, StopSignal};
 pub use dist_core::Role;
 pub use dist_train::{
@@ -54,5 +73,7 @@ pub use dist_train::{
     ParameterGroup, Precision, Rule, Sampler, ScheduleKind, Segmented, StateSpec, Step, Update,
     UpdateRule,
 };
+pub use lora::Lora;
 pub use loss::MeanLoss;
 pub use model::Model;
+pub use pass::stop_gradient;

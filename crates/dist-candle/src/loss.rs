@@ -10,7 +10,7 @@ use crate::host::{External, read};
 /// pair of the tensor and what it was divided by, such as the tokens that are not padding.
 #[derive(Clone, Debug)]
 pub struct MeanLoss {
-    mean: Tensor,
+    pub(crate) mean: Tensor,
     weight: Option<f64>,
 }
 

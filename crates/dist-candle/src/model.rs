@@ -1,16 +1,20 @@
 use std::collections::HashSet;
 use std::fmt;
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::backprop::GradStore;
-use candle_core::{Device, Var};
+use candle_core::{Device, Tensor, Var};
 use candle_nn::VarMap;
 use dist_core::{
-    BoxError, BufferVisitor, DType, Error, LossSum, Parameter, Parameters, Result, Role, Visitor,
+    BoxError, BufferVisitor, DType, Error, LossSum, Parameter, Parameters, RandomKey, Result, Role,
+    Visitor,
 };
 use dist_train::MicroBatch;
 
-use crate::{MeanLoss, host};
+use crate::check::{self, Forward, Leaf};
+use crate::host::External;
+use crate::statistics::Statistics;
+use crate::{MeanLoss, host, pass};
 
 #[derive(Clone)]
 pub(crate) struct Variable {
@@ -30,6 +34,18 @@ pub struct Model {
     listed: usize,
     /// In name order.
     pub(crate) variables: Arc<Vec<Variable>>,
+    pub(crate) checks_gradient: bool,
+    passes: Arc<Mutex<Passes>>,
+}
+
+/// What the passes of a whole model leave for later calls. Clones of the model share it.
+#[derive(Default)]
+struct Passes {
+    /// The running statistics before the present pass, or why that pass could not be prepared.
+    before: Option<Result<Statistics>>,
+    is_checked: bool,
+    /// The loss of the gradient check's latest trial.
+    trial: Option<Tensor>,
 }
 
 impl Variable {
@@ -67,7 +83,19 @@ impl Model {
                 Ok(Variable { name: name.clone(), var: var.clone(), role, storage })
             });
         let variables = Arc::new(variables.collect::<Result<_>>()?);
-        Ok(Self { map: vars.clone(), listed: map.len(), variables })
+        Ok(Self {
+            map: vars.clone(),
+            listed: map.len(),
+            variables,
+            checks_gradient: true,
+            passes: Arc::default(),
+        })
+    }
+
+    /// Turns [the gradient check](crate#the-gradient-check) off, for this model and for the segments
+    /// and tasks that are made from it afterwards.
+    pub fn without_gradient_check(self) -> Self {
+        Self { checks_gradient: false, ..self }
     }
 
     /// Gives `role` to the variable `path`, or to all under it but the statistics:
@@ -85,6 +113,9 @@ impl Model {
 
     /// Runs the backward pass of a micro-batch's mean loss and hands the gradients over: the last
     /// line of the closure of [`DataParallel::step`](crate::DataParallel::step).
+    ///
+    /// The first call also asks for [the gradient check](crate#the-gradient-check), which runs the
+    /// closure a few more times once it has returned.
     pub fn backward<S>(
         &self,
         micro: &mut MicroBatch<'_, f32, S>,
@@ -92,9 +123,85 @@ impl Model {
     ) -> Result<LossSum, BoxError> {
         let loss = loss.into();
         let sum = loss.sum(micro.samples.len())?;
+        let before = self.passes().before.take();
+        before.transpose()?.unwrap_or_default().put_back_if_not_finite()?;
+        if micro.is_trial() {
+            if sum.weight > 0.0 {
+                self.passes().trial.get_or_insert(loss.mean);
+            }
+            return Ok(sum);
+        }
         let gradients = loss.backward(sum, micro.loss_factor)?;
         self.hand_over(&gradients, &mut |name, gradient| micro.add_gradient(name, gradient))?;
+        // The batch's first micro-batch is the same on any layout, and so is the verdict.
+        if micro.positions.start == 0 && sum.weight > 0.0 && self.is_check_due() {
+            self.passes().is_checked = true;
+            let model = self.clone();
+            micro.check_afterwards(move |trained, rerun| model.check_whole(trained, rerun));
+        }
         Ok(sum)
+    }
+
+    fn passes(&self) -> MutexGuard<'_, Passes> {
+        self.passes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn is_check_due(&self) -> bool {
+        self.checks_gradient && !self.passes().is_checked
+    }
+
+    fn check_whole(&self, trained: &[&str], rerun: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        let numbers = 0..self.variables.len();
+        let trained =
+            Vec::from_iter(numbers.filter(|&it| trained.contains(&&*self.variables[it].name)));
+        self.check("the model", &[], &trained, &mut || {
+            let outcome = rerun();
+            let loss = self.passes().trial.take();
+            outcome.map(|()| Vec::from_iter(loss))
+        })
+    }
+
+    /// Checks the gradient of `forward` for those of its `inputs` that are tracked, and for the
+    /// variables with these numbers. What it does to the running statistics is undone.
+    pub(crate) fn check(
+        &self,
+        subject: &str,
+        inputs: &[Tensor],
+        weights: &[usize],
+        forward: Forward<'_>,
+    ) -> Result<()> {
+        let mut leaves = Vec::new();
+        for (number, input) in inputs.iter().enumerate().filter(|(_, it)| it.is_variable()) {
+            let var = Var::from_tensor(input).external()?;
+            leaves.push(Leaf { name: format!("input {number}"), var });
+        }
+        let weights = weights.iter().map(|&number| &self.variables[number]);
+        leaves.extend(weights.map(|it| Leaf { name: it.name.clone(), var: it.var.clone() }));
+        let statistics = self.statistics()?;
+        let outcome = check::run(subject, &leaves, &mut || {
+            statistics.put_back()?;
+            forward()
+        });
+        statistics.put_back().and(outcome)
+    }
+
+    fn statistics(&self) -> Result<Statistics> {
+        let statistics = self.variables.iter().filter(|variable| variable.role == Role::Statistic);
+        Statistics::copy(statistics.map(|variable| &variable.var))
+    }
+
+    /// Seeds dropout for a forward pass, and returns the running statistics as they are before it.
+    pub(crate) fn prepare_pass(&self, key: RandomKey) -> Result<Statistics> {
+        pass::seed(key);
+        // Every GPU's generator starts from one constant, and the CPU's cannot be seeded.
+        let mut seeded: Vec<&Device> = Vec::new();
+        for device in self.variables.iter().map(|variable| variable.var.device()) {
+            if !device.is_cpu() && !seeded.iter().any(|other| other.same_device(device)) {
+                device.set_seed(key.bits(seeded.len() as u64)).external()?;
+                seeded.push(device);
+            }
+        }
+        self.statistics()
     }
 
     pub(crate) fn hand_over(
@@ -150,6 +257,11 @@ impl Parameters for Model {
         let map = self.map.data().lock().unwrap_or_else(PoisonError::into_inner);
         let mut integers = map.iter().filter(|(_, var)| var.dtype().is_int());
         integers.try_for_each(|(name, var)| host::lend_bytes(var, |bytes| visitor(name, bytes)))
+    }
+
+    fn seed(&mut self, key: RandomKey) {
+        let before = self.prepare_pass(key);
+        self.passes().before = Some(before);
     }
 }
 

@@ -2,10 +2,10 @@ use std::collections::BTreeSet;
 use std::marker::PhantomData;
 
 use candle_core::Device;
-use dist_core::{Context, Error, Mode, Result, Role, Tensor};
+use dist_core::{Context, Error, Mode, RandomKey, Result, Role, Tensor};
 use dist_train::{Backward, Segment};
 
-use crate::boundary::{Floats, enter, leave};
+use crate::boundary::{Floats, assemble, copy_all_in, enter, floats_of, leave};
 use crate::host::{External, lend};
 use crate::{Boundary, Model};
 
@@ -19,6 +19,9 @@ struct Piece<F, I> {
     forward: F,
     /// Whether a forward pass has been checked for weights that are not its own.
     is_checked: bool,
+    is_gradient_checked: bool,
+    /// The weights that were loaded last. Before a step, those are the trained ones.
+    loaded: Vec<usize>,
     input: PhantomData<fn(I)>,
 }
 
@@ -78,6 +81,8 @@ impl Model {
             device,
             forward,
             is_checked: false,
+            is_gradient_checked: !self.checks_gradient,
+            loaded: Vec::new(),
             input: PhantomData,
         }))
     }
@@ -98,6 +103,22 @@ impl<F, I> Piece<F, I> {
     }
 }
 
+impl<F, I: Boundary, O: Boundary> Piece<F, I>
+where
+    F: FnMut(I, bool) -> candle_core::Result<O>,
+{
+    fn check_gradient(&mut self, inputs: &[Tensor], tracked: bool, key: RandomKey) -> Result<()> {
+        let inputs = copy_all_in(inputs, &self.device, tracked)?;
+        let Self { model, forward, loaded, paths, .. } = self;
+        let mut trained = loaded.clone();
+        trained.retain(|&number| model.variables[number].role != Role::Frozen);
+        model.check(&format!("the segment of {paths:?}"), &inputs, &trained, &mut || {
+            model.prepare_pass(key)?;
+            Ok(floats_of(forward(assemble(&inputs)?, true).external()?))
+        })
+    }
+}
+
 impl<F, I: Boundary, O: Boundary> Segment for Piece<F, I>
 where
     F: FnMut(I, bool) -> candle_core::Result<O> + Send,
@@ -114,7 +135,13 @@ where
         true
     }
 
+    fn computes_in_the_model(&self) -> bool {
+        true
+    }
+
     fn load_changed(&mut self, weights: &[Option<&[f32]>]) -> Result<()> {
+        let given = self.own.iter().zip(weights).filter(|(_, weights)| weights.is_some());
+        self.loaded = given.map(|(&number, _)| number).collect();
         self.own.iter().zip(weights).try_for_each(|(&number, weights)| {
             let Some(weights) = weights else { return Ok(()) };
             lend(&self.model.variables[number].var, &mut |values| {
@@ -130,12 +157,22 @@ where
         inputs: Vec<Tensor>,
     ) -> Result<(Vec<Tensor>, Box<dyn Backward>)> {
         let train = context.mode == Mode::Train;
-        let (input, inputs) = enter(&inputs, &self.device, train && context.needs_input_gradients)?;
+        let tracked = train && context.needs_input_gradients;
+        let key = context.key.at(context.first_sample as u64);
+        let (input, floats) = enter(&inputs, &self.device, tracked)?;
+        let statistics = self.model.prepare_pass(key)?;
         let (tensors, outputs) = leave((self.forward)(input, train).external()?, context.buffers)?;
+        statistics.put_back_if_not_finite()?;
         if train && !std::mem::replace(&mut self.is_checked, true) {
             self.refuse_other_weights(&outputs)?;
         }
-        Ok((tensors, Box::new(Graph { model: self.model.clone(), inputs, outputs })))
+        if train
+            && context.first_sample == 0
+            && !std::mem::replace(&mut self.is_gradient_checked, true)
+        {
+            self.check_gradient(&inputs, tracked, key)?;
+        }
+        Ok((tensors, Box::new(Graph { model: self.model.clone(), inputs: floats, outputs })))
     }
 }
 

@@ -1,7 +1,9 @@
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use dist_core::{Error, Mode, Result, Tensor};
 use dist_train::Task;
 
-use crate::boundary::{enter, leave};
+use crate::boundary::{assemble, copy_all_in, enter, leave};
 use crate::host::External;
 use crate::{Boundary, MeanLoss, Model};
 
@@ -23,11 +25,14 @@ impl Model {
         loss: impl Fn(O, &[S]) -> candle_core::Result<L> + Send + Sync + 'a,
     ) -> Task<'a, S> {
         let model = self.clone();
+        let is_checked = AtomicBool::new(!self.checks_gradient);
         Task::of(
             move |samples, pool| Ok(leave(inputs(samples).external()?, pool)?.0),
             move |context, outputs, samples, loss_factor| {
                 let train = context.mode == Mode::Train;
-                let (output, outputs) = enter(outputs, &model.device(), train)?;
+                let key = context.key.at(context.first_sample as u64);
+                let (output, floats) = enter(outputs, &model.device(), train)?;
+                model.prepare_pass(key)?;
                 let mean: MeanLoss = loss(output, samples).external()?.into();
                 let sum = mean.sum(samples.len())?;
                 if !train {
@@ -38,7 +43,16 @@ impl Model {
                     let reason = "the loss uses it, which only a segment may";
                     Err(Error::invalid(format_args!("parameter `{name}`"), reason))
                 })?;
-                Ok((sum, outputs.gradients(&store, context.buffers)?))
+                let can_check = context.first_sample == 0 && sum.weight > 0.0;
+                if can_check && !is_checked.swap(true, Ordering::Relaxed) {
+                    let outputs = copy_all_in(outputs, &model.device(), true)?;
+                    model.check("the loss", &outputs, &[], &mut || {
+                        model.prepare_pass(key)?;
+                        let trial: MeanLoss = loss(assemble(&outputs)?, samples).external()?.into();
+                        Ok(vec![trial.mean])
+                    })?;
+                }
+                Ok((sum, floats.gradients(&store, context.buffers)?))
             },
         )
     }

@@ -4,12 +4,28 @@
 #[path = "../../../dist-train/tests/adapters/suite.rs"]
 mod suite;
 
+#[path = "../../examples/shared/bert.rs"]
+mod bert;
 #[path = "../../examples/shared/cnn.rs"]
 mod cnn;
 #[path = "../../examples/shared/gpt.rs"]
 mod gpt;
+#[path = "../../examples/shared/llama.rs"]
+mod llama;
+#[expect(dead_code, reason = "the tests widen the weights themselves, and export none")]
+#[path = "../../examples/shared/pretrained.rs"]
+mod pretrained;
+
+mod adapters;
+mod check;
+mod common;
 mod nets;
+mod operations;
 mod particulars;
+mod passes;
+mod plain_llama;
+mod pytorch;
+mod whole_batch;
 
 adapter_tests!(convolutional, (crate::cnn::Cnn, candle_nn::VarMap));
 adapter_tests!(transformer, (crate::gpt::Gpt, candle_nn::VarMap));

@@ -43,7 +43,7 @@ fn a_variable_behind_a_fused_operation_is_named_unless_it_is_frozen() {
             Ok(step?.applied)
         })
     };
-    assert_fails(step(&[]), "parameter `first.bias`: it got no gradient");
+    assert_fails(step(&[]), "cut in `norm`, most likely by candle_nn::LayerNorm");
     assert!(step(&["first", "norm"]).unwrap());
     assert_fails(step(&["fir"]), "path `fir`: the model has no variable there");
 }
@@ -143,7 +143,7 @@ fn mistakes_in_cutting_are_named() {
     // With nothing to train, the first segment has no backward pass that could show it.
     assert_fails(step([&[], &["first", "norm", "last"]], ""), "`first.bias`: a segment uses it");
     assert_fails(step(right, "unused"), "`last.bias`: it got no gradient in segment 1");
-    assert_fails(step(right, "fused"), "inputs of segment 1: none came back");
+    assert_fails(step(right, "fused"), "get no gradient, though they change the result: `input 0`");
     assert_fails(step(right, "loss"), "`last.bias`: the loss uses it");
     assert_fails(step(right, "shape"), "the loss: expected one number, got [2, 1]");
 }
