@@ -111,7 +111,8 @@ fn system_tests() -> Outcome {
     eprintln!("NCCL's tests on a GPU were not run: see `cargo xtask test --gpu`");
     test(
         FEATURES,
-        "--test ckpt --test recipes --test hf --test hub --test data --test tensorboard -- --ignored",
+        "--test ckpt --test recipes --test hf --test hub --test data --test tensorboard \
+         --test candle -- --ignored",
     )?;
     soak("12", "0", "500")
 }
@@ -165,7 +166,8 @@ fn bench_beside_peers(only: Option<&str>) -> Outcome {
     }
     set_up_peers()?;
     let bins: String = names.iter().map(|name| format!(" --bin {name}")).collect();
-    let needs_frameworks = names.iter().any(|name| ["adapters", "candle"].contains(&&**name));
+    let needs_frameworks =
+        names.iter().any(|name| ["adapters", "candle", "candle_ops"].contains(&&**name));
     let features = if needs_frameworks { "--features=dist-benches/frameworks" } else { "" };
     let build = "build --release -p dist-cli -p dist-benches --bin distkit";
     run(&mut cargo(&format!("{build}{bins} {features}")))?;

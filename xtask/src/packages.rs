@@ -19,7 +19,7 @@ const LIBRARIES: [(&str, &str); 14] = [
     ("nn", "core"),
     ("pipeline", "amp comm core"),
     ("train", "amp comm core"),
-    ("candle", "amp comm compress core pipeline train"),
+    ("candle", "amp comm compress core nn pipeline train"),
     ("burn", "amp comm compress core pipeline train"),
     ("recipes", "amp ckpt comm compress core data hf log nn pipeline train"),
 ];
