@@ -4,10 +4,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use dist_benches::{
-    BEST_ALLOCATOR, Rounds, Section, any_text, distkit, figure, json_output, rounds, torchrun,
+    BEST_ALLOCATOR, Rounds, Section, distkit, figure, json_output, rounds, torchrun,
 };
 use serde_json::json;
 
+const LICENSE: &str = include_str!("../../../LICENSE");
 /// What both sides do.
 const WORK: &str = "--init HuggingFaceTB/SmolLM2-135M-Instruct --batch 8";
 /// Each is a name, whether its data is conversations, the options of both sides, and our own.
@@ -21,7 +22,7 @@ const SIDES: [&str; 3] = ["distkit", "tuned PyTorch", "plain PyTorch"];
 
 /// Questions of 5 to 40 words, with answers of 10 to 170.
 fn write_conversations(path: &Path) -> Result<()> {
-    let words = Vec::from_iter(include_str!("../../../LICENSE").split_whitespace());
+    let words = Vec::from_iter(LICENSE.split_whitespace());
     let conversation = |number: usize| {
         let text = |len: usize| words[20 * number..][..len].join(" ");
         let question = json!({"role": "user", "content": text(5 + number * 11 % 36)});
@@ -33,7 +34,9 @@ fn write_conversations(path: &Path) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let text = any_text()?;
+    // Long enough that no step is an epoch's last, whose batch would be short.
+    let text = tempfile::NamedTempFile::new()?;
+    std::fs::write(&text, LICENSE.repeat(3))?;
     let conversations = tempfile::Builder::new().suffix(".jsonl").tempfile()?;
     write_conversations(conversations.path())?;
     let mut figures = Rounds::default();
