@@ -25,7 +25,7 @@ const LIBRARIES: [(&str, &str); 14] = [
 ];
 
 /// Other people's crates, with the only libraries through which each may come.
-const CONFINED: [(&str, &str); 12] = [
+const CONFINED: [(&str, &str); 13] = [
     ("burn", "burn"),
     ("candle-core", "candle"),
     ("tokenizers", "candle hf"),
