@@ -40,7 +40,7 @@ fn measure(side: &str) -> Result<()> {
     let text = Tokenizer::open(&pretrained.folder)?.encode(include_str!("../../../LICENSE"))?;
     let shape = pretrained.config()?;
     let vars = VarMap::new();
-    let net = Llama::new(&shape, pretrained_variables(&vars, pretrained.weights()?))?;
+    let net = Llama::new(&shape, pretrained_variables(&vars, pretrained.weights(&Device::Cpu)?))?;
     let builder = VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu);
 
     let mut config = Config::default();

@@ -1,6 +1,7 @@
 //! A tensor's elements as an f32 slice. The CPU back end gives up the memory of a tensor that
 //! nothing else holds and takes it back, so neither way is a copy.
 
+use burn::module::Param;
 use burn::prelude::{Device, Tensor, TensorData};
 use dist_core::{Error, Result};
 
@@ -32,19 +33,20 @@ pub(crate) fn lend<const D: usize>(
     }
 }
 
-/// A copy of `values` on `device`.
-pub(crate) fn upload<const D: usize>(
-    values: &[f32],
-    shape: &[usize],
-    device: &Device,
-) -> Tensor<D> {
-    let data = TensorData::new(values.to_vec(), shape.to_vec());
-    Tensor::from_data(data, (device, burn::tensor::DType::F32))
-}
-
 /// One element, to hold the place of a tensor whose memory should be let go.
 pub(crate) fn stand_in<const D: usize>(device: &Device) -> Tensor<D> {
     Tensor::zeros([1; D], device)
+}
+
+/// `param` with a stand-in for its tensor. If burn has yet to initialize that, it still has not.
+pub(crate) fn without_values<const D: usize>(param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+    if param.is_initialized() {
+        return param.map(|old| leaf(stand_in(&old.device()), old.is_require_grad()));
+    }
+    let id = param.id;
+    let stand_in = stand_in(&param.lazy_device());
+    // Loading is the one way to replace such a tensor, and its own mapper expects the true shape.
+    param.load_mapper(|tensor| tensor).transform_for_load(stand_in, id)
 }
 
 pub(crate) fn leaf<const D: usize>(tensor: Tensor<D>, tracked: bool) -> Tensor<D> {

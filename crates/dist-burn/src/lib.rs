@@ -30,22 +30,31 @@
 //!
 //! [`Config`] has the optimizer, clipping, loss scaling, compression and ZeRO, and dist-ckpt's
 //! `Directory` saves and resumes a trainer. For pipeline stages and overlap, cut the model with
-//! [`Model::segment`] and train it as a [`Segmented`].
+//! [`Model::segment`] and train it as a [`Segmented`], under which a rank holds only its own part.
+//!
+//! On a GPU, the gradient's sums and the optimizer's state stay there. The feature `wgpu` adds `gpu`,
+//! which gives each rank its own.
 //!
 //! The device is seeded before each forward pass, from [`Config::seed`], the step and the
 //! micro-batch. So dropout too is the same on any number of processes, and after a resume.
 #![forbid(unsafe_code)]
 
+mod array;
 mod boundary;
 mod buffers;
+mod device;
 mod host;
+mod lending;
 mod loss;
 mod model;
 mod segment;
 mod table;
 mod task;
+mod weights;
 
 pub use boundary::Boundary;
+#[cfg(feature = "wgpu")]
+pub use device::gpu;
 pub use dist_comm::{Group, Options, StopSignal};
 pub use dist_core::Role;
 pub use dist_train::{

@@ -1,32 +1,37 @@
-use std::any::Any;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Deref;
+use std::sync::Arc;
 
-use burn::module::{Module, ModuleMapper, Param, ParamId};
-use burn::prelude::{Device, Tensor};
+use burn::module::{Module, ParamId};
+use burn::prelude::Device;
+use dist_core::device::{Accelerator, ArrayVisitor, DeviceModel, Elements};
 use dist_core::{
-    BoxError, BufferVisitor, Error, LossSum, Parameter, Parameters, RandomKey, Result, Role,
-    Visitor,
+    BoxError, BufferVisitor, Error, Init, LossSum, ParameterSpec, Parameters, RandomKey,
+    Releasable, Result, Role, Visitor,
 };
 use dist_train::MicroBatch;
 
+use crate::device::{Memory, is_accelerator};
+use crate::lending::{self, Borrower};
 use crate::table::{self, Known, Table};
-use crate::{MeanLoss, buffers, host};
+use crate::{MeanLoss, buffers, weights};
 
 const PRESENT: &str = "the module is away only during a visit, unless that panicked";
 
 /// A burn module, as a trainer sees it. It dereferences to the module.
 ///
-/// f32 parameters on the CPU are updated where they lie, unless you hold a clone of them. Those on
-/// another device go through the host, and so do f16 and bf16 ones, behind which the trainer keeps
-/// f32 values. Integer, boolean and quantized parameters are not trained: all ranks start with
-/// rank 0's, and a checkpoint has them.
+/// Its parameters are updated where they lie. If that is a GPU, the gradient's sums and the
+/// optimizer's state are there too. Behind f16 and bf16 parameters the trainer keeps f32 values.
+/// Integer, boolean and quantized ones are not trained: all ranks start with rank 0's, and a
+/// checkpoint has them.
 #[derive(Debug)]
 pub struct Model<M> {
     /// `Module::map` takes the module, and a clone would make it copy every tensor.
     module: Option<M>,
     pub(crate) table: Table,
     pub(crate) device: Device,
+    is_on_one_device: bool,
+    has_state_on_host: bool,
 }
 
 impl<M: Module> Model<M> {
@@ -35,11 +40,27 @@ impl<M: Module> Model<M> {
     pub fn new(module: M) -> Result<Self> {
         let table = table::of(&module)?;
         let trained = table.values().any(|known| known.role == Role::Trained);
-        let Some(device) = module.devices().into_iter().next().filter(|_| trained) else {
+        let devices = module.devices();
+        let Some(device) = devices.first().cloned().filter(|_| trained) else {
             let reason = "no parameter requires a gradient; build it on `device.autodiff()`";
             return Err(Error::invalid("the module", reason));
         };
-        Ok(Self { module: Some(module), table, device: device.autodiff() })
+        let plain = device.clone().without_autodiff();
+        Ok(Self {
+            module: Some(module),
+            table,
+            is_on_one_device: devices.into_iter().all(|it| it.without_autodiff() == plain),
+            has_state_on_host: !is_accelerator(&device),
+            device: device.autodiff(),
+        })
+    }
+
+    /// Says where a trainer keeps the gradient's sums and the optimizer's state. By default they
+    /// are with the parameters, as burn's tensors, unless those are on the CPU or on several devices.
+    ///
+    /// On the host they take no GPU memory, and every gradient and weight crosses the bus instead.
+    pub fn with_state_on_host(self, has_state_on_host: bool) -> Self {
+        Self { has_state_on_host, ..self }
     }
 
     /// Gives `role` to the parameter `path`, or to all under it but the statistics:
@@ -70,7 +91,7 @@ impl<M: Module> Model<M> {
     ) -> Result<LossSum, BoxError> {
         let (sum, gradients) = loss.into().backward(micro.samples.len(), micro.loss_factor)?;
         if let Some(mut gradients) = gradients {
-            let sink = &mut |name: &str, gradient: &[f32]| micro.add_gradient(name, gradient);
+            let sink = &mut |name: &str, gradient: Elements<'_>| micro.add_elements(name, gradient);
             table::hand_over((&**self, &self.table), &mut gradients, sink)?;
         }
         Ok(sum)
@@ -86,11 +107,20 @@ impl<M: Module> Model<M> {
             // A running statistic holds its newest value back until this is called.
             drop(self.valid());
         }
-        let chosen = &|id| self.table.get(&id).filter(|known| wanted(known.role));
-        let mut untie = Untie { chosen, seen: HashSet::new() };
-        let mut lender = Lender { chosen, visitor, done: HashMap::new(), outcome: Ok(()) };
-        self.module = self.module.take().map(|module| module.map(&mut untie).map(&mut lender));
-        lender.outcome
+        self.lend(&|known| wanted(known.role), Borrower::OnHost(visitor))
+    }
+
+    fn lend(&mut self, wanted: &dyn Fn(&Known) -> bool, borrower: Borrower<'_, '_>) -> Result<()> {
+        let chosen = &|id| self.table.get(&id).filter(|known| wanted(known));
+        let (module, outcome) = lending::lend(self.module.take().expect(PRESENT), chosen, borrower);
+        self.module = Some(module);
+        outcome
+    }
+
+    fn id_of(&self, name: &str) -> Result<ParamId> {
+        let found = self.table.iter().find(|(_, known)| known.name == name);
+        let unknown = || Error::invalid(format_args!("parameter `{name}`"), "the module has none");
+        found.map(|(&id, _)| id).ok_or_else(unknown)
     }
 }
 
@@ -112,6 +142,74 @@ impl<M: Module> Parameters for Model<M> {
     fn seed(&mut self, key: RandomKey) {
         self.device.seed(key.bits(0));
     }
+
+    fn on_device(&mut self) -> Option<&mut dyn DeviceModel> {
+        (self.is_on_one_device && !self.has_state_on_host).then_some(self)
+    }
+
+    fn releasable(&mut self) -> Option<&mut dyn Releasable> {
+        Some(self)
+    }
+}
+
+impl<M: Module> DeviceModel for Model<M> {
+    fn accelerator(&self) -> Arc<dyn Accelerator> {
+        Arc::new(Memory(self.device.clone().without_autodiff()))
+    }
+
+    fn lend_arrays(
+        &mut self,
+        wanted: &dyn Fn(&str) -> bool,
+        visitor: ArrayVisitor<'_>,
+    ) -> Result<()> {
+        self.lend(&|known| wanted(&known.name), Borrower::OnDevice(visitor))
+    }
+}
+
+impl<M: Module> Releasable for Model<M> {
+    /// In the order of a visit, which is that in which a whole model draws its first values.
+    fn list(&self) -> Vec<ParameterSpec> {
+        let mut unlisted = self.table.clone();
+        let ordered = table::ids(&**self).into_iter().filter_map(|id| unlisted.remove(&id));
+        let spec = |Known { name, shape, role, storage }| {
+            let spec = ParameterSpec::new(name, &shape, Init::Constant(0.0));
+            spec.with_role(role).with_frozen_storage(storage)
+        };
+        ordered.map(spec).collect()
+    }
+
+    fn take(&mut self, name: &str) -> Result<Vec<f32>> {
+        let id = self.id_of(name)?;
+        let listed = self.table[&id].storage;
+        let mut values = Vec::new();
+        let visitor: Visitor<'_> = &mut |parameter| {
+            values = parameter.values.to_vec();
+            if parameter.storage == listed {
+                return Ok(());
+            }
+            let reason =
+                "it took another type when burn initialized it; call its `val` before `Model::new`";
+            Err(Error::invalid(format_args!("parameter `{name}`"), reason))
+        };
+        self.lend(&|known| known.name == name, Borrower::OnHost(visitor))?;
+        self.module =
+            self.module.take().map(|module| weights::release(module, |other| other == id));
+        Ok(values)
+    }
+
+    fn put(&mut self, name: &str, values: &[f32]) -> Result<()> {
+        let given = HashMap::from([(self.id_of(name)?, Elements::Host(values))]);
+        let (module, outcome) =
+            weights::load(self.module.take().expect(PRESENT), &self.table, given);
+        self.module = Some(module);
+        outcome
+    }
+
+    fn release(&mut self) -> Result<()> {
+        let is_weight = |id| self.table.get(&id).is_some_and(|it| it.role != Role::Statistic);
+        self.module = self.module.take().map(|module| weights::release(module, is_weight));
+        Ok(())
+    }
 }
 
 impl<M> Deref for Model<M> {
@@ -119,54 +217,5 @@ impl<M> Deref for Model<M> {
 
     fn deref(&self) -> &M {
         self.module.as_ref().expect(PRESENT)
-    }
-}
-
-/// What is known of a parameter, if this visit is for it.
-type Chosen<'a> = &'a dyn Fn(ParamId) -> Option<&'a Known>;
-
-/// Takes a tied weight's tensor from all its uses but the first, so that lending it needs no copy.
-struct Untie<'a> {
-    chosen: Chosen<'a>,
-    seen: HashSet<ParamId>,
-}
-
-impl ModuleMapper for Untie<'_> {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        // The clones of a running statistic are one cell.
-        let is_weight = (self.chosen)(param.id).is_some_and(|it| it.role != Role::Statistic);
-        match is_weight && !self.seen.insert(param.id) {
-            true => param.map(|tensor| host::stand_in(&tensor.device())),
-            false => param,
-        }
-    }
-}
-
-struct Lender<'a, 'b> {
-    chosen: Chosen<'a>,
-    visitor: Visitor<'b>,
-    /// The new tensor of each parameter so far, which its other uses get too if it is tied.
-    done: HashMap<ParamId, Box<dyn Any>>,
-    outcome: Result<()>,
-}
-
-impl ModuleMapper for Lender<'_, '_> {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let id = param.id;
-        if let Some(tied) = self.done.get(&id).and_then(|done| done.downcast_ref::<Tensor<D>>()) {
-            return param.map(|_| tied.clone());
-        }
-        let Some(known) = (self.chosen)(id) else { return param };
-        param.map(|mut tensor| {
-            let shape = tensor.dims();
-            if self.outcome.is_ok() {
-                (tensor, self.outcome) = host::lend(tensor, &mut |values| {
-                    let parameter = Parameter::new(&known.name, &shape, values);
-                    (self.visitor)(parameter.with_role(known.role).with_storage(known.storage))
-                });
-            }
-            self.done.insert(id, Box::new(tensor.clone()));
-            tensor
-        })
     }
 }

@@ -1,16 +1,15 @@
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use burn::module::{Module, ModuleMapper, Param, ParamId};
-use burn::prelude::{Device, Tensor};
-use burn::tensor::FloatDType;
-use dist_core::{Context, DType, Error, Mode, Result, Role};
-use dist_train::{Backward, Segment};
+use burn::module::{Module, ParamId};
+use burn::prelude::Device;
+use dist_core::device::{Elements, Value};
+use dist_core::{Context, Error, Mode, Result, Role};
+use dist_train::{DeviceBackward, DeviceSegment, Segment, WeightCopy};
 
-use crate::boundary::{Floats, enter, leave};
-use crate::host::{leaf, stand_in, upload};
+use crate::boundary::{enter, leave};
 use crate::table::{self, Table};
-use crate::{Boundary, Model};
+use crate::{Boundary, Model, weights};
 
 struct Piece<S, I, O> {
     module: S,
@@ -19,13 +18,6 @@ struct Piece<S, I, O> {
     order: Vec<ParamId>,
     device: Device,
     forward: fn(&S, I) -> O,
-}
-
-struct Graph<S> {
-    module: S,
-    table: Arc<Table>,
-    inputs: Floats,
-    outputs: Floats,
 }
 
 impl<M: Module> Model<M> {
@@ -81,105 +73,54 @@ impl<M: Module> Model<M> {
         let device =
             module.devices().into_iter().next().map_or(self.device.clone(), Device::autodiff);
         // Only the ranks that run the segment ever load it, so the others need no copy.
-        let module = module.map(&mut Change(&table, How::Forget));
+        let module = weights::release(module, |id| table.contains_key(&id));
         Ok(Box::new(Piece { module, table: Arc::new(table), order, device, forward }))
     }
 }
 
-impl<S: Module + 'static, I: Boundary, O: Boundary> Segment for Piece<S, I, O> {
-    fn weights(&self) -> Vec<String> {
+impl<S: Module + 'static, I: Boundary, O: Boundary> DeviceSegment for Piece<S, I, O> {
+    fn weight_names(&self) -> Vec<String> {
         self.order.iter().map(|id| self.table[id].name.clone()).collect()
     }
 
-    fn load(&mut self, weights: &[&[f32]]) -> Result<()> {
-        self.load_changed(&Vec::from_iter(weights.iter().copied().map(Some)))
+    fn weight_copy(&self) -> WeightCopy {
+        WeightCopy::Releasable
     }
 
-    fn can_load_changed(&self) -> bool {
-        true
+    fn load_elements(&mut self, values: Vec<Option<Elements<'_>>>) -> Result<()> {
+        let given = self.order.iter().zip(values).filter_map(|(&id, values)| Some((id, values?)));
+        let (module, outcome) = weights::load(self.module.clone(), &self.table, given.collect());
+        self.module = module;
+        outcome
     }
 
-    fn load_changed(&mut self, weights: &[Option<&[f32]>]) -> Result<()> {
-        let weights =
-            self.order.iter().zip(weights).filter_map(|(&id, &weights)| Some((id, weights?)));
-        let weights = weights.collect();
-        self.module = self.module.clone().map(&mut Change(&self.table, How::Load(weights)));
+    fn release(&mut self) -> Result<()> {
+        self.module = weights::release(self.module.clone(), |id| self.table.contains_key(&id));
         Ok(())
     }
 
-    fn forward(
+    fn forward_values(
         &mut self,
         context: &Context<'_>,
-        inputs: Vec<dist_core::Tensor>,
-    ) -> Result<(Vec<dist_core::Tensor>, Box<dyn Backward>)> {
+        inputs: Vec<Value>,
+    ) -> Result<(Vec<Value>, DeviceBackward)> {
         let train = context.mode == Mode::Train;
         let (module, device) = match train {
-            true => (
-                self.module.clone().map(&mut Change(&self.table, How::Detach)),
-                self.device.clone(),
-            ),
+            true => (weights::detach(self.module.clone(), &self.table), self.device.clone()),
             false => (self.module.valid(), self.device.clone().without_autodiff()),
         };
         device.seed(context.key.bits(context.first_sample as u64));
-        let (input, inputs) = enter(&inputs, &device, train && context.needs_input_gradients)?;
-        let (tensors, outputs) = leave((self.forward)(&module, input), context.buffers)?;
-        Ok((tensors, Box::new(Graph { module, table: self.table.clone(), inputs, outputs })))
-    }
-}
-
-impl<S: Module> Backward for Graph<S> {
-    fn run(
-        self: Box<Self>,
-        context: &Context<'_>,
-        output_gradients: Vec<dist_core::Tensor>,
-        weights: &mut dyn FnMut(&str, &[f32]) -> Result<()>,
-    ) -> Result<Vec<Option<dist_core::Tensor>>> {
-        let mut store = self.outputs.backward(&output_gradients)?;
-        if let Some(store) = &mut store {
-            table::hand_over((&self.module, &self.table), store, weights)?;
-        }
-        self.inputs.gradients(store, context.buffers)
-    }
-}
-
-/// Replaces the tensor of each weight in the table.
-struct Change<'a>(&'a Table, How<'a>);
-
-enum How<'a> {
-    /// With one element.
-    Forget,
-    /// With these values, where it has some.
-    Load(HashMap<ParamId, &'a [f32]>),
-    /// With a new leaf on the same memory, so that the micro-batches under way share no graph.
-    Detach,
-}
-
-impl ModuleMapper for Change<'_> {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let id = param.id;
-        let Some(known) = self.0.get(&id) else { return param };
-        param.map(|old| {
-            let tracked = old.is_require_grad();
-            let new = match &self.1 {
-                How::Forget => stand_in(&old.device()),
-                How::Load(weights) => match weights.get(&id) {
-                    Some(values) => {
-                        upload(values, &known.shape, &old.device()).cast(float_type(known.storage))
-                    }
-                    None => return old,
-                },
-                How::Detach => old.detach(),
-            };
-            leaf(new, tracked)
-        })
-    }
-}
-
-/// Only a frozen weight of a segment can have 16 bits.
-fn float_type(storage: DType) -> FloatDType {
-    match storage {
-        DType::BF16 => FloatDType::BF16,
-        DType::F16 => FloatDType::F16,
-        _ => FloatDType::F32,
+        let tracked = train && context.needs_input_gradients;
+        let (input, inputs) = enter(inputs, &device, tracked, context.buffers)?;
+        let (values, outputs) = leave((self.forward)(&module, input))?;
+        let table = self.table.clone();
+        let backward: DeviceBackward = Box::new(move |context, output_gradients, sink| {
+            let mut store = outputs.backward(output_gradients, context.buffers)?;
+            if let Some(store) = &mut store {
+                table::hand_over((&module, &table), store, sink)?;
+            }
+            inputs.gradients(store)
+        });
+        Ok((values, backward))
     }
 }

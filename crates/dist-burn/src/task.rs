@@ -1,7 +1,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use burn::module::Module;
-use dist_core::{BoxError, Error, Mode, Tensor};
+use dist_core::device::Value;
+use dist_core::{BoxError, BufferPool, Error, Mode};
 use dist_train::Task;
 
 use crate::boundary::{enter, leave};
@@ -44,24 +45,28 @@ impl<M: Module> Model<M> {
     {
         let devices = [self.device.clone().without_autodiff(), self.device.clone()];
         let is_checked = AtomicBool::new(false);
-        Task::of(
-            move |samples, pool| {
-                let (tensors, floats) = leave(inputs(samples).map_err(Error::external)?, pool)?;
+        Task::on_device(
+            move |samples, _| {
+                let (tensors, floats) = leave(inputs(samples).map_err(Error::external)?)?;
                 if floats.is_tracked() { Err(uses_a_weight("the inputs")) } else { Ok(tensors) }
             },
             move |context, outputs, samples, loss_factor| {
                 let train = context.mode == Mode::Train;
-                let (output, floats) = enter(outputs, &devices[usize::from(train)], train)?;
+                let pool = context.buffers;
+                let is_check_due = train && !is_checked.swap(true, Ordering::Relaxed);
+                let copies = outputs.iter().filter(|_| is_check_due).map(|it| it.duplicate(pool));
+                let copies = copies.collect::<Result<_, _>>()?;
+                let (output, floats) = enter(outputs, &devices[usize::from(train)], train, pool)?;
                 let mean: MeanLoss = loss(output, samples).map_err(Error::external)?.into();
                 let (sum, store) = mean.backward(samples.len(), loss_factor)?;
-                if train && !is_checked.swap(true, Ordering::Relaxed) {
+                if is_check_due {
                     // With constant outputs, only a weight can make the loss need a gradient.
-                    let (constant, _) = enter(outputs, &devices[1], false)?;
+                    let (constant, _) = enter(copies, &devices[1], false, pool)?;
                     if loss(constant, samples).map_err(Error::external)?.into().is_tracked() {
                         return Err(uses_a_weight("the loss"));
                     }
                 }
-                Ok((sum, floats.gradients(store, context.buffers)?))
+                Ok((sum, floats.gradients(store)?))
             },
         )
     }
@@ -71,13 +76,15 @@ impl<M: Module> Model<M> {
     pub fn measure<S, O: Boundary, F>(
         &self,
         mut measure: F,
-    ) -> impl FnMut(&[Tensor], &[S], &mut [f64]) -> Result<(), Error> + Send + use<M, S, O, F>
+    ) -> impl FnMut(Vec<Value>, &[S], &mut [f64]) -> Result<(), Error> + Send + use<M, S, O, F>
     where
         F: FnMut(O, &[S], &mut [f64]) -> Result<(), BoxError> + Send,
     {
         let device = self.device.clone().without_autodiff();
+        let pool = BufferPool::default();
         move |outputs, samples, sums| {
-            measure(enter(outputs, &device, false)?.0, samples, sums).map_err(Error::external)
+            measure(enter(outputs, &device, false, &pool)?.0, samples, sums)
+                .map_err(Error::external)
         }
     }
 }

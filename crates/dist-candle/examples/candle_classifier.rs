@@ -18,7 +18,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use dist_candle::nn::{VarMap, linear, loss::cross_entropy};
 use dist_candle::{
     Config, DataParallel, Group, Mesh, Model, Options, Sampler, pretrained_variables,
@@ -39,6 +39,7 @@ fn main() -> Result<()> {
     };
     let output = Path::new(output);
     let group = Group::from_env(&Options::default())?;
+    let device = dist_candle::device(&group)?;
     let pretrained = Pretrained::fetch(MODEL)?;
     let tokenizer = Tokenizer::open(&pretrained.folder)?;
     let rows = texts::read_columns(data, ["text", "label"])?;
@@ -58,8 +59,8 @@ fn main() -> Result<()> {
     config.micro_batch = 8;
     let vars = VarMap::new();
     let shape: bert::Config = pretrained.config()?;
-    let bert = Bert::new(&shape, pretrained_variables(&vars, pretrained.weights()?))?;
-    let fresh = seeded_variables(&vars, config.seed, DType::F32, &Device::Cpu);
+    let bert = Bert::new(&shape, pretrained_variables(&vars, pretrained.weights(&device)?))?;
+    let fresh = seeded_variables(&vars, config.seed, DType::F32, &device);
     let head = linear(shape.hidden_size, classes.len(), fresh.pp("classifier"))?;
     let logits = |rows: &[usize], train| {
         bert.encode(&Vec::from_iter(rows.iter().map(|&row| &tokens[row][..])), train)?.apply(&head)
@@ -72,7 +73,7 @@ fn main() -> Result<()> {
             let batch = Vec::from_iter(sampler.batch(step).into_iter().map(|it| training[it]));
             trainer.step(&batch, |model, micro| {
                 let targets =
-                    Tensor::from_iter(micro.samples.iter().map(|&row| labels[row]), &Device::Cpu)?;
+                    Tensor::from_iter(micro.samples.iter().map(|&row| labels[row]), &device)?;
                 model.backward(micro, cross_entropy(&logits(micro.samples, true)?, &targets)?)
             })?;
         }

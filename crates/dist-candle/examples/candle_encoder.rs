@@ -35,6 +35,7 @@ fn main() -> Result<()> {
     };
     let output = Path::new(output);
     let group = Group::from_env(&Options::default())?;
+    let device = dist_candle::device(&group)?;
     let pretrained = Pretrained::fetch(MODEL)?;
     let tokenizer = Tokenizer::open(&pretrained.folder)?;
     let mut pairs = Vec::new();
@@ -49,8 +50,10 @@ fn main() -> Result<()> {
     config.lr = 2e-5;
     config.micro_batch = 8;
     let vars = VarMap::new();
-    let bert =
-        Bert::new(&pretrained.config()?, pretrained_variables(&vars, pretrained.weights()?))?;
+    let bert = Bert::new(
+        &pretrained.config()?,
+        pretrained_variables(&vars, pretrained.weights(&device)?),
+    )?;
 
     let mut trainer = DataParallel::new(Mesh::new(&group, &config)?, Model::new(&vars)?)?;
     let sampler = Sampler::new(pairs.len(), BATCH, config.seed)?;

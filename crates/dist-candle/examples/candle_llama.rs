@@ -35,6 +35,7 @@ fn main() -> Result<()> {
         _ => bail!("usage: candle_llama DATA NEW_FOLDER [LORA_RANK]"),
     };
     let group = Group::from_env(&Options::default())?;
+    let device = dist_candle::device(&group)?;
     let pretrained = Pretrained::fetch(MODEL)?;
     let tokenizer = Tokenizer::open(&pretrained.folder)?;
     let samples = Corpus::prepare(&Source::new([data]), &tokenizer)?.samples(CONTEXT)?;
@@ -52,8 +53,8 @@ fn main() -> Result<()> {
     let lora = adapter.as_ref().map(|it| Lora::new(it.rank, it.alpha)).transpose()?;
     let vars = VarMap::new();
     let builder = match &lora {
-        Some(lora) => lora.builder(pretrained.weights()?, config.seed),
-        None => pretrained_variables(&vars, pretrained.weights()?),
+        Some(lora) => lora.builder(pretrained.weights(&device)?, config.seed),
+        None => pretrained_variables(&vars, pretrained.weights(&device)?),
     };
     let net = Llama::new(&pretrained.config()?, builder)?;
     let model = lora.as_ref().map_or_else(|| Model::new(&vars), Lora::model)?;

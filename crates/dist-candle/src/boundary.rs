@@ -3,10 +3,12 @@
 use std::collections::HashSet;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Tensor, TensorId, Var, WithDType};
-use dist_core::{BufferPool, Element, Error, Result};
+use candle_core::{DType, Device, Tensor, TensorId, Var};
+use dist_core::device::Value;
+use dist_core::{BufferPool, Error, Result};
 
-use crate::host::{External, read};
+use crate::device::{Native, upload};
+use crate::host::External;
 
 /// What goes into or comes out of a segment: a `Tensor`, or a pair of such things.
 ///
@@ -54,36 +56,30 @@ impl<A: Boundary, B: Boundary> Boundary for (A, B) {}
 /// The floating-point tensors of a boundary, which are those that gradients belong to.
 pub(crate) struct Floats(Vec<Tensor>);
 
-/// Copies `tensors` into candle. If they are `tracked`, a backward pass will reach the floats.
-pub(crate) fn enter<B: Boundary>(
-    tensors: &[dist_core::Tensor],
+/// Brings `values` into candle. If they are `tracked`, a backward pass will reach the floats.
+pub(crate) fn enter(
+    values: Vec<Value>,
     device: &Device,
     tracked: bool,
-) -> Result<(B, Floats)> {
-    let entered = copy_all_in(tensors, device, tracked)?;
-    Ok((assemble(&entered)?, Floats::among(entered)))
+    pool: &BufferPool,
+) -> Result<Vec<Tensor>> {
+    let tensors = values.into_iter().map(|value| {
+        let from_host = |it: &dist_core::Tensor| {
+            Native::new(upload(it.dtype(), it.shape(), it.as_bytes(), device)?)
+        };
+        value.into_array(pool, from_host)?.tensor.to_device(device).external()
+    });
+    let tensors = tensors.collect::<Result<Vec<_>>>()?;
+    if tracked { track(&tensors) } else { Ok(tensors) }
 }
 
-/// [`enter`] that leaves the tensors in a list.
-pub(crate) fn copy_all_in(
-    tensors: &[dist_core::Tensor],
-    device: &Device,
-    tracked: bool,
-) -> Result<Vec<Tensor>> {
-    let entered = tensors.iter().map(|tensor| match tensor.dtype() {
-        dist_core::DType::F32 if tracked => {
-            Var::from_slice(tensor.as_slice::<f32>()?, tensor.shape(), device)
-                .map(Var::into_inner)
-                .external()
-        }
-        dist_core::DType::U8 => copy_in::<u8>(tensor, device),
-        dist_core::DType::U32 => copy_in::<u32>(tensor, device),
-        dist_core::DType::I16 => copy_in::<i16>(tensor, device),
-        dist_core::DType::I32 => copy_in::<i32>(tensor, device),
-        dist_core::DType::I64 => copy_in::<i64>(tensor, device),
-        _ => copy_in::<f32>(tensor, device),
-    });
-    entered.collect()
+/// The same tensors, with a new variable in the place of each floating-point one.
+pub(crate) fn track(tensors: &[Tensor]) -> Result<Vec<Tensor>> {
+    let variable = |tensor: &Tensor| match tensor.dtype().is_float() {
+        true => Var::from_tensor(&tensor.detach()).map(Var::into_inner).external(),
+        false => Ok(tensor.clone()),
+    };
+    tensors.iter().map(variable).collect()
 }
 
 pub(crate) fn assemble<B: Boundary>(tensors: &[Tensor]) -> Result<B> {
@@ -99,42 +95,25 @@ pub(crate) fn floats_of(boundary: impl Boundary) -> Vec<Tensor> {
     Floats::among(tensors).0
 }
 
-/// Copies a boundary out of candle.
-pub(crate) fn leave(
-    boundary: impl Boundary,
-    pool: &BufferPool,
-) -> Result<(Vec<dist_core::Tensor>, Floats)> {
+/// Hands a boundary to the trainer.
+pub(crate) fn leave(boundary: impl Boundary) -> Result<(Vec<Value>, Floats)> {
     let mut tensors = Vec::new();
     boundary.put(&mut tensors);
-    let left = tensors.iter().map(|tensor| match tensor.dtype() {
-        DType::U8 => copy_out::<u8>(tensor, pool),
-        DType::U32 => copy_out::<u32>(tensor, pool),
-        DType::I16 => copy_out::<i16>(tensor, pool),
-        DType::I32 => copy_out::<i32>(tensor, pool),
-        DType::I64 => copy_out::<i64>(tensor, pool),
-        _ => float_out(tensor, pool),
+    let left = tensors.iter().map(|tensor| {
+        // It may be a view of a weight, which can change or be released while it travels.
+        let own = match tensor.dtype() {
+            dtype if dtype.is_float() && dtype != DType::F32 => {
+                tensor.detach().to_dtype(DType::F32)
+            }
+            _ => tensor.detach().force_contiguous(),
+        };
+        Native::array(own.external()?).map(Value::Device)
     });
     Ok((left.collect::<Result<_>>()?, Floats::among(tensors)))
 }
 
-fn copy_in<E: Element + WithDType>(tensor: &dist_core::Tensor, device: &Device) -> Result<Tensor> {
-    Tensor::from_slice(tensor.as_slice::<E>()?, tensor.shape(), device).external()
-}
-
-fn copy_out<E: Element + WithDType>(
-    tensor: &Tensor,
-    pool: &BufferPool,
-) -> Result<dist_core::Tensor> {
-    let values = tensor.flatten_all().and_then(|flat| flat.to_vec1::<E>()).external()?;
-    dist_core::Tensor::from_slice(pool, tensor.dims(), &values)
-}
-
-fn float_out(tensor: &Tensor, pool: &BufferPool) -> Result<dist_core::Tensor> {
-    read(tensor, |values| dist_core::Tensor::from_slice(pool, tensor.dims(), values))
-}
-
 impl Floats {
-    fn among(tensors: Vec<Tensor>) -> Self {
+    pub(crate) fn among(tensors: Vec<Tensor>) -> Self {
         Self(tensors.into_iter().filter(|tensor| tensor.dtype().is_float()).collect())
     }
 
@@ -146,11 +125,11 @@ impl Floats {
 
     /// The backward pass from these tensors, given their gradients. candle starts only from ones,
     /// so it gets the sum of their products.
-    pub(crate) fn backward(self, gradients: &[dist_core::Tensor]) -> Result<GradStore> {
+    pub(crate) fn backward(self, gradients: Vec<Value>, pool: &BufferPool) -> Result<GradStore> {
         Error::expect_equal("gradients of a segment's outputs", self.0.len(), gradients.len())?;
         let mut total: Option<Tensor> = None;
         for (output, gradient) in self.0.iter().zip(gradients) {
-            let gradient = copy_in::<f32>(gradient, output.device())?;
+            let gradient = enter(vec![gradient], output.device(), false, pool)?.remove(0);
             let term = output.to_dtype(DType::F32).and_then(|it| (it * gradient)?.sum_all());
             total = Some(
                 term.and_then(|term| total.map_or(Ok(term.clone()), |sum| sum + term))
@@ -161,14 +140,8 @@ impl Floats {
     }
 
     /// The gradient of each of these tensors, if the backward pass reached it.
-    pub(crate) fn gradients(
-        &self,
-        store: &GradStore,
-        pool: &BufferPool,
-    ) -> Result<Vec<Option<dist_core::Tensor>>> {
-        self.0
-            .iter()
-            .map(|input| store.get(input).map(|it| float_out(it, pool)).transpose())
-            .collect()
+    pub(crate) fn gradients(&self, store: &GradStore) -> Result<Vec<Option<Value>>> {
+        let value = |gradient: &Tensor| Native::array(gradient.clone()).map(Value::Device);
+        self.0.iter().map(|input| store.get(input).map(value).transpose()).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! `VarBuilder`s that fill a `VarMap`: from pretrained weights, or from a seed.
+//! `VarBuilder`s that give a model its first values: from pretrained weights, or from a seed.
 
 use std::sync::PoisonError;
 
@@ -15,7 +15,7 @@ use dist_core::RandomKey;
 pub fn pretrained_variables<'a>(vars: &VarMap, source: VarBuilder<'a>) -> VarBuilder<'a> {
     let dtype = source.dtype();
     let device = source.device().clone();
-    let variables = Variables { vars: vars.clone(), origin: Origin::Pretrained(source) };
+    let variables = Variables { vars: vars.clone(), source };
     VarBuilder::from_backend(Box::new(variables), dtype, device)
 }
 
@@ -27,30 +27,43 @@ pub fn seeded_variables(
     dtype: DType,
     device: &Device,
 ) -> VarBuilder<'static> {
-    let origin = Origin::Seed(RandomKey::new(seed).named("weights"));
-    let variables = Variables { vars: vars.clone(), origin };
-    VarBuilder::from_backend(Box::new(variables), dtype, device.clone())
+    pretrained_variables(vars, seeded_weights(seed, dtype, device))
+}
+
+/// A builder of constants that follow from `seed` and their names: the first values of a new model
+/// that is built with [`Segments`](crate::Segments).
+pub fn seeded_weights(seed: u64, dtype: DType, device: &Device) -> VarBuilder<'static> {
+    let seeded = Seeded(RandomKey::new(seed).named("weights"));
+    VarBuilder::from_backend(Box::new(seeded), dtype, device.clone())
 }
 
 struct Variables<'a> {
     vars: VarMap,
-    origin: Origin<'a>,
-}
-
-enum Origin<'a> {
-    Pretrained(VarBuilder<'a>),
-    Seed(RandomKey),
+    source: VarBuilder<'a>,
 }
 
 impl Variables<'_> {
+    fn known(&self, name: &str) -> Option<Tensor> {
+        let vars = self.vars.data().lock().unwrap_or_else(PoisonError::into_inner);
+        vars.get(name).map(|var| var.as_tensor().clone())
+    }
+
     fn get_or_make(&self, name: &str, make: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
-        let lock = || self.vars.data().lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = lock().get(name) {
-            return Ok(known.as_tensor().clone());
+        if let Some(known) = self.known(name) {
+            return Ok(known);
         }
         let var = Var::from_tensor(&make()?)?;
-        Ok(lock().entry(name.to_owned()).or_insert(var).as_tensor().clone())
+        let mut vars = self.vars.data().lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(vars.entry(name.to_owned()).or_insert(var).as_tensor().clone())
     }
+}
+
+/// A name that is asked for twice must be asked for alike.
+pub(crate) fn require_shape(name: &str, tensor: Tensor, shape: &Shape) -> Result<Tensor> {
+    if tensor.shape() != shape {
+        bail!("`{name}` is asked for as {shape:?}, and has the shape {:?}", tensor.shape())
+    }
+    Ok(tensor)
 }
 
 impl SimpleBackend for Variables<'_> {
@@ -62,37 +75,40 @@ impl SimpleBackend for Variables<'_> {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        let tensor = self.get_or_make(name, || match &self.origin {
-            Origin::Pretrained(source) => {
-                source.get_with_hints_dtype(&shape, name, init, dtype)?.to_device(device)
-            }
-            Origin::Seed(key) => {
-                let values = draw(key.named(name), &shape, init);
-                Tensor::from_vec(values, &shape, device)?.to_dtype(dtype)
-            }
-        })?;
-        if *tensor.shape() != shape {
-            bail!("`{name}` is asked for as {shape:?}, and has the shape {:?}", tensor.shape())
-        }
-        Ok(tensor)
+        let make =
+            || self.source.get_with_hints_dtype(&shape, name, init, dtype)?.to_device(device);
+        require_shape(name, self.get_or_make(name, make)?, &shape)
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        self.get_or_make(name, || match &self.origin {
-            Origin::Pretrained(source) => {
-                source.get_unchecked_dtype(name, dtype)?.to_device(device)
-            }
-            Origin::Seed(_) => bail!("`{name}` cannot be drawn without its shape"),
-        })
+        self.get_or_make(name, || self.source.get_unchecked_dtype(name, dtype)?.to_device(device))
     }
 
     fn contains_tensor(&self, name: &str) -> bool {
-        match &self.origin {
-            Origin::Pretrained(source) => source.contains_tensor(name),
-            Origin::Seed(_) => {
-                self.vars.data().lock().unwrap_or_else(PoisonError::into_inner).contains_key(name)
-            }
-        }
+        self.known(name).is_some() || self.source.contains_tensor(name)
+    }
+}
+
+struct Seeded(RandomKey);
+
+impl SimpleBackend for Seeded {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        init: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        Tensor::from_vec(draw(self.0.named(name), &shape, init), &shape, device)?.to_dtype(dtype)
+    }
+
+    fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> Result<Tensor> {
+        bail!("`{name}` cannot be drawn without its shape")
+    }
+
+    fn contains_tensor(&self, _: &str) -> bool {
+        false
     }
 }
 

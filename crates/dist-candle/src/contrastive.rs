@@ -136,7 +136,9 @@ impl Judged {
             // The weights that the loss itself uses count once, with the first micro-batch.
             let factor = micro.loss_factor;
             model.hand_over(&self.gradients, &mut |name, gradient| {
-                micro.add_gradient(name, &Vec::from_iter(gradient.iter().map(|it| it * factor)))
+                gradient.read(|gradient| {
+                    micro.add_gradient(name, &Vec::from_iter(gradient.iter().map(|it| it * factor)))
+                })
             })?;
         }
         // The gradient of this sum of products for the embeddings is the loss's.

@@ -35,6 +35,8 @@
 //! |---|---|
 //! | norms, softmax, RoPE and attention that have a backward pass, and dropout that repeats | [`nn`] |
 //! | variables from a pretrained model, or from a seed | [`pretrained_variables`], [`seeded_variables`] |
+//! | this rank's GPU, on which the optimizer's state then stays | [`device()`], and the feature `cuda` |
+//! | a model that no rank can hold whole | [`Segments`] |
 //! | adapters on a frozen model | [`Lora`] |
 //! | in-batch negatives across ranks | [`WholeBatchLoss`] |
 //!
@@ -52,6 +54,7 @@ mod boundary;
 mod builders;
 mod check;
 mod contrastive;
+mod device;
 mod host;
 mod kernels;
 mod lora;
@@ -60,13 +63,16 @@ mod model;
 pub mod nn;
 mod pass;
 mod segment;
+mod segments;
 mod statistics;
 mod task;
+mod variable;
 
 pub use boundary::Boundary;
-pub use builders::{pretrained_variables, seeded_variables};
+pub use builders::{pretrained_variables, seeded_variables, seeded_weights};
 pub use contrastive::WholeBatchLoss;
-pub use dist_comm::{Group, Options, StopSignal};
+pub use device::device;
+pub use dist_comm::{Backend, Group, Options, StopSignal};
 pub use dist_core::Role;
 pub use dist_train::{
     Batch, Batches, Compression, Config, DataParallel, Decay, LrSchedule, Mesh, Optimizer,
@@ -77,3 +83,4 @@ pub use lora::Lora;
 pub use loss::MeanLoss;
 pub use model::Model;
 pub use pass::stop_gradient;
+pub use segments::Segments;

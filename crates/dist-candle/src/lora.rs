@@ -140,6 +140,11 @@ fn before<'a>(path: &'a str, end: &str) -> Option<&'a str> {
     if rest.is_empty() { Some(rest) } else { rest.strip_suffix('.') }
 }
 
+/// Whether a layer asks for its adapter's settings by this name, and not for a weight.
+pub(crate) fn is_settings(name: &str) -> bool {
+    ends_in(name, SETTINGS)
+}
+
 fn ends_in(path: &str, end: &str) -> bool {
     before(path, end).is_some()
 }
@@ -170,7 +175,7 @@ impl SimpleBackend for Adapted<'_> {
         dtype: DType,
         device: &Device,
     ) -> candle_core::Result<Tensor> {
-        if !ends_in(name, SETTINGS) {
+        if !is_settings(name) {
             return self.pretrained.get_unchecked_dtype(name, dtype)?.to_device(device);
         }
         let rank = self.lora.rank as f64;

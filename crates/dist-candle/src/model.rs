@@ -5,29 +5,24 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Tensor, Var};
 use candle_nn::VarMap;
+use dist_core::device::{Accelerator, ArrayVisitor, DeviceModel, Elements};
 use dist_core::{
-    BoxError, BufferVisitor, DType, Error, LossSum, Parameter, Parameters, RandomKey, Result, Role,
-    Visitor,
+    BoxError, BufferVisitor, Error, Init, LossSum, Parameter, ParameterSpec, Parameters, RandomKey,
+    Releasable, Result, Role, Visitor,
 };
-use dist_train::MicroBatch;
+use dist_train::{GradientSink, MicroBatch};
 
 use crate::check::{self, Forward, Leaf};
+use crate::device::{Memory, Native};
 use crate::host::External;
 use crate::statistics::Statistics;
+use crate::variable::Variable;
 use crate::{MeanLoss, host, pass};
-
-#[derive(Clone)]
-pub(crate) struct Variable {
-    pub(crate) name: String,
-    pub(crate) var: Var,
-    pub(crate) role: Role,
-    storage: DType,
-}
 
 /// The variables of a candle model, as a trainer sees them.
 ///
-/// f32 variables on the CPU are updated where they lie. Those on another device go through the
-/// host, and so do f16 and bf16 ones, behind which the trainer keeps f32 values.
+/// They are updated where they lie. If that is a GPU, the gradient's sums and the optimizer's state
+/// are there too. Behind f16 and bf16 variables the trainer keeps f32 values.
 #[derive(Clone)]
 pub struct Model {
     map: VarMap,
@@ -35,6 +30,7 @@ pub struct Model {
     /// In name order.
     pub(crate) variables: Arc<Vec<Variable>>,
     pub(crate) checks_gradient: bool,
+    has_state_on_host: bool,
     passes: Arc<Mutex<Passes>>,
 }
 
@@ -48,13 +44,6 @@ struct Passes {
     trial: Option<Tensor>,
 }
 
-impl Variable {
-    fn is_under(&self, path: &str) -> bool {
-        let rest = self.name.strip_prefix(path);
-        rest.is_some_and(|rest| path.is_empty() || rest.is_empty() || rest.starts_with('.'))
-    }
-}
-
 impl Model {
     /// Takes the floating-point variables of `vars`, once the model has been built. Those named
     /// `running_mean` and `running_var` are [statistics](Role::Statistic), and the rest are trained.
@@ -65,27 +54,13 @@ impl Model {
         floats.sort_by_key(|(name, _)| *name);
         // A variable that stands under two names is one parameter, and takes the first.
         let mut seen = HashSet::new();
-        let variables =
-            floats.into_iter().filter(|(_, var)| seen.insert(var.id())).map(|(name, var)| {
-                let storage = match var.dtype() {
-                    candle_core::DType::F32 => DType::F32,
-                    candle_core::DType::F16 => DType::F16,
-                    candle_core::DType::BF16 => DType::BF16,
-                    other => {
-                        let what = format_args!("type of variable `{name}`");
-                        return Err(Error::mismatch(what, "f32, bf16 or f16", other.as_str()));
-                    }
-                };
-                let role = match name.rsplit('.').next() {
-                    Some("running_mean" | "running_var") => Role::Statistic,
-                    _ => Role::Trained,
-                };
-                Ok(Variable { name: name.clone(), var: var.clone(), role, storage })
-            });
-        let variables = Arc::new(variables.collect::<Result<_>>()?);
+        let distinct = floats.into_iter().filter(|(_, var)| seen.insert(var.id()));
+        let variables = distinct.map(|(name, var)| Variable::new(name, var));
+        let variables = Arc::new(variables.collect::<Result<Vec<_>>>()?);
         Ok(Self {
             map: vars.clone(),
             listed: map.len(),
+            has_state_on_host: variables.iter().all(|it| it.var.device().is_cpu()),
             variables,
             checks_gradient: true,
             passes: Arc::default(),
@@ -96,6 +71,20 @@ impl Model {
     /// and tasks that are made from it afterwards.
     pub fn without_gradient_check(self) -> Self {
         Self { checks_gradient: false, ..self }
+    }
+
+    /// Says where a trainer keeps the gradient's sums and the optimizer's state. By default they
+    /// are with the variables, as candle's tensors, unless those are on the CPU or on several devices.
+    ///
+    /// On the host they take no GPU memory, and every gradient and weight crosses the bus instead.
+    pub fn with_state_on_host(self, has_state_on_host: bool) -> Self {
+        Self { has_state_on_host, ..self }
+    }
+
+    /// Writes all the variables to a safetensors file, as `VarMap::save` does.
+    pub fn save(&self, path: impl AsRef<std::path::Path>) -> Result<()> {
+        self.variables.iter().try_for_each(Variable::require_values)?;
+        self.map.save(path).external()
     }
 
     /// Gives `role` to the variable `path`, or to all under it but the statistics:
@@ -132,7 +121,7 @@ impl Model {
             return Ok(sum);
         }
         let gradients = loss.backward(sum, micro.loss_factor)?;
-        self.hand_over(&gradients, &mut |name, gradient| micro.add_gradient(name, gradient))?;
+        self.hand_over(&gradients, &mut |name, gradient| micro.add_elements(name, gradient))?;
         // The batch's first micro-batch is the same on any layout, and so is the verdict.
         if micro.positions.start == 0 && sum.weight > 0.0 && self.is_check_due() {
             self.passes().is_checked = true;
@@ -204,15 +193,22 @@ impl Model {
         self.statistics()
     }
 
-    pub(crate) fn hand_over(
-        &self,
-        gradients: &GradStore,
-        sink: &mut dyn FnMut(&str, &[f32]) -> Result<()>,
-    ) -> Result<()> {
+    pub(crate) fn hand_over(&self, gradients: &GradStore, sink: GradientSink<'_>) -> Result<()> {
         let mut weights = self.variables.iter().filter(|variable| variable.role != Role::Statistic);
         weights.try_for_each(|Variable { name, var, .. }| {
-            gradients.get(var).map_or(Ok(()), |it| host::read(it, |values| sink(name, values)))
+            let Some(gradient) = gradients.get(var) else { return Ok(()) };
+            sink(name, Elements::Device(Native::array(gradient.clone())?))
         })
+    }
+
+    pub(crate) fn is_releasable(&self) -> bool {
+        self.variables.iter().any(|variable| variable.tenancy.is_some())
+    }
+
+    fn variable(&self, name: &str) -> Result<&Variable> {
+        let found = self.variables.binary_search_by(|variable| variable.name.as_str().cmp(name));
+        let unknown = |_| Error::invalid(format_args!("variable `{name}`"), "the model has none");
+        found.map(|number| &self.variables[number]).map_err(unknown)
     }
 
     /// The numbers of the variables at or under `path`, of which there must be one.
@@ -232,10 +228,16 @@ impl Model {
         self.variables.first().map_or(Device::Cpu, |variable| variable.var.device().clone())
     }
 
-    fn visit_if(&self, wanted: impl Fn(Role) -> bool, visitor: Visitor<'_>) -> Result<()> {
+    /// A variable that was added later would never be trained.
+    fn refuse_new_variables(&self) -> Result<()> {
         let now = self.map.data().lock().unwrap_or_else(PoisonError::into_inner).len();
-        Error::expect_equal("variables in the VarMap since Model::new", self.listed, now)?;
+        Error::expect_equal("variables in the VarMap since Model::new", self.listed, now)
+    }
+
+    fn visit_if(&self, wanted: impl Fn(Role) -> bool, visitor: Visitor<'_>) -> Result<()> {
+        self.refuse_new_variables()?;
         self.variables.iter().filter(|variable| wanted(variable.role)).try_for_each(|it| {
+            it.require_values()?;
             host::lend(&it.var, &mut |values| {
                 let parameter = Parameter::new(&it.name, it.var.dims(), values);
                 visitor(parameter.with_role(it.role).with_storage(it.storage))
@@ -262,6 +264,58 @@ impl Parameters for Model {
     fn seed(&mut self, key: RandomKey) {
         let before = self.prepare_pass(key);
         self.passes().before = Some(before);
+    }
+
+    fn on_device(&mut self) -> Option<&mut dyn DeviceModel> {
+        let device = self.device();
+        let is_on_one = self.variables.iter().all(|it| it.var.device().same_device(&device));
+        (is_on_one && !self.has_state_on_host).then_some(self)
+    }
+
+    fn releasable(&mut self) -> Option<&mut dyn Releasable> {
+        self.is_releasable().then_some(self)
+    }
+}
+
+impl DeviceModel for Model {
+    fn accelerator(&self) -> Arc<dyn Accelerator> {
+        Arc::new(Memory(self.device()))
+    }
+
+    fn lend_arrays(
+        &mut self,
+        wanted: &dyn Fn(&str) -> bool,
+        visitor: ArrayVisitor<'_>,
+    ) -> Result<()> {
+        self.refuse_new_variables()?;
+        self.variables.iter().filter(|variable| wanted(&variable.name)).try_for_each(|it| {
+            it.require_values()?;
+            // A variable is contiguous, so this is a view of its own memory.
+            visitor(&it.name, &mut Native::array(it.var.as_tensor().clone())?.flatten()?)
+        })
+    }
+}
+
+impl Releasable for Model {
+    fn list(&self) -> Vec<ParameterSpec> {
+        let spec = |it: &Variable| {
+            let spec = ParameterSpec::new(&it.name, it.var.dims(), Init::Constant(0.0));
+            spec.with_role(it.role).with_frozen_storage(it.storage)
+        };
+        self.variables.iter().map(spec).collect()
+    }
+
+    fn take(&mut self, name: &str) -> Result<Vec<f32>> {
+        self.variable(name)?.take()
+    }
+
+    fn put(&mut self, name: &str, values: &[f32]) -> Result<()> {
+        self.variable(name)?.put(values)
+    }
+
+    fn release(&mut self) -> Result<()> {
+        let mut weights = self.variables.iter().filter(|it| it.role != Role::Statistic);
+        weights.try_for_each(Variable::give_up)
     }
 }
 

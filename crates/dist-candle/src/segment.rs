@@ -1,12 +1,13 @@
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
 
-use candle_core::Device;
-use dist_core::{Context, Error, Mode, RandomKey, Result, Role, Tensor};
-use dist_train::{Backward, Segment};
+use candle_core::{Device, Tensor};
+use dist_core::device::{Elements, Value};
+use dist_core::{Context, Error, Mode, RandomKey, Result, Role};
+use dist_train::{DeviceBackward, DeviceSegment, Segment, WeightCopy};
 
-use crate::boundary::{Floats, assemble, copy_all_in, enter, floats_of, leave};
-use crate::host::{External, lend};
+use crate::boundary::{Floats, assemble, enter, floats_of, leave, track};
+use crate::host::External;
 use crate::{Boundary, Model};
 
 struct Piece<F, I> {
@@ -20,20 +21,15 @@ struct Piece<F, I> {
     /// Whether a forward pass has been checked for weights that are not its own.
     is_checked: bool,
     is_gradient_checked: bool,
-    /// The weights that were loaded last. Before a step, those are the trained ones.
-    loaded: Vec<usize>,
+    /// Those of its weights that are trained.
+    trained: Vec<usize>,
     input: PhantomData<fn(I)>,
-}
-
-struct Graph {
-    model: Model,
-    inputs: Floats,
-    outputs: Floats,
 }
 
 impl Model {
     /// One piece of the model, for a [`Segmented`](crate::Segmented). `forward` takes the previous
     /// piece's output and whether this is training, and may use the variables under `paths`.
+    /// Every rank keeps all the variables; with [`Segments`](crate::Segments) it holds only its own.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Module, Tensor};
@@ -69,22 +65,33 @@ impl Model {
         for path in paths {
             own.extend(self.under(path)?);
         }
-        let own: Vec<_> =
-            own.into_iter().filter(|&it| self.variables[it].role != Role::Statistic).collect();
+        let paths = paths.iter().map(|&path| path.to_owned()).collect();
+        Ok(self.segment_of(own, paths, forward))
+    }
+
+    /// A segment with the variables of these numbers. Errors call it by `paths`.
+    pub(crate) fn segment_of<I: Boundary + 'static, O: Boundary>(
+        &self,
+        numbers: impl IntoIterator<Item = usize>,
+        paths: Vec<String>,
+        forward: impl FnMut(I, bool) -> candle_core::Result<O> + Send + 'static,
+    ) -> Box<dyn Segment> {
+        let is_weight = |&number: &usize| self.variables[number].role != Role::Statistic;
+        let own = Vec::from_iter(numbers.into_iter().filter(is_weight));
         let device =
             own.first().map_or(self.device(), |&it| self.variables[it].var.device().clone());
-        let paths = paths.iter().map(|&path| path.to_owned()).collect();
-        Ok(Box::new(Piece {
+        let is_trained = |&number: &usize| self.variables[number].role != Role::Frozen;
+        Box::new(Piece {
             model: self.clone(),
+            trained: own.iter().copied().filter(is_trained).collect(),
             own,
             paths,
             device,
             forward,
             is_checked: false,
             is_gradient_checked: !self.checks_gradient,
-            loaded: Vec::new(),
             input: PhantomData,
-        }))
+        })
     }
 }
 
@@ -108,86 +115,72 @@ where
     F: FnMut(I, bool) -> candle_core::Result<O>,
 {
     fn check_gradient(&mut self, inputs: &[Tensor], tracked: bool, key: RandomKey) -> Result<()> {
-        let inputs = copy_all_in(inputs, &self.device, tracked)?;
-        let Self { model, forward, loaded, paths, .. } = self;
-        let mut trained = loaded.clone();
-        trained.retain(|&number| model.variables[number].role != Role::Frozen);
-        model.check(&format!("the segment of {paths:?}"), &inputs, &trained, &mut || {
+        // The check moves them, and the real pass still needs its own.
+        let inputs = if tracked { track(inputs)? } else { inputs.to_vec() };
+        let Self { model, forward, trained, paths, .. } = self;
+        model.check(&format!("the segment of {paths:?}"), &inputs, trained, &mut || {
             model.prepare_pass(key)?;
             Ok(floats_of(forward(assemble(&inputs)?, true).external()?))
         })
     }
 }
 
-impl<F, I: Boundary, O: Boundary> Segment for Piece<F, I>
+impl<F, I: Boundary, O: Boundary> DeviceSegment for Piece<F, I>
 where
     F: FnMut(I, bool) -> candle_core::Result<O> + Send,
 {
-    fn weights(&self) -> Vec<String> {
+    fn weight_names(&self) -> Vec<String> {
         self.own.iter().map(|&number| self.model.variables[number].name.clone()).collect()
     }
 
-    fn load(&mut self, weights: &[&[f32]]) -> Result<()> {
-        self.load_changed(&Vec::from_iter(weights.iter().copied().map(Some)))
+    fn weight_copy(&self) -> WeightCopy {
+        if self.model.is_releasable() { WeightCopy::Refillable } else { WeightCopy::InModel }
     }
 
-    fn can_load_changed(&self) -> bool {
-        true
+    fn set_trained(&mut self, trained: &[bool]) {
+        let chosen = self.own.iter().zip(trained).filter(|(_, is_trained)| **is_trained);
+        self.trained = chosen.map(|(&number, _)| number).collect();
     }
 
-    fn computes_in_the_model(&self) -> bool {
-        true
-    }
-
-    fn load_changed(&mut self, weights: &[Option<&[f32]>]) -> Result<()> {
-        let given = self.own.iter().zip(weights).filter(|(_, weights)| weights.is_some());
-        self.loaded = given.map(|(&number, _)| number).collect();
+    fn load_elements(&mut self, weights: Vec<Option<Elements<'_>>>) -> Result<()> {
         self.own.iter().zip(weights).try_for_each(|(&number, weights)| {
-            let Some(weights) = weights else { return Ok(()) };
-            lend(&self.model.variables[number].var, &mut |values| {
-                values.copy_from_slice(weights);
-                Ok(())
-            })
+            weights.map_or(Ok(()), |weights| self.model.variables[number].set(weights))
         })
     }
 
-    fn forward(
+    fn release(&mut self) -> Result<()> {
+        self.own.iter().try_for_each(|&number| self.model.variables[number].release())
+    }
+
+    fn forward_values(
         &mut self,
         context: &Context<'_>,
-        inputs: Vec<Tensor>,
-    ) -> Result<(Vec<Tensor>, Box<dyn Backward>)> {
+        inputs: Vec<Value>,
+    ) -> Result<(Vec<Value>, DeviceBackward)> {
         let train = context.mode == Mode::Train;
         let tracked = train && context.needs_input_gradients;
         let key = context.key.at(context.first_sample as u64);
-        let (input, floats) = enter(&inputs, &self.device, tracked)?;
+        let inputs = enter(inputs, &self.device, tracked, context.buffers)?;
         let statistics = self.model.prepare_pass(key)?;
-        let (tensors, outputs) = leave((self.forward)(input, train).external()?, context.buffers)?;
+        let (values, outputs) = leave((self.forward)(assemble(&inputs)?, train).external()?)?;
         statistics.put_back_if_not_finite()?;
         if train && !std::mem::replace(&mut self.is_checked, true) {
             self.refuse_other_weights(&outputs)?;
         }
-        if train
+        // A pass that will be computed again asks for no gradient, and leaves the check to that.
+        let has_gradient = tracked || train && context.needs_weight_gradients;
+        if has_gradient
             && context.first_sample == 0
             && !std::mem::replace(&mut self.is_gradient_checked, true)
         {
             self.check_gradient(&inputs, tracked, key)?;
         }
-        Ok((tensors, Box::new(Graph { model: self.model.clone(), inputs: floats, outputs })))
-    }
-}
-
-impl Backward for Graph {
-    fn run(
-        self: Box<Self>,
-        context: &Context<'_>,
-        output_gradients: Vec<Tensor>,
-        weights: &mut dyn FnMut(&str, &[f32]) -> Result<()>,
-    ) -> Result<Vec<Option<Tensor>>> {
-        let store = self.outputs.backward(&output_gradients)?;
-        self.model.hand_over(&store, weights)?;
-        match context.needs_input_gradients {
-            true => self.inputs.gradients(&store, context.buffers),
-            false => Ok(Vec::new()),
-        }
+        let model = self.model.clone();
+        let backward: DeviceBackward = Box::new(move |context, output_gradients, sink| {
+            let store = outputs.backward(output_gradients, context.buffers)?;
+            model.hand_over(&store, sink)?;
+            Floats::among(inputs).gradients(&store)
+        });
+        Ok((values, backward))
     }
 }

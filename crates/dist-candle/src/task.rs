@@ -1,9 +1,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use dist_core::{Error, Mode, Result, Tensor};
+use dist_core::device::Value;
+use dist_core::{BufferPool, Error, Mode, Result};
 use dist_train::Task;
 
-use crate::boundary::{assemble, copy_all_in, enter, leave};
+use crate::boundary::{Floats, assemble, enter, leave, track};
 use crate::host::External;
 use crate::{Boundary, MeanLoss, Model};
 
@@ -26,14 +27,14 @@ impl Model {
     ) -> Task<'a, S> {
         let model = self.clone();
         let is_checked = AtomicBool::new(!self.checks_gradient);
-        Task::of(
-            move |samples, pool| Ok(leave(inputs(samples).external()?, pool)?.0),
+        Task::on_device(
+            move |samples, _| Ok(leave(inputs(samples).external()?)?.0),
             move |context, outputs, samples, loss_factor| {
                 let train = context.mode == Mode::Train;
                 let key = context.key.at(context.first_sample as u64);
-                let (output, floats) = enter(outputs, &model.device(), train)?;
+                let outputs = enter(outputs, &model.device(), train, context.buffers)?;
                 model.prepare_pass(key)?;
-                let mean: MeanLoss = loss(output, samples).external()?.into();
+                let mean: MeanLoss = loss(assemble(&outputs)?, samples).external()?.into();
                 let sum = mean.sum(samples.len())?;
                 if !train {
                     return Ok((sum, Vec::new()));
@@ -45,14 +46,14 @@ impl Model {
                 })?;
                 let can_check = context.first_sample == 0 && sum.weight > 0.0;
                 if can_check && !is_checked.swap(true, Ordering::Relaxed) {
-                    let outputs = copy_all_in(outputs, &model.device(), true)?;
+                    let outputs = track(&outputs)?;
                     model.check("the loss", &outputs, &[], &mut || {
                         model.prepare_pass(key)?;
                         let trial: MeanLoss = loss(assemble(&outputs)?, samples).external()?.into();
                         Ok(vec![trial.mean])
                     })?;
                 }
-                Ok((sum, floats.gradients(&store, context.buffers)?))
+                Ok((sum, Floats::among(outputs).gradients(&store)?))
             },
         )
     }
@@ -62,13 +63,15 @@ impl Model {
     pub fn measure<S, O: Boundary, F>(
         &self,
         mut measure: F,
-    ) -> impl FnMut(&[Tensor], &[S], &mut [f64]) -> Result<()> + Send + use<S, O, F>
+    ) -> impl FnMut(Vec<Value>, &[S], &mut [f64]) -> Result<()> + Send + use<S, O, F>
     where
         F: FnMut(O, &[S], &mut [f64]) -> candle_core::Result<()> + Send,
     {
         let device = self.device();
+        let pool = BufferPool::default();
         move |outputs, samples, sums| {
-            measure(enter(outputs, &device, false)?.0, samples, sums).external()
+            let outputs = enter(outputs, &device, false, &pool)?;
+            measure(assemble(&outputs)?, samples, sums).external()
         }
     }
 }

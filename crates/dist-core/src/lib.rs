@@ -19,9 +19,11 @@
 //! |---|---|
 //! | [`Layer`], [`Loss`] | a model that lets the trainer place its weights and gradients |
 //! | [`Parameters`] | a model that keeps its own storage and runs its own backward pass |
+//! | those of [`device`] | a framework whose tensors should stay on its GPU |
 //! | [`State`] | anything that a checkpoint should hold |
 
 mod buffer;
+pub mod device;
 mod element;
 mod error;
 mod health;
@@ -49,7 +51,7 @@ pub use layer::{Context, Layer, Mode, NarrowLayer};
 pub use loss::{Loss, LossSum};
 pub use ndarray;
 pub use parameter::{
-    BufferVisitor, Init, Parameter, ParameterSpec, Parameters, Role, Split, Visitor,
+    BufferVisitor, Init, Parameter, ParameterSpec, Parameters, Releasable, Role, Split, Visitor,
 };
 pub use profiler::{Profiler, Scope, ScopeTotal, Summary, Trace};
 pub use random::RandomKey;

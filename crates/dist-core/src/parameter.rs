@@ -1,3 +1,4 @@
+use crate::device::DeviceModel;
 use crate::{DType, RandomKey, Real, Result};
 
 /// How a parameter's first values are drawn.
@@ -203,4 +204,33 @@ pub trait Parameters<T: Real = f32> {
     fn seed(&mut self, key: RandomKey) {
         let _ = key;
     }
+
+    /// The model as one on a device such as a GPU. A trainer then keeps the gradient's sums and the
+    /// optimizer's state there, and updates the weights where they lie.
+    fn on_device(&mut self) -> Option<&mut dyn DeviceModel> {
+        None
+    }
+
+    /// The model as one that can do without its weights. A trainer of segments then takes them
+    /// over, so that no rank holds more than its part of the model.
+    fn releasable(&mut self) -> Option<&mut dyn Releasable> {
+        None
+    }
+}
+
+/// A [`Parameters`] model that gives its weights away one at a time, and need never hold them all.
+/// It keeps its running statistics and its buffers.
+pub trait Releasable {
+    /// Every parameter, in an order that is the same in every process, without making its values.
+    /// The [`frozen_storage`](ParameterSpec::frozen_storage) is the type in which the model has it.
+    fn list(&self) -> Vec<ParameterSpec>;
+
+    /// The values of a weight, whose memory the model lets go.
+    fn take(&mut self, name: &str) -> Result<Vec<f32>>;
+
+    /// Gives a weight back.
+    fn put(&mut self, name: &str, values: &[f32]) -> Result<()>;
+
+    /// Lets the memory of all the weights go.
+    fn release(&mut self) -> Result<()>;
 }

@@ -53,6 +53,23 @@ impl Tensor {
         Ok(tensor)
     }
 
+    /// A copy of the native-endian `bytes` of row-major elements.
+    pub fn from_bytes(
+        pool: &BufferPool,
+        dtype: DType,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<Self> {
+        let what = format_args!("bytes of a {dtype} tensor of shape {shape:?}");
+        Error::expect_equal(what, element_count(shape)?.saturating_mul(dtype.size()), bytes.len())?;
+        if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
+            return Err(Error::invalid("reading bool values", "a byte is neither 0 nor 1"));
+        }
+        let mut copy = pool.take(bytes.len())?;
+        copy.copy_from_slice(bytes);
+        Ok(Self { dtype, shape: IxDyn(shape), bytes: copy })
+    }
+
     /// A copy of an ndarray array or view of any strides.
     pub fn from_array<'a, T: Element, D: Dimension>(
         pool: &BufferPool,

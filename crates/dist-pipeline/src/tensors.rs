@@ -1,7 +1,5 @@
 //! Tensors whose element type is known only at run time.
 
-use dist_core::{BufferPool, DType, Error, Result, Tensor};
-
 /// Evaluates `$body` with `$T` as the type that `$dtype` names, unless that is `bool`.
 macro_rules! with_number {
     ($dtype:expr, $T:ident => $body:expr) => {
@@ -20,18 +18,3 @@ macro_rules! with_number {
     };
 }
 pub(crate) use with_number;
-
-/// A copy of `bytes`, which are aligned for `dtype`.
-pub(crate) fn from_bytes(
-    pool: &BufferPool,
-    dtype: DType,
-    shape: &[usize],
-    bytes: &[u8],
-) -> Result<Tensor> {
-    if dtype != DType::Bool {
-        return with_number!(dtype, T => Tensor::from_slice::<T>(pool, shape, bytemuck::cast_slice(bytes)));
-    }
-    let values = bytemuck::checked::try_cast_slice::<u8, bool>(bytes)
-        .map_err(|_| Error::invalid("reading bool values", "a byte is neither 0 nor 1"))?;
-    Tensor::from_slice(pool, shape, values)
-}

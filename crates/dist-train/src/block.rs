@@ -3,9 +3,10 @@
 use std::fmt;
 use std::ops::Range;
 
+use dist_core::device::Elements;
 use dist_core::{Context, Error, LossSum, ParameterSpec, Real, Result, Stash, kernels};
 
-use crate::device::{Cpu, Device, DeviceBuffer, View, ViewMut, modify};
+use crate::device::{Cpu, Device, DeviceBuffer, ModelBuffer, ModelDevice, View, ViewMut, modify};
 
 /// Who has a block's weights while it computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,8 +19,8 @@ pub enum Holding {
     Copied,
     /// As `Copied` for the weights that are trained. The frozen ones are the block's alone.
     CopiedIfTrained,
-    /// The block is the whole model and holds them itself, in the host's memory. The engine
-    /// updates them through [`Block::lend`].
+    /// The block is the whole model and holds them itself. The engine updates them through
+    /// [`Block::lend`].
     Owned,
 }
 
@@ -36,6 +37,9 @@ pub struct Declaration {
     pub holding: Holding,
     /// Whether it implements [`Block::backward_input`] and [`Block::backward_weights`].
     pub splits_backward: bool,
+    /// Whether its backward pass must be lent the weights again. If the tape keeps what it needs
+    /// of them, ZeRO-3 is spared a gather.
+    pub backward_borrows: bool,
 }
 
 impl Declaration {
@@ -43,7 +47,7 @@ impl Declaration {
     pub fn new(parameters: Vec<ParameterSpec>, holding: Holding) -> Self {
         let elements = |shape: &[usize]| shape.iter().map(|&extent| extent as f64).product::<f64>();
         let cost = parameters.iter().map(|parameter| elements(&parameter.shape)).sum();
-        Self { parameters, cost, holding, splits_backward: false }
+        Self { parameters, cost, holding, splits_backward: false, backward_borrows: true }
     }
 }
 
@@ -59,8 +63,45 @@ pub struct Pass<'a> {
     pub loss_factor: f64,
 }
 
+/// Weights that an update may change.
+pub enum Lent<'a, D: Device> {
+    /// In the device's memory.
+    OnDevice(ViewMut<'a, D::Buffer>),
+    /// In the host's.
+    OnHost(&'a mut [D::Real]),
+}
+
+impl<D: Device> fmt::Debug for Lent<'_, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if matches!(self, Self::OnHost(_)) { "OnHost" } else { "OnDevice" })
+    }
+}
+
+impl<D: Device> Lent<'_, D> {
+    pub(crate) fn slice(&mut self, range: Range<usize>) -> Lent<'_, D> {
+        match self {
+            Self::OnDevice(view) => Lent::OnDevice(view.reborrow().slice(range)),
+            Self::OnHost(values) => Lent::OnHost(&mut values[range]),
+        }
+    }
+
+    pub(crate) fn copy_to(self, device: &D, to: ViewMut<'_, D::Buffer>) -> Result<()> {
+        match self {
+            Self::OnDevice(view) => device.copy(view.view(), to),
+            Self::OnHost(values) => device.upload(values, to),
+        }
+    }
+
+    pub(crate) fn copy_from(self, device: &D, from: View<'_, D::Buffer>) -> Result<()> {
+        match self {
+            Self::OnDevice(view) => device.copy(from, view),
+            Self::OnHost(values) => device.download(from).map(|from| values.copy_from_slice(&from)),
+        }
+    }
+}
+
 /// Is shown the number and the values of each weight that a block [owns](Holding::Owned).
-pub type Borrower<'a, T> = &'a mut dyn FnMut(usize, &mut [T]) -> Result<()>;
+pub type Borrower<'a, D> = &'a mut dyn FnMut(usize, Lent<'_, D>) -> Result<()>;
 
 /// One of the consecutive pieces of a model: a layer with a written-out backward pass, a segment
 /// with a framework's, or a whole model. Parameters are numbered as it declares them.
@@ -79,8 +120,8 @@ pub trait Block<D: Device> {
     }
 
     /// Shows `borrower` each trained weight that the block [owns](Holding::Owned), in any order.
-    /// What is left in the slice is the weight from then on.
-    fn lend(&mut self, borrower: Borrower<'_, D::Real>) -> Result<()> {
+    /// What is left there is the weight from then on.
+    fn lend(&mut self, borrower: Borrower<'_, D>) -> Result<()> {
         let _ = borrower;
         Err(lacks("lend"))
     }
@@ -229,6 +270,28 @@ impl<'a, D: Device> Gradients<'a, D> {
             }
         }
         Ok((self.reached, self.loss))
+    }
+}
+
+impl<T: Real> Gradients<'_, ModelDevice<T>> {
+    /// [`Gradients::add`] for a gradient wherever its framework has left it.
+    pub(crate) fn add_elements(
+        &mut self,
+        parameter: usize,
+        gradient: Elements<'_, T>,
+    ) -> Result<()> {
+        let array = match gradient {
+            _ if !self.is_wanted(parameter) => return Ok(()),
+            Elements::Host(values) => {
+                self.device.count_download(size_of_val(values));
+                return self.add_from_host(parameter, values);
+            }
+            Elements::Device(array) => array.cast(T::DTYPE)?,
+        };
+        match self.device.is_accelerator() {
+            true => self.add(parameter, ModelBuffer::of(array.flatten()?).view()),
+            false => array.read(&mut |it| self.add_from_host(parameter, bytemuck::cast_slice(it))),
+        }
     }
 }
 

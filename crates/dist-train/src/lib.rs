@@ -82,7 +82,10 @@ pub use dist_core::Sampler;
 #[cfg(feature = "pipeline")]
 pub use dist_pipeline::ScheduleKind;
 pub use engine::Step;
-pub use fronts::{Backward, DataParallel, MicroBatch, Segment, Segmented, Task, Trainer};
+pub use fronts::{
+    Backward, DataParallel, DeviceBackward, DeviceSegment, GradientSink, MicroBatch, Segment,
+    Segmented, Task, Trainer, WeightCopy,
+};
 pub use mesh::Mesh;
 pub use rules::{AdamW, Muon, Rule, Sgd, StateSpec, Update, UpdateRule};
 pub use stats::Stats;

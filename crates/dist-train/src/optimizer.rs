@@ -7,17 +7,10 @@ use std::sync::Arc;
 use dist_core::state::{Placement, Restore, Snapshot, State};
 use dist_core::{Element, Error, Result, ThreadPool, element_count};
 
-use crate::device::{Device, DeviceBuffer, View, ViewMut, apply_rule, write_real};
+use crate::block::Lent;
+use crate::device::{Device, DeviceBuffer, View, apply_rule, write_real};
 use crate::layout::{Layout, Parameter, parameter_error};
 use crate::rules::{StateSpec, Update};
-
-/// The weights that an update changes.
-pub(crate) enum Weights<'a, D: Device> {
-    /// The engine holds them.
-    OnDevice(ViewMut<'a, D::Buffer>),
-    /// A block has lent them.
-    OnHost(&'a mut [D::Real]),
-}
 
 /// What all parameters share in one step's update.
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +73,7 @@ impl<D: Device> Optimizer<D> {
         threads: &ThreadPool,
         rates: Rates,
         index: usize,
-        weights: Weights<'_, D>,
+        weights: Lent<'_, D>,
         gradient: View<'_, D::Buffer>,
     ) -> Result<()> {
         let Some(shard) = self.shards.get_mut(&index).filter(|shard| !shard.range.is_empty())
@@ -99,10 +92,10 @@ impl<D: Device> Optimizer<D> {
         let rule = settings.rule.typed()?;
         let factor = rates.gradient_factor;
         match weights {
-            Weights::OnDevice(weights) => {
+            Lent::OnDevice(weights) => {
                 self.device.update(rule, &update, weights, factor, gradient, &mut shard.tensors)
             }
-            Weights::OnHost(weights) => apply_rule(
+            Lent::OnHost(weights) => apply_rule(
                 &self.device,
                 rule,
                 &update,

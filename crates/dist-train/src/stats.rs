@@ -14,6 +14,9 @@ pub struct Stats {
     pub bytes_sent: u64,
     /// Bytes that came from other ranks.
     pub bytes_received: u64,
+    /// Bytes that came to the host from a device such as a GPU, besides each micro-batch's loss
+    /// and what the first step's gradient check reads.
+    pub bytes_from_device: u64,
     /// Time in steps.
     pub step_time: Duration,
     /// The part of that spent on the model, its gradients and its update.

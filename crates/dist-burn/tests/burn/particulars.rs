@@ -5,6 +5,7 @@ use burn::tensor::DType;
 use dist_burn::{DataParallel, Model, Role};
 use dist_core::{Parameters, Result};
 
+use crate::memory;
 use crate::nets::device;
 use crate::suite::{assert_fails, on_ranks, values};
 
@@ -164,4 +165,89 @@ fn a_task_that_uses_a_weight_is_refused_unless_that_is_made_a_constant() {
     assert!(step("neither").unwrap());
     assert_fails(step("loss"), "closure for the loss uses a tensor that requires a gradient");
     assert_fails(step("inputs"), "closure for the inputs uses a tensor that requires a gradient");
+}
+
+#[test]
+fn under_segments_a_weight_is_drawn_only_when_the_trainer_takes_it() {
+    let trained = on_ranks(2, &format!("{PLAIN_SGD} lr=0.25 stages=2"), |_, mesh| {
+        let lazy = |value: f32, is_trained: bool| {
+            let draw = move |device: &Device, tracked| {
+                Tensor::<1>::from_data([value], device).set_require_grad(tracked)
+            };
+            Param::uninitialized(ParamId::new(), draw, device(), is_trained, [1].into())
+        };
+        let model = Model::new([lazy(2.0, false), lazy(3.0, true)])?;
+        let scale = |w: &Param<Tensor<1>>, x: Tensor<1>| x * w.val();
+        let segments = model.iter().map(|w| model.segment(w.clone(), scale));
+        let segments = segments.collect::<Result<_>>()?;
+        assert!(model.iter().all(|weight| !weight.is_initialized()));
+        let task = model.task(|_| Ok(Tensor::<1>::ones([1], &device())), |y: Tensor<1>, _| Ok(y));
+        let mut trainer = dist_burn::Segmented::new(mesh, model, segments)?;
+        trainer.step(&[0], &task)?;
+        let read = |w: &Param<Tensor<1>>| (w.val().into_scalar::<f32>(), w.is_require_grad());
+        Ok(trainer.model()?.each_ref().map(read))
+    });
+    assert_eq!(trained.unwrap(), [(2.0, false), (2.5, true)]);
+}
+
+#[test]
+fn a_devices_gradient_checkpointing_is_kept() {
+    for on_host in [true, false] {
+        let weight = on_ranks(1, &format!("{PLAIN_SGD} lr=0.25"), |_, mesh| {
+            let device = device().gradient_checkpointing();
+            let weight = || Param::from_tensor(Tensor::<1>::ones([1], &device));
+            let model = Model::new([weight(), weight()])?.with_state_on_host(on_host);
+            let scale = |w: &Param<Tensor<1>>, x: Tensor<1>| x * w.val();
+            let segments = model.iter().map(|w| model.segment(w.clone(), scale));
+            let segments = segments.collect::<Result<_>>()?;
+            let ones = || Tensor::<1>::ones([1], &device);
+            let task = model.task(|_| Ok(ones()), |y: Tensor<1>, _| Ok(y * ones()));
+            let mut trainer = dist_burn::Segmented::new(mesh, model, segments)?;
+            trainer.step(&[0], &task)?;
+            let weight = trainer.model()?[0].val();
+            assert_eq!(
+                weight.gradient_checkpointing_strategy(),
+                device.gradient_checkpointing_strategy()
+            );
+            Ok(weight.into_scalar::<f32>())
+        });
+        assert_eq!(weight.unwrap(), 0.75);
+    }
+}
+
+#[test]
+#[ignore = "system: takes a minute, and Linux's count of a process's memory"]
+fn stages_and_zero_3_save_memory() {
+    fn layer(linear: &burn::nn::Linear, x: Tensor<2>) -> Tensor<2> {
+        linear.forward(x).tanh()
+    }
+    memory::stages_and_zero_3_save_memory(|mesh, is_cut| {
+        device().seed(0);
+        let square = LinearConfig::new(memory::WIDTH, memory::WIDTH).with_bias(false);
+        let model =
+            Model::new(Vec::from_iter((0..memory::LAYERS).map(|_| square.init(&device()))))?;
+        let inputs = |samples: &[usize]| {
+            Tensor::<2>::full([samples.len(), memory::WIDTH], samples[0] as f32 + 1.0, &device())
+        };
+        let mut last = Default::default();
+        if is_cut {
+            let segments = model.iter().map(|linear| model.segment(linear.clone(), layer));
+            let segments = segments.collect::<Result<_>>()?;
+            let task = model.task(|it| Ok(inputs(it)), |y: Tensor<2>, _| Ok(y.abs().mean()));
+            let mut trainer = dist_burn::Segmented::new(mesh, model, segments)?;
+            for _ in 0..memory::STEPS {
+                last = trainer.step(&memory::BATCH, &task)?.loss;
+            }
+            return Ok(last.sum);
+        }
+        let mut trainer = DataParallel::new(mesh, model)?;
+        for _ in 0..memory::STEPS {
+            let step = trainer.step(&memory::BATCH, |model, micro| {
+                let y = model.iter().fold(inputs(micro.samples), |x, linear| layer(linear, x));
+                model.backward(micro, y.abs().mean())
+            });
+            last = step?.loss;
+        }
+        Ok(last.sum)
+    });
 }

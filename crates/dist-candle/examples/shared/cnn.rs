@@ -2,6 +2,8 @@
 
 use candle_core::{ModuleT, Result, Tensor};
 use candle_nn::{BatchNorm, BatchNormConfig, Conv2d, Conv2dConfig, Linear, VarBuilder};
+// `Tensor::max_pool2d` would pass back a quarter of the gradient.
+use dist_candle::nn::ops::max_pool2d;
 
 #[derive(Clone)]
 pub(crate) struct Cnn {
@@ -26,8 +28,8 @@ impl Cnn {
     }
 
     pub(crate) fn features(&self, images: &Tensor, train: bool) -> Result<Tensor> {
-        let x = images.apply(&self.first)?.max_pool2d(2)?.apply_t(&self.norm, train)?.relu()?;
-        x.apply(&self.second)?.max_pool2d(2)?.relu()?.flatten_from(1)
+        let x = max_pool2d(&images.apply(&self.first)?, 2)?.apply_t(&self.norm, train)?.relu()?;
+        max_pool2d(&x.apply(&self.second)?, 2)?.relu()?.flatten_from(1)
     }
 
     pub(crate) fn classify(&self, features: &Tensor) -> Result<Tensor> {

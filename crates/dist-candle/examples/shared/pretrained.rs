@@ -31,8 +31,8 @@ impl Pretrained {
     }
 
     /// The weights as constants, in f32.
-    pub(crate) fn weights(&self) -> Result<VarBuilder<'static>> {
-        Ok(VarBuilder::from_buffered_safetensors(self.read(WEIGHTS)?, DType::F32, &Device::Cpu)?)
+    pub(crate) fn weights(&self, device: &Device) -> Result<VarBuilder<'static>> {
+        Ok(VarBuilder::from_buffered_safetensors(self.read(WEIGHTS)?, DType::F32, device)?)
     }
 
     /// Writes `vars` into `folder`, with this model's configuration and tokenizer.

@@ -3,6 +3,10 @@
 #[macro_use]
 #[path = "../../../dist-train/tests/adapters/suite.rs"]
 mod suite;
+#[path = "../../../dist-train/tests/adapters/memory.rs"]
+mod memory;
+#[path = "../../../dist-train/tests/adapters/processes.rs"]
+mod processes;
 
 #[path = "../../examples/shared/bert.rs"]
 mod bert;
@@ -19,13 +23,17 @@ mod pretrained;
 mod adapters;
 mod check;
 mod common;
+mod gpu;
 mod nets;
+mod on_device;
 mod operations;
 mod particulars;
 mod passes;
 mod plain_llama;
 mod pytorch;
+mod segments;
 mod whole_batch;
 
 adapter_tests!(convolutional, (crate::cnn::Cnn, candle_nn::VarMap));
 adapter_tests!(transformer, (crate::gpt::Gpt, candle_nn::VarMap));
+adapter_tests!(in_candles_tensors, crate::on_device::Transformer, on its device);

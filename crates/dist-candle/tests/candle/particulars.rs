@@ -64,10 +64,10 @@ fn micro_batches_count_by_their_weight() {
 }
 
 /// The weight after 64 updates that 16 bits cannot hold, and after one more from a new value.
-fn creep(dtype: DType, words: &str) -> Result<[f32; 2]> {
+fn creep(dtype: DType, words: &str, on_host: bool) -> Result<[f32; 2]> {
     on_ranks(2, &format!("{PLAIN_SGD} lr={} {words}", 0.5f64.powi(13)), |_, mesh| {
         let (w, mut vars) = single(dtype);
-        let mut trainer = DataParallel::new(mesh, Model::new(&vars)?)?;
+        let mut trainer = DataParallel::new(mesh, Model::new(&vars)?.with_state_on_host(on_host))?;
         let mut train_until = |updates| -> Result<f32> {
             while trainer.updates() < updates {
                 trainer.step(&[0], |model, micro| model.backward(micro, w.clone()))?;
@@ -84,11 +84,13 @@ fn creep(dtype: DType, words: &str) -> Result<[f32; 2]> {
 #[test]
 fn sixteen_bit_variables_have_full_precision_behind_them() {
     let expected = [1.0 - 0.5f32.powi(7), 3.0];
-    assert_eq!(creep(DType::BF16, "zero=1").unwrap(), expected);
-    // The first loss scale overflows f16, so this also skips a step.
-    assert_eq!(creep(DType::F16, "precision=f16").unwrap(), expected);
-    assert_fails(creep(DType::F16, ""), "parameter `w`: it is f16");
-    assert_fails(creep(DType::F64, ""), "variable `w`: expected f32, bf16 or f16, got f64");
+    for on_host in [true, false] {
+        assert_eq!(creep(DType::BF16, "zero=1", on_host).unwrap(), expected);
+        // The first loss scale overflows f16, so this also skips a step.
+        assert_eq!(creep(DType::F16, "precision=f16", on_host).unwrap(), expected);
+    }
+    assert_fails(creep(DType::F16, "", true), "parameter `w`: it is f16");
+    assert_fails(creep(DType::F64, "", true), "variable `w`: expected f32, bf16 or f16, got f64");
 }
 
 #[test]

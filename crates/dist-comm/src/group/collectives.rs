@@ -176,7 +176,7 @@ impl Group {
     }
 
     /// `lengths`, checked against the lengths of this rank's share and of all the shares.
-    pub(super) fn shares(
+    pub(crate) fn shares(
         &self,
         operation: &str,
         dtype: DType,

@@ -223,7 +223,7 @@ impl DeviceGroup {
     }
 
     /// `transfers` must lie within buffers that are lent to `stream`.
-    fn collective(
+    pub(super) fn collective(
         &self,
         signature: Signature,
         [sent, received]: [usize; 2],

@@ -1,5 +1,6 @@
 //! A caller's device buffer, for the length of one call.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
@@ -34,20 +35,26 @@ impl Drop for Untracked<'_> {
 }
 
 impl Lent<'_> {
-    /// The address and bytes of `rank`'s share, of `size` equal ones.
-    fn share(&self, rank: usize, size: usize) -> (CUdeviceptr, usize) {
+    /// The bytes of `rank`'s share, of `size` equal ones.
+    fn share(&self, rank: usize, size: usize) -> Range<usize> {
         let bytes = self.bytes / size;
-        (self.at + (rank * bytes) as CUdeviceptr, bytes)
+        rank * bytes..(rank + 1) * bytes
     }
 
     pub(super) fn send(&self, share: usize, shares: usize, to: usize) -> Transfer {
-        let (data, bytes) = self.share(share, shares);
-        Transfer::Send { data, bytes, to }
+        self.send_bytes(&self.share(share, shares), to)
     }
 
     pub(super) fn recv(&self, share: usize, shares: usize, from: usize) -> Transfer {
-        let (data, bytes) = self.share(share, shares);
-        Transfer::Recv { data, bytes, from }
+        self.recv_bytes(&self.share(share, shares), from)
+    }
+
+    pub(super) fn send_bytes(&self, range: &Range<usize>, to: usize) -> Transfer {
+        Transfer::Send { data: self.at + range.start as CUdeviceptr, bytes: range.len(), to }
+    }
+
+    pub(super) fn recv_bytes(&self, range: &Range<usize>, from: usize) -> Transfer {
+        Transfer::Recv { data: self.at + range.start as CUdeviceptr, bytes: range.len(), from }
     }
 }
 

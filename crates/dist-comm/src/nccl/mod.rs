@@ -31,6 +31,7 @@ mod settings;
 mod staged;
 mod through_host;
 mod turns;
+mod uneven;
 
 /// The crate whose buffers and streams [`DeviceGroup`] takes. It is the version that candle uses.
 pub use cudarc;

@@ -4,7 +4,7 @@
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use dist_core::{BufferPool, DType, Error, Result, Tensor, element_count};
 
-use crate::tensors::{from_bytes, with_number};
+use crate::tensors::with_number;
 
 const MAX_TENSORS: usize = 1 << 16;
 const MAX_AXES: usize = 16;
@@ -98,7 +98,9 @@ impl Body {
 
     pub(super) fn into_tensor(self, pool: &BufferPool) -> Result<Tensor> {
         match self.is_bool {
-            true => from_bytes(pool, DType::Bool, self.numbers.shape(), self.numbers.as_bytes()),
+            true => {
+                Tensor::from_bytes(pool, DType::Bool, self.numbers.shape(), self.numbers.as_bytes())
+            }
             false => Ok(self.numbers),
         }
     }

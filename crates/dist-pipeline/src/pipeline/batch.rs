@@ -3,8 +3,6 @@ use std::ops::Range;
 use dist_comm::Group;
 use dist_core::{BufferPool, Error, Result, Tensor};
 
-use crate::tensors::from_bytes;
-
 /// A batch, cut along the first axis into micro-batches whose sizes differ by one row at most.
 pub(super) struct Batch<'a> {
     pub(super) inputs: &'a [Tensor],
@@ -72,7 +70,7 @@ impl<'a> Batch<'a> {
             let row_bytes = tensor.as_bytes().len() / self.rows;
             let bytes = &tensor.as_bytes()[rows.start * row_bytes..rows.end * row_bytes];
             let shape = [&[rows.len()], &tensor.shape()[1..]].concat();
-            from_bytes(pool, tensor.dtype(), &shape, bytes)
+            Tensor::from_bytes(pool, tensor.dtype(), &shape, bytes)
         };
         tensors.iter().map(cut).collect()
     }

@@ -1,7 +1,9 @@
 //! Where weights, gradients and optimizer state live, and how they move between ranks.
 
+mod arrays;
 mod cpu;
 mod host;
+mod of_model;
 mod transport;
 
 use std::borrow::Cow;
@@ -11,7 +13,8 @@ use dist_core::{BufferPool, DType, Float, Real, Result, Tensor};
 
 pub use self::cpu::{Cpu, CpuBuffer};
 pub(crate) use self::host::{apply_rule, download_real, modify, rounded, with_element, write_real};
-pub use self::transport::{Sending, Transport};
+pub(crate) use self::of_model::{ModelBuffer, ModelDevice};
+pub use self::transport::Transport;
 use crate::rules::{Update, UpdateRule};
 
 /// A flat array of floating-point numbers in a [`Device`]'s memory.
@@ -101,7 +104,7 @@ impl<B> ViewMut<'_, B> {
 ///
 /// The views of one call have equal lengths. For the same bits on any layout, each result must
 /// depend on the values alone: not on where they lie in a buffer, nor on timing. Calls come from
-/// several threads, and each must see what the calls before it wrote.
+/// several threads, with a [fence](Device::fence) wherever one hands its buffers to another.
 pub trait Device: Clone + Send + Sync + 'static {
     /// The type of master weights, gradients and optimizer state.
     type Real: Real;
@@ -134,8 +137,8 @@ pub trait Device: Clone + Send + Sync + 'static {
         self.add(sum, copy.view())
     }
 
-    /// Cuts each view into runs of `run` elements and a shorter last one, and calls `each` with
-    /// every run's sum of squares, in any order.
+    /// Cuts each view into runs of `run` elements, which is a power of two, and a shorter last one.
+    /// It calls `each` with every run's sum of squares, or with any numbers of the same exact total.
     fn sum_squares(
         &self,
         views: &[View<'_, Self::Buffer>],
@@ -201,4 +204,10 @@ pub trait Device: Clone + Send + Sync + 'static {
 
     /// The host's memory for transfers, and for the scratch of blocks.
     fn host_buffers(&self) -> &BufferPool;
+
+    /// Comes before another thread takes over buffers that this one has worked on. A device that
+    /// has a stream for each thread waits here for this one's.
+    fn fence(&self) -> Result<()> {
+        Ok(())
+    }
 }

@@ -5,18 +5,15 @@ use std::ops::Range;
 use dist_comm::{Group, ReduceOp, SumPlan};
 use dist_core::{Element, Float, Result, TreeSum};
 
-use super::host::{modify, with_element, write_real};
+use super::host::{modify, with_element};
 use super::{Device, DeviceBuffer, View, ViewMut};
-
-/// A send that is under way. Calling it waits until it is done.
-pub type Sending = Box<dyn FnOnce() -> Result<()>>;
 
 /// How a [`Device`]'s buffers travel. It only moves them, so the order of additions stays the
 /// engine's.
 ///
 /// Every method has a default that goes through the host, on any group, so an empty `impl` is a
-/// whole one. A device with links of its own overrides `all_gather`, `all_to_all`, `start_send`
-/// and `recv`. A *shard* is one rank's run of a buffer, and shards lie in the order of the ranks.
+/// whole one. A device with links of its own overrides `all_gather` and `all_to_all`. A *shard*
+/// is one rank's run of a buffer, and shards lie in the order of the ranks.
 pub trait Transport: Device {
     /// Collective: a buffer of zeros that [`Transport::sum`] will be called on in `group`.
     fn sum_buffer(&self, group: &Group, len: usize) -> Result<Self::Buffer> {
@@ -38,10 +35,7 @@ pub trait Transport: Device {
         all: ViewMut<'_, Self::Buffer>,
         lengths: &[usize],
     ) -> Result<()> {
-        if group.size() == 1 {
-            return Ok(());
-        }
-        with_element!(all.buffer.dtype(), E => all_gather_on_host::<_, E>(self, group, all, lengths))
+        all_gather_through_host(self, group, all, lengths)
     }
 
     /// Collective: sends shard `r` of `sent` to rank `r`, and fills shard `r` of `received` from it.
@@ -53,38 +47,7 @@ pub trait Transport: Device {
         received: ViewMut<'_, Self::Buffer>,
         received_lengths: &[usize],
     ) -> Result<()> {
-        if group.size() == 1 {
-            return self.copy(sent, received);
-        }
-        let sent = self.download(sent)?;
-        write_real(self, received, |received| {
-            Ok(group.all_to_all_uneven(&sent, sent_lengths, received, received_lengths)?)
-        })
-    }
-
-    /// Starts to send the elements as they are now. They may change once this has returned.
-    fn start_send(
-        &self,
-        group: &Group,
-        values: View<'_, Self::Buffer>,
-        to: usize,
-        tag: u32,
-    ) -> Result<Sending> {
-        let mut copy = self.host_buffers().take::<Self::Real>(values.range.len())?;
-        copy.copy_from_slice(&self.download(values)?);
-        let pending = group.start_send(copy, to, tag);
-        Ok(Box::new(move || Ok(pending.wait().map(drop)?)))
-    }
-
-    /// Receives what [`Transport::start_send`] sent.
-    fn recv(
-        &self,
-        group: &Group,
-        values: ViewMut<'_, Self::Buffer>,
-        from: usize,
-        tag: u32,
-    ) -> Result<()> {
-        write_real(self, values, |values| Ok(group.recv(values, from, tag)?))
+        all_to_all_through_host(self, group, sent, sent_lengths, received, received_lengths)
     }
 
     /// Collective: [`Group::ordered_sum`], or with the lengths of `shards`
@@ -95,21 +58,11 @@ pub trait Transport: Device {
         &self,
         group: &Group,
         plan: &SumPlan,
-        mut first: ViewMut<'_, Self::Buffer>,
+        first: ViewMut<'_, Self::Buffer>,
         rest: &[View<'_, Self::Buffer>],
         shards: Option<&[usize]>,
     ) -> Result<()> {
-        if group.size() == 1 {
-            return Ok(());
-        }
-        let edge = |rank: usize| first.range.len() * rank / group.size();
-        let even: Vec<_> = (0..group.size()).map(|rank| edge(rank + 1) - edge(rank)).collect();
-        let lengths = shards.unwrap_or(&even);
-        let terms: Vec<_> = std::iter::once(first.view()).chain(rest.iter().cloned()).collect();
-        let sum = sum_own_shard(self, group, plan, &terms, lengths)?;
-        let own = shard(lengths, group.rank());
-        self.copy(sum.view().slice(0..own.len()), first.reborrow().slice(own))?;
-        if shards.is_some() { Ok(()) } else { self.all_gather(group, first, lengths) }
+        sum_by_all_to_all(self, group, plan, first, rest, shards)
     }
 
     /// Collective: replaces `values` with their sum over the ranks, added in any order that gives
@@ -124,12 +77,25 @@ pub trait Transport: Device {
     }
 }
 
-fn shard(lengths: &[usize], rank: usize) -> Range<usize> {
+pub(super) fn shard(lengths: &[usize], rank: usize) -> Range<usize> {
     let start: usize = lengths[..rank].iter().sum();
     start..start + lengths[rank]
 }
 
-fn all_gather_on_host<D: Device, E: Float>(
+/// The default of [`Transport::all_gather`].
+pub(super) fn all_gather_through_host<D: Device>(
+    device: &D,
+    group: &Group,
+    all: ViewMut<'_, D::Buffer>,
+    lengths: &[usize],
+) -> Result<()> {
+    if group.size() == 1 {
+        return Ok(());
+    }
+    with_element!(all.buffer.dtype(), E => all_gather_as::<_, E>(device, group, all, lengths))
+}
+
+fn all_gather_as<D: Device, E: Float>(
     device: &D,
     group: &Group,
     mut all: ViewMut<'_, D::Buffer>,
@@ -146,6 +112,63 @@ fn all_gather_on_host<D: Device, E: Float>(
         device.upload(&values[others.clone()], all.reborrow().slice(others))?;
     }
     Ok(())
+}
+
+/// The default of [`Transport::all_to_all`]. A rank's shard for itself never leaves its device.
+pub(super) fn all_to_all_through_host<D: Device>(
+    device: &D,
+    group: &Group,
+    sent: View<'_, D::Buffer>,
+    sent_lengths: &[usize],
+    mut received: ViewMut<'_, D::Buffer>,
+    received_lengths: &[usize],
+) -> Result<()> {
+    if group.size() == 1 {
+        return device.copy(sent, received);
+    }
+    if let Some(all) = device.in_place::<D::Real>(received.buffer) {
+        let sent = device.download(sent)?;
+        let received = &mut all[received.range];
+        return Ok(group.all_to_all_uneven(&sent, sent_lengths, received, received_lengths)?);
+    }
+    let kept = shard(sent_lengths, group.rank());
+    let place = shard(received_lengths, group.rank());
+    let before = device.download::<D::Real>(sent.slice(0..kept.start))?;
+    let after = device.download(sent.slice(kept.end..sent.range.len()))?;
+    let len = received.range.len();
+    let mut arrived = device.host_buffers().take::<D::Real>(len - place.len())?;
+    let [sent_lengths, received_lengths] = [sent_lengths, received_lengths].map(|lengths| {
+        let mut to_others = lengths.to_vec();
+        to_others[group.rank()] = 0;
+        to_others
+    });
+    let leaving = [before, after].concat();
+    group.all_to_all_uneven(&leaving, &sent_lengths, &mut arrived, &received_lengths)?;
+    device.upload(&arrived[..place.start], received.reborrow().slice(0..place.start))?;
+    device.upload(&arrived[place.start..], received.reborrow().slice(place.end..len))?;
+    device.copy(sent.slice(kept), received.slice(place))
+}
+
+/// The default of [`Transport::sum`].
+pub(super) fn sum_by_all_to_all<D: Transport>(
+    device: &D,
+    group: &Group,
+    plan: &SumPlan,
+    mut first: ViewMut<'_, D::Buffer>,
+    rest: &[View<'_, D::Buffer>],
+    shards: Option<&[usize]>,
+) -> Result<()> {
+    if group.size() == 1 {
+        return Ok(());
+    }
+    let edge = |rank: usize| first.range.len() * rank / group.size();
+    let even: Vec<_> = (0..group.size()).map(|rank| edge(rank + 1) - edge(rank)).collect();
+    let lengths = shards.unwrap_or(&even);
+    let terms: Vec<_> = std::iter::once(first.view()).chain(rest.iter().cloned()).collect();
+    let sum = sum_own_shard(device, group, plan, &terms, lengths)?;
+    let own = shard(lengths, group.rank());
+    device.copy(sum.view().slice(0..own.len()), first.reborrow().slice(own))?;
+    if shards.is_some() { Ok(()) } else { device.all_gather(group, first, lengths) }
 }
 
 /// Collective: a buffer that starts with this rank's shard of the sum of all ranks' `terms`.

@@ -5,9 +5,8 @@ use dist_core::Result;
 use super::decision::Decision;
 use super::unreached::PATIENCE;
 use super::{Engine, Step};
-use crate::block::{Block, Holding};
+use crate::block::{Block, Holding, Lent};
 use crate::device::{DeviceBuffer, Transport};
-use crate::optimizer::Weights;
 
 impl<D: Transport> Engine<D> {
     /// Collective.
@@ -49,7 +48,7 @@ impl<D: Transport> Engine<D> {
                 let mut parts =
                     layout.parts(flat, &flat.updated).filter(|part| decision.chosen[part.index]);
                 parts.try_for_each(|part| {
-                    let weights = Weights::OnDevice(
+                    let weights = Lent::OnDevice(
                         store.master(number, &flat.updated).slice(part.of_range.clone()),
                     );
                     optimizer.update(
@@ -79,28 +78,25 @@ impl<D: Transport> Engine<D> {
         let is_sharded = mesh.config.shards_updates();
         let slots = &layout.blocks[0].slots;
         meter.compute("optimizer", || {
-            block.lend(&mut |number, values| {
+            block.lend(&mut |number, mut values| {
                 let Some(used) = slots[number].gradient else { return Ok(()) };
                 let index = slots[number].parameter;
                 let flat = layout.flat_of(used);
                 let part = layout.parts(flat, &flat.updated).find(|part| part.index == index);
                 let Some(part) = part else { return Ok(()) };
-                let weights = &mut values[part.of_parameter];
                 if decision.chosen[index] {
                     let gradient = sums.sum(used)?.slice(part.of_range.clone());
                     optimizer.update(
                         threads,
                         decision.rates,
                         index,
-                        Weights::OnHost(weights),
+                        values.slice(part.of_parameter.clone()),
                         gradient,
                     )?;
                 }
                 if is_sharded {
-                    device.upload(
-                        weights,
-                        sums.spare(used)?.slice(flat.updated.clone()).slice(part.of_range),
-                    )?;
+                    let place = sums.spare(used)?.slice(flat.updated.clone()).slice(part.of_range);
+                    values.slice(part.of_parameter).copy_to(device, place)?;
                 }
                 Ok(())
             })
@@ -115,9 +111,7 @@ impl<D: Transport> Engine<D> {
         block.lend(&mut |number, values| {
             let Some(used) = slots[number].gradient else { return Ok(()) };
             let all = sums.spare(used)?;
-            values
-                .copy_from_slice(&device.download(all.view().slice(slots[number].range.clone()))?);
-            Ok(())
+            values.copy_from(device, all.view().slice(slots[number].range.clone()))
         })
     }
 
@@ -133,10 +127,7 @@ impl<D: Transport> Engine<D> {
             let slots = &layout.blocks[0].slots;
             return blocks[0].lend(&mut |number, values| {
                 let Some(used) = slots[number].gradient else { return Ok(()) };
-                values.copy_from_slice(
-                    &device.download(new[used].view().slice(slots[number].range.clone()))?,
-                );
-                Ok(())
+                values.copy_from(device, new[used].view().slice(slots[number].range.clone()))
             });
         }
         layout.trained_flats().zip(new).try_for_each(|((number, flat), new)| {

@@ -33,9 +33,9 @@ pub use self::objective::Objective;
 use self::stages::Stage;
 pub(crate) use self::stages::cut_into_stages;
 use self::stale::Ahead;
-pub use crate::block::{Block, Borrower, Declaration, Gradients, Holding, Pass};
+pub use crate::block::{Block, Borrower, Declaration, Gradients, Holding, Lent, Pass};
 use crate::config::{Config, refuse};
-pub use crate::device::{Cpu, CpuBuffer, Device, DeviceBuffer, Sending, Transport, View, ViewMut};
+pub use crate::device::{Cpu, CpuBuffer, Device, DeviceBuffer, Transport, View, ViewMut};
 use crate::gradients::Sums;
 use crate::layout::{Layout, parameter_error};
 use crate::mesh::Mesh;
@@ -246,6 +246,11 @@ impl<D: Transport> Engine<D> {
     /// Has the next pass load the copies again, since something else has written to them.
     pub(crate) fn forget_copies(&mut self) {
         self.store.is_copied = false;
+    }
+
+    /// Adds to [`Stats::bytes_from_device`]. A front's step does more than the engine's.
+    pub(crate) fn count_downloads(&mut self, bytes: u64) {
+        self.meter.stats.bytes_from_device += bytes;
     }
 
     pub(crate) fn mesh(&self) -> &Mesh {

@@ -231,8 +231,13 @@ impl<'a, D: Transport, B: Block<D>> Passes<'a, D, B> {
         if stage + 1 == self.stages.len() {
             flowing = self.loss_gradients.remove(&round).unwrap_or_default();
         }
+        let Self { mesh, layout, .. } = *self;
+        let borrows =
+            |block: &usize| mesh.config.recompute || layout.blocks[*block].backward_borrows;
         for block in blocks.clone().rev() {
-            self.fetch(block, (blocks.start..block).rev())?;
+            if borrows(&block) {
+                self.fetch(block, (blocks.start..block).rev().filter(borrows))?;
+            }
             let taken = self.take_tape(block, round)?;
             if !(puts_off_weights && self.layout.blocks[block].splits_backward) {
                 let backward = taken.map(|(pass, tape)| {

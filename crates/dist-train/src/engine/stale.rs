@@ -67,12 +67,12 @@ impl<D: Transport> Engine<D> {
         let step = InFlight { sums: std::mem::replace(sums, spare), work, weights };
         let world = mesh.world.clone();
         let data = mesh.data.clone();
-        let device = device.clone();
         let layout = layout.clone();
         // With servers there is no pipeline, so its group lends an idle background thread.
-        let deliver =
-            move |_: &Group, step: &mut InFlight<D>| step.deliver(&device, &world, &data, &layout);
-        ahead.in_flight.push_back(Background::start(&mesh.pipeline, step, deliver));
+        let deliver = move |device: &D, _: &Group, step: &mut InFlight<D>| {
+            step.deliver(device, &world, &data, &layout)
+        };
+        ahead.in_flight.push_back(Background::start(device, &mesh.pipeline, step, deliver));
         self.progress.steps += 1;
         Ok(ahead.newest)
     }

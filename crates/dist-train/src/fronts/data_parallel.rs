@@ -10,7 +10,8 @@ use super::whole_model::{Closure, MicroBatch, Outline, WholeModel};
 use super::{engine_methods, gather};
 use crate::assignment::Assignment;
 use crate::data::{Batch, Batches, read};
-use crate::engine::{Cpu, Engine, Step};
+use crate::device::ModelDevice;
+use crate::engine::{Engine, Step};
 use crate::mesh::Mesh;
 use crate::storage::{ALL, Storage, WEIGHTS};
 use crate::totals::{LOSS_SUMS, read_loss, write_loss};
@@ -20,7 +21,8 @@ const TRAINING: &str = "micro-batches";
 
 /// Data-parallel training of a model that keeps its own weights and runs its own backward pass.
 /// It has all of [`Config`](crate::Config) but what needs a model in pieces: ZeRO-3, stages,
-/// recomputation and tensor parallelism.
+/// recomputation and tensor parallelism. If the model is [on a device](Parameters::on_device), the
+/// gradient's sums and the optimizer's state are too.
 ///
 /// As a [`State`] it saves the model and the optimizer, and loads on any number of ranks.
 ///
@@ -55,7 +57,7 @@ const TRAINING: &str = "micro-batches";
 /// # Ok::<(), dist_core::Error>(())
 /// ```
 pub struct DataParallel<M, T: Real = f32> {
-    engine: Engine<Cpu<T>>,
+    engine: Engine<ModelDevice<T>>,
     /// Visiting takes `&mut`, and saving has only `&`.
     storage: Mutex<Storage<M, T>>,
     nominal_weight: f64,
@@ -82,8 +84,8 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
                           bf16; build it in bf16, cut it into segments, or leave the precision at f32";
             return Err(Error::invalid("precision bf16", reason));
         }
-        let engine = Engine::new(mesh, Cpu::default(), &WholeModel::idle(&mut storage))?;
-        storage.start_equal(engine.world())?;
+        let engine = Engine::new(mesh, storage.device.clone(), &WholeModel::idle(&mut storage))?;
+        storage.start_equal(engine.world(), ALL)?;
         Ok(Self { engine, storage: storage.into(), nominal_weight: 1.0 })
     }
 
@@ -123,10 +125,14 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
     ) -> Result<Step> {
         let (key, mut outline) = self.outline(TRAINING, batch);
         let storage = self.storage.get_mut();
+        let downloaded = storage.device.downloaded_bytes();
         let watch = Watch::new(self.engine.mesh(), batch.size());
         let model = WholeModel { storage, batch, key, closure: Closure::Train(&mut pass, watch) };
         let step = self.engine.step(&mut [model], &mut outline);
-        self.storage.get_mut().after_step(self.engine.world(), step)
+        let storage = self.storage.get_mut();
+        let step = storage.after_step(self.engine.world(), step);
+        self.engine.count_downloads(storage.device.downloaded_bytes() - downloaded);
+        step
     }
 
     /// Collective: runs `encode` on each of this rank's micro-batches of `batch`, and gives every

@@ -1,19 +1,23 @@
 //! The three trainers. Each turns one kind of model into blocks, and its data and loss into an
 //! objective, and leaves the rest to the engine.
 
+mod boundary;
 mod data_parallel;
 mod gather;
 mod layers;
 mod lone_collective;
 mod mirror;
 mod segment;
+mod segment_block;
 mod segmented;
 mod task;
 mod trainer;
 mod whole_model;
 
 pub use self::data_parallel::DataParallel;
-pub use self::segment::{Backward, Segment};
+pub use self::segment::{
+    Backward, DeviceBackward, DeviceSegment, GradientSink, Segment, WeightCopy,
+};
 pub use self::segmented::Segmented;
 pub use self::task::Task;
 pub use self::trainer::Trainer;

@@ -1,21 +1,14 @@
-//! A piece of a model with its own storage and its own backward pass, as a block.
+//! The two traits of a piece of a model that has its own storage and its own backward pass: one on
+//! the host's tensors, and one on a framework's. Each of them is also the other.
 
-use std::collections::HashMap;
-
-use dist_amp::Precision;
-use dist_core::{
-    BufferPool, Context, DType, Error, Mode, ParameterSpec, Result, Role, Stash, Tensor,
-};
-
-use crate::engine::{
-    Block, Cpu, CpuBuffer, Declaration, Device, DeviceBuffer, Gradients, Holding, Pass, View,
-};
-use crate::layout::parameter_error;
+use dist_core::device::{Elements, Value};
+use dist_core::{BufferPool, Context, Error, Result, Tensor};
 
 /// One of the consecutive pieces that a [`Segmented`](super::Segmented) model is cut into. It
 /// computes on a copy of its weights, with its own means of differentiation.
 ///
-/// dist-candle and dist-burn make segments out of closures. Implement it for another framework.
+/// dist-candle and dist-burn make segments out of closures. For another framework, implement this
+/// or, to keep its tensors on their device, [`DeviceSegment`].
 pub trait Segment: Send {
     /// The names, within the whole model, of the weights that it uses. One that several segments
     /// name is tied.
@@ -37,18 +30,20 @@ pub trait Segment: Send {
         Err(Error::invalid("a segment", "it does not implement `load_changed`"))
     }
 
-    /// Whether its copy of the weights is the model's own memory, which its user can reach between
-    /// steps. The trainer then loads it after each step in place of before, and refuses changes to it.
-    fn computes_in_the_model(&self) -> bool {
-        false
-    }
-
     /// Returns the outputs for one micro-batch, and their backward pass. Several may be under way.
     fn forward(
         &mut self,
         context: &Context<'_>,
         inputs: Vec<Tensor>,
     ) -> Result<(Vec<Tensor>, Box<dyn Backward>)>;
+
+    /// It in the form that a trainer runs. There is no need to implement this.
+    fn into_device_segment(self: Box<Self>) -> Box<dyn DeviceSegment>
+    where
+        Self: 'static,
+    {
+        Box::new(OnHost(self))
+    }
 }
 
 /// The backward pass of one call of [`Segment::forward`].
@@ -66,161 +61,167 @@ pub trait Backward: Send {
     ) -> Result<Vec<Option<Tensor>>>;
 }
 
-pub(super) struct SegmentBlock {
-    pub(super) segment: Box<dyn Segment>,
-    /// The engine's, whose pool lends the memory in which 16-bit weights are widened.
-    pub(super) device: Cpu,
-    /// Its place among the model's segments.
-    pub(super) index: usize,
-    pub(super) specs: Vec<ParameterSpec>,
-    pub(super) holding: Holding,
-    pub(super) precision: Precision,
-    /// Under recomputation, a hash of the outputs of each micro-batch that has had one forward
-    /// pass in this step, by its first position.
-    pub(super) first_outputs: Option<HashMap<usize, blake3::Hash>>,
+/// How a [`DeviceSegment`] keeps its copy of the weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WeightCopy {
+    /// It must be given all of them at every load.
+    Whole,
+    /// It keeps a weight that a load leaves out, so the trainer needs no copy of a frozen one.
+    Kept,
+    /// As `Kept`, in the model's own memory, which its user can reach between steps. The trainer
+    /// then loads it after each step in place of before, and refuses changes to it.
+    InModel,
+    /// As `Kept`, and it can be [released](DeviceSegment::release). A backward pass that is still
+    /// to come keeps what it needs.
+    Releasable,
+    /// As `Releasable`, but a backward pass keeps nothing, and is given the weights again.
+    Refillable,
 }
 
-/// What a forward pass leaves for the backward pass.
-struct Tape {
-    backward: Box<dyn Backward>,
-    /// The shape of each floating-point input.
-    input_shapes: Vec<Vec<usize>>,
+/// Takes the name of a weight and its gradient.
+pub type GradientSink<'a> = &'a mut dyn FnMut(&str, Elements<'_>) -> Result<()>;
+
+/// [`Backward::run`] for a [`DeviceSegment`].
+pub type DeviceBackward = Box<
+    dyn FnOnce(&Context<'_>, Vec<Value>, GradientSink<'_>) -> Result<Vec<Option<Value>>> + Send,
+>;
+
+/// A [`Segment`] whose weights, inputs, outputs and gradients may stay on its framework's device.
+/// It must also take those that are on the host, as they are when they come from another stage.
+pub trait DeviceSegment: Send {
+    /// As [`Segment::weights`].
+    fn weight_names(&self) -> Vec<String>;
+
+    /// How it keeps its copy of them.
+    fn weight_copy(&self) -> WeightCopy;
+
+    /// Says for each of them whether it is trained. It comes once, before the first load.
+    fn set_trained(&mut self, trained: &[bool]) {
+        let _ = trained;
+    }
+
+    /// Copies in the values of those weights, in that order. One that is `None` stays as it is.
+    fn load_elements(&mut self, weights: Vec<Option<Elements<'_>>>) -> Result<()>;
+
+    /// Lets the memory of its weights go, until the next load. Under ZeRO-3 it ends every pass.
+    fn release(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// As [`Segment::forward`].
+    fn forward_values(
+        &mut self,
+        context: &Context<'_>,
+        inputs: Vec<Value>,
+    ) -> Result<(Vec<Value>, DeviceBackward)>;
 }
 
-impl SegmentBlock {
-    /// An f32 copy of weights that are held in 16 bits. Others need none.
-    fn widen(&self, weights: Option<&View<'_, CpuBuffer>>) -> Result<Option<CpuBuffer>> {
-        let Some(narrow) = weights.filter(|view| view.buffer.dtype() != DType::F32) else {
-            return Ok(None);
-        };
-        let mut wide = self.device.scratch(DType::F32, narrow.range.len())?;
-        self.device.copy(narrow.clone(), wide.view_mut())?;
-        Ok(Some(wide))
-    }
-
-    /// A second forward pass that differs from the first would give the gradient of another loss.
-    fn check_repeats(&mut self, pass: &Pass<'_>, outputs: &[Tensor]) -> Result<()> {
-        let Some(first_outputs) = &mut self.first_outputs else { return Ok(()) };
-        let mut hasher = blake3::Hasher::new();
-        outputs.iter().for_each(|output| _ = hasher.update(output.as_bytes()));
-        let hash = hasher.finalize();
-        if *first_outputs.entry(pass.positions.start).or_insert(hash) == hash {
-            return Ok(());
-        }
-        let reason = format_args!(
-            "segment {} gave other outputs when it ran again; it may draw random numbers, as for \
-             dropout, from a generator that cannot be seeded",
-            self.index
-        );
-        Err(Error::invalid("recompute", reason))
-    }
-
-    fn require_reached(&self, gradients: &Gradients<'_, Cpu>) -> Result<()> {
-        let is_missed = |&(number, spec): &(usize, &ParameterSpec)| {
-            gradients.is_wanted(number)
-                && !gradients.is_reached(number)
-                && spec.role != Role::Optional
-        };
-        let Some((_, missed)) = self.specs.iter().enumerate().find(is_missed) else {
-            return Ok(());
-        };
-        let reason = format_args!(
-            "it got no gradient in segment {}; if that is intended, declare it frozen or optional",
-            self.index
-        );
-        Err(parameter_error(&missed.name, reason))
-    }
+pub(super) fn to_host(values: Vec<Value>, pool: &BufferPool) -> Result<Vec<Tensor>> {
+    values.into_iter().map(|value| value.into_host(pool)).collect()
 }
 
-impl Block<Cpu> for SegmentBlock {
-    fn declare(&self) -> Declaration {
-        Declaration::new(self.specs.clone(), self.holding)
+pub(super) fn from_host(tensors: Vec<Tensor>) -> Vec<Value> {
+    tensors.into_iter().map(Value::Host).collect()
+}
+
+pub(super) fn gradients_from_host(gradients: Vec<Option<Tensor>>) -> Vec<Option<Value>> {
+    gradients.into_iter().map(|gradient| gradient.map(Value::Host)).collect()
+}
+
+/// A [`Segment`] as a [`DeviceSegment`].
+struct OnHost<S: ?Sized>(Box<S>);
+
+impl<S: Segment + ?Sized> DeviceSegment for OnHost<S> {
+    fn weight_names(&self) -> Vec<String> {
+        self.0.weights()
     }
 
-    fn load(&mut self, weights: &[Option<View<'_, CpuBuffer>>]) -> Result<()> {
-        self.first_outputs.iter_mut().for_each(HashMap::clear);
-        let widened = weights.iter().map(|view| self.widen(view.as_ref()));
-        let widened = widened.collect::<Result<Vec<_>>>()?;
-        let slices = widened.iter().zip(weights).map(|(widened, view)| {
-            let view = widened.as_ref().map(CpuBuffer::view).or(view.clone());
-            view.map(|view| view.as_slice()).transpose()
+    fn weight_copy(&self) -> WeightCopy {
+        if self.0.can_load_changed() { WeightCopy::Kept } else { WeightCopy::Whole }
+    }
+
+    fn load_elements(&mut self, weights: Vec<Option<Elements<'_>>>) -> Result<()> {
+        let mut copies = vec![Vec::new(); weights.len()];
+        let slices = weights.into_iter().zip(&mut copies).map(|(weight, copy)| match weight {
+            None => Ok(None),
+            Some(Elements::Host(values)) => Ok(Some(values)),
+            Some(on_device) => {
+                on_device.read(|values| {
+                    copy.extend(values);
+                    Ok(())
+                })?;
+                Ok(Some(&copy[..]))
+            }
         });
         let slices = slices.collect::<Result<Vec<_>>>()?;
-        match self.holding {
-            Holding::CopiedIfTrained => self.segment.load_changed(&slices),
-            _ => self.segment.load(&Vec::from_iter(slices.into_iter().flatten())),
+        match self.0.can_load_changed() {
+            true => self.0.load_changed(&slices),
+            false => self.0.load(&Vec::from_iter(slices.into_iter().flatten())),
         }
+    }
+
+    fn forward_values(
+        &mut self,
+        context: &Context<'_>,
+        inputs: Vec<Value>,
+    ) -> Result<(Vec<Value>, DeviceBackward)> {
+        let (outputs, backward) = self.0.forward(context, to_host(inputs, context.buffers)?)?;
+        let backward: DeviceBackward = Box::new(|context, gradients, sink| {
+            let sink = &mut |name: &str, gradient: &[f32]| sink(name, Elements::Host(gradient));
+            backward
+                .run(context, to_host(gradients, context.buffers)?, sink)
+                .map(gradients_from_host)
+        });
+        Ok((from_host(outputs), backward))
+    }
+}
+
+impl<S: DeviceSegment> Segment for S {
+    fn weights(&self) -> Vec<String> {
+        self.weight_names()
+    }
+
+    fn load(&mut self, weights: &[&[f32]]) -> Result<()> {
+        self.load_changed(&Vec::from_iter(weights.iter().copied().map(Some)))
+    }
+
+    fn can_load_changed(&self) -> bool {
+        self.weight_copy() != WeightCopy::Whole
+    }
+
+    fn load_changed(&mut self, weights: &[Option<&[f32]>]) -> Result<()> {
+        self.load_elements(weights.iter().map(|weight| weight.map(Elements::Host)).collect())
     }
 
     fn forward(
         &mut self,
-        pass: &Pass<'_>,
-        _: &[View<'_, CpuBuffer>],
+        context: &Context<'_>,
         inputs: Vec<Tensor>,
-        tape: &mut Stash,
-    ) -> Result<Vec<Tensor>> {
-        let pool = pass.context.buffers;
-        let input_shapes = float_shapes(&inputs);
-        let (outputs, backward) =
-            self.segment.forward(&pass.context, self.precision.widen(pool, inputs)?)?;
-        if pass.context.mode == Mode::Train {
-            self.check_repeats(pass, &outputs)?;
-            tape.push_value(Tape { backward, input_shapes });
-        }
-        self.precision.narrow(pool, outputs)
+    ) -> Result<(Vec<Tensor>, Box<dyn Backward>)> {
+        let (outputs, backward) = self.forward_values(context, from_host(inputs))?;
+        Ok((to_host(outputs, context.buffers)?, Box::new(backward)))
     }
 
-    fn backward(
-        &mut self,
-        pass: &Pass<'_>,
-        _: &[View<'_, CpuBuffer>],
+    fn into_device_segment(self: Box<Self>) -> Box<dyn DeviceSegment>
+    where
+        Self: 'static,
+    {
+        self
+    }
+}
+
+impl Backward for DeviceBackward {
+    fn run(
+        self: Box<Self>,
+        context: &Context<'_>,
         output_gradients: Vec<Tensor>,
-        mut tape: Stash,
-        gradients: &mut Gradients<'_, Cpu>,
-    ) -> Result<Vec<Tensor>> {
-        let Tape { backward, input_shapes } = tape.pop_value()?;
-        let index = self.index;
-        let pool = pass.context.buffers;
-        let output_gradients = self.precision.widen(pool, output_gradients)?;
-        let inputs = backward.run(&pass.context, output_gradients, &mut |name, gradient| {
-            let Some(number) = self.specs.iter().position(|spec| spec.name == name) else {
-                return Err(parameter_error(
-                    name,
-                    format_args!("segment {index} uses it, and was not given it"),
-                ));
-            };
-            gradients.add_from_host(number, gradient).map_err(|error| parameter_error(name, error))
-        })?;
-        self.require_reached(gradients)?;
-        if !pass.context.needs_input_gradients {
-            return Ok(Vec::new());
-        }
-        self.precision
-            .narrow(pool, complete(format_args!("segment {index}"), inputs, input_shapes, pool)?)
+        weights: &mut dyn FnMut(&str, &[f32]) -> Result<()>,
+    ) -> Result<Vec<Option<Tensor>>> {
+        let sink = &mut |name: &str, gradient: Elements<'_>| gradient.read(|it| weights(name, it));
+        let inputs = self(context, from_host(output_gradients), sink)?.into_iter();
+        inputs
+            .map(|it| it.map(|gradient| gradient.into_host(context.buffers)).transpose())
+            .collect()
     }
-}
-
-pub(super) fn float_shapes(tensors: &[Tensor]) -> Vec<Vec<usize>> {
-    let floats = tensors.iter().filter(|tensor| tensor.dtype().is_float());
-    floats.map(|tensor| tensor.shape().to_vec()).collect()
-}
-
-/// The gradients of the inputs of `what`, with zeros for those that its backward pass missed.
-pub(super) fn complete(
-    what: impl std::fmt::Display,
-    gradients: Vec<Option<Tensor>>,
-    shapes: Vec<Vec<usize>>,
-    pool: &BufferPool,
-) -> Result<Vec<Tensor>> {
-    let what = format_args!("gradients of the inputs of {what}");
-    Error::expect_equal(what, shapes.len(), gradients.len())?;
-    // Nothing but zeros would stop every earlier segment from learning, and nothing would show it.
-    if !gradients.is_empty() && gradients.iter().all(Option::is_none) {
-        let reason = "none came back; it detaches them, or uses an operation with no backward pass";
-        return Err(Error::invalid(what, reason));
-    }
-    let or_zeros = |(gradient, shape): (Option<Tensor>, Vec<usize>)| {
-        gradient.map_or_else(|| Tensor::zeros::<f32>(pool, &shape), Ok)
-    };
-    gradients.into_iter().zip(shapes).map(or_zeros).collect()
 }

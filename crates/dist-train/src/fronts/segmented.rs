@@ -1,20 +1,23 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 
+use dist_core::device::{Elements, Value};
 use dist_core::state::{Restore, Snapshot, State};
-use dist_core::{BoxError, DType, Error, LossSum, Parameters, Result, Role, Tensor};
+use dist_core::{BoxError, DType, Error, LossSum, Parameters, Result, Role};
 use parking_lot::Mutex;
 
 use super::engine_methods;
 use super::mirror::Mirror;
-use super::segment::{Segment, SegmentBlock};
+use super::segment::{DeviceSegment, Segment, WeightCopy};
+use super::segment_block::SegmentBlock;
 use super::task::{Measure, Task, TaskObjective};
 use crate::config::Config;
 use crate::data::{Batch, Batches};
-use crate::engine::{Cpu, Engine, Holding, Step};
+use crate::device::ModelDevice;
+use crate::engine::{Engine, Holding, Step};
 use crate::layout::parameter_error;
 use crate::mesh::Mesh;
-use crate::storage::{STATISTICS, Storage, UPDATED, WEIGHTS};
+use crate::storage::{ALL, STATISTICS, Storage, UPDATED, WEIGHTS};
 use crate::totals::{LOSS_SUMS, read_loss};
 
 /// Trains a model that keeps its own storage, and that its author has cut into [`Segment`]s. Beyond
@@ -22,21 +25,34 @@ use crate::totals::{LOSS_SUMS, read_loss};
 /// recomputation, and gradients that travel while the backward pass still runs.
 ///
 /// The trained weights that count are held here. [`Segmented::model`] gives the model with all of
-/// them, and [`Segmented::change_model`] changes them. A model that its user can
-/// [reach between steps](Segment::computes_in_the_model) has the current weights of this rank's
-/// stages, and NaN for the others; a change to it is refused.
+/// them, and [`Segmented::change_model`] changes them. Between those calls, a model that can
+/// [release its weights](dist_core::Releasable) has none, so a rank holds only its own part. One
+/// that its user can [reach between steps](WeightCopy::InModel) has the current weights of this
+/// rank's stages, and NaN for the others; a change to it is refused.
 ///
 /// As a [`State`] it has the form of a `DataParallel`, so
 /// each resumes from the other's checkpoints. dist-candle and dist-burn have examples.
 pub struct Segmented<M> {
-    engine: Engine<Cpu>,
+    engine: Engine<ModelDevice>,
     blocks: Vec<SegmentBlock>,
     /// Visiting takes `&mut`, and saving has only `&`.
     storage: Mutex<Storage<M, f32>>,
-    /// Whether the frozen weights are left to the model, so that the engine has no copy of them.
-    model_has_frozen: bool,
+    keeps: ModelKeeps,
     /// If the segments compute in the model's own memory.
     mirror: Option<Mirror>,
+}
+
+/// Which weights are left to the model. The engine holds the others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ModelKeeps {
+    /// It has released them all.
+    Nothing,
+    /// It has been given them all back, until the next pass.
+    Returned,
+    /// It has them all, but only the frozen ones count.
+    Frozen,
+    /// It has them all, and none counts.
+    Copies,
 }
 
 impl<M> fmt::Debug for Segmented<M> {
@@ -54,7 +70,7 @@ impl<M: Parameters> Segmented<M> {
     }
 
     fn set_up(mesh: Mesh, model: M, segments: Vec<Box<dyn Segment>>) -> Result<Self> {
-        let storage = Storage::new(model, &mesh.config)?;
+        let mut storage = Storage::in_parts(model, &mesh.config)?;
         if let Some(narrow) = storage.entries(UPDATED).find(|entry| entry.dtype != DType::F32) {
             let reason = format_args!(
                 "it is {}, but segments train in f32: set the precision instead",
@@ -62,27 +78,44 @@ impl<M: Parameters> Segmented<M> {
             );
             return Err(parameter_error(&narrow.spec.name, reason));
         }
-        let model_has_frozen = segments.iter().all(|segment| segment.can_load_changed());
-        let holding = if model_has_frozen { Holding::CopiedIfTrained } else { Holding::Copied };
-        let mirror = segments.iter().any(|it| it.computes_in_the_model()).then(Mirror::default);
-        let device = Cpu::default();
-        let blocks = blocks(&mesh.config, &device, &storage, segments, holding)?;
-        let engine = Engine::new(mesh, device, &blocks)?;
-        let mut trainer =
-            Self { engine, blocks, storage: storage.into(), model_has_frozen, mirror };
+        let segments = Vec::from_iter(segments.into_iter().map(Segment::into_device_segment));
+        let has = |copy: WeightCopy| segments.iter().any(|segment| segment.weight_copy() == copy);
+        let keeps = match storage.model.releasable() {
+            Some(_) => ModelKeeps::Returned,
+            None if has(WeightCopy::Whole) => ModelKeeps::Copies,
+            None => ModelKeeps::Frozen,
+        };
+        let mirror = has(WeightCopy::InModel).then(Mirror::default);
+        let blocks = blocks(&mesh.config, &storage, segments, keeps)?;
+        let engine = Engine::new(mesh, storage.device.clone(), &blocks)?;
+        let mut trainer = Self { engine, blocks, storage: storage.into(), keeps, mirror };
         trainer.take_weights().map(|()| trainer)
     }
 
     /// Collective: makes the weights of rank 0's model the ones that count.
     fn take_weights(&mut self) -> Result<()> {
         let held = self.held_by_engine();
+        let world = self.engine.world().clone();
         let Self { engine, storage, .. } = self;
-        storage.get_mut().start_equal(engine.world())?;
-        storage
-            .get_mut()
-            .visit(held, |_, entry, values| engine.set_weights(&entry.spec.name, values))?;
+        let storage = storage.get_mut();
+        if self.keeps == ModelKeeps::Returned {
+            self.keeps = ModelKeeps::Nothing;
+            storage.take_weights(&world, |name, values| engine.set_weights(name, values))?;
+            return storage.start_equal(&world, STATISTICS);
+        }
+        storage.start_equal(&world, ALL)?;
+        storage.visit(held, |_, entry, values| engine.set_weights(&entry.spec.name, values))?;
         self.load_frozen()?;
         self.note_model(None)
+    }
+
+    /// Has a model that was given its weights back let them go again.
+    fn release_model(&mut self) -> Result<()> {
+        if self.keeps != ModelKeeps::Returned {
+            return Ok(());
+        }
+        self.keeps = ModelKeeps::Nothing;
+        self.storage.get_mut().releasable()?.release()
     }
 
     /// Notes the model as it is, with only the `current` weights if not all of them are.
@@ -114,6 +147,9 @@ impl<M: Parameters> Segmented<M> {
     /// Runs the passes in `work`. They load weights into the model, even if they then fail.
     fn with_passes<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         self.refuse_changes()?;
+        let released = self.release_model();
+        self.engine.or_abort(released)?;
+        self.blocks.iter_mut().flat_map(|block| &mut block.first_outputs).for_each(HashMap::clear);
         match work(self) {
             Ok(result) => self.update_mirror().map(|()| result),
             Err(error) => self.note_model(None).and(Err(error)),
@@ -121,18 +157,18 @@ impl<M: Parameters> Segmented<M> {
     }
 
     fn held_by_engine(&self) -> &'static [Role] {
-        if self.model_has_frozen { UPDATED } else { WEIGHTS }
+        if self.keeps == ModelKeeps::Frozen { UPDATED } else { WEIGHTS }
     }
 
     fn held_by_model(&self) -> &'static [Role] {
-        if self.model_has_frozen { &[Role::Frozen, Role::Statistic] } else { STATISTICS }
+        if self.keeps == ModelKeeps::Frozen { &[Role::Frozen, Role::Statistic] } else { STATISTICS }
     }
 
     /// Gives this rank's segments the frozen weights that the model holds, one segment at a time.
     fn load_frozen(&mut self) -> Result<()> {
         let blocks = self.blocks.iter_mut().enumerate();
         for (_, block) in
-            blocks.filter(|&(index, _)| self.model_has_frozen && self.engine.runs(index))
+            blocks.filter(|&(index, _)| self.keeps == ModelKeeps::Frozen && self.engine.runs(index))
         {
             // A segment may share the model's memory, so it cannot take them during a visit.
             let mut copies = vec![None; block.specs.len()];
@@ -144,7 +180,8 @@ impl<M: Parameters> Segmented<M> {
                 }
                 Ok(())
             })?;
-            block.segment.load_changed(&Vec::from_iter(copies.iter().map(Option::as_deref)))?;
+            let frozen = copies.iter().map(|copy| copy.as_deref().map(Elements::Host));
+            block.segment.load_elements(frozen.collect())?;
         }
         Ok(())
     }
@@ -171,10 +208,13 @@ impl<M: Parameters> Segmented<M> {
     ) -> Result<Step> {
         let precision = self.engine.config().precision;
         let objective = &mut TaskObjective { task, batch, measure: None, precision };
-        self.with_passes(|Self { engine, blocks, storage, .. }| {
-            let step = engine.on_threads(|engine| engine.step(blocks, objective));
+        let downloaded = self.storage.get_mut().device.downloaded_bytes();
+        let step = self.with_passes(|Self { engine, blocks, storage, .. }| {
+            let step = on_threads(engine, storage, |engine| engine.step(blocks, objective));
             storage.get_mut().after_step(engine.world(), step)
-        })
+        });
+        self.engine.count_downloads(self.storage.get_mut().device.downloaded_bytes() - downloaded);
+        step
     }
 
     /// Collective: the loss of `samples`, in evaluation mode. The ranks share the work.
@@ -192,7 +232,7 @@ impl<M: Parameters> Segmented<M> {
         samples: &B,
         task: &Task<'_, B::Sample>,
         count: usize,
-        mut measure: impl FnMut(&[Tensor], &[B::Sample], &mut [f64]) -> Result<()> + Send,
+        mut measure: impl FnMut(Vec<Value>, &[B::Sample], &mut [f64]) -> Result<()> + Send,
     ) -> Result<Vec<f64>> {
         self.evaluate_on(samples, task, count, Some(&mut measure))
     }
@@ -207,7 +247,8 @@ impl<M: Parameters> Segmented<M> {
         let precision = self.engine.config().precision;
         let objective = &mut TaskObjective { task, batch, measure, precision };
         self.with_passes(|Self { engine, blocks, storage, .. }| {
-            let sums = engine.on_threads(|engine| engine.evaluate(blocks, objective, count))?;
+            let sums =
+                on_threads(engine, storage, |engine| engine.evaluate(blocks, objective, count))?;
             storage.get_mut().after_evaluation(engine.world()).map(|()| sums)
         })
     }
@@ -221,21 +262,42 @@ impl<M: Parameters> Segmented<M> {
         }
     }
 
+    /// Collective: shows every rank the name, shape and values of each weight, with only one in
+    /// memory at a time. It is the way to export a model that no rank could hold.
+    pub fn visit_weights(
+        &mut self,
+        mut visitor: impl FnMut(&str, &[usize], &[f32]) -> Result<()>,
+    ) -> Result<()> {
+        self.refuse_changes()?;
+        self.settle()?;
+        self.engine.visit_weights(&mut visitor)?;
+        let frozen: &[_] = if self.keeps == ModelKeeps::Frozen { &[Role::Frozen] } else { &[] };
+        let storage = self.storage.get_mut();
+        let result =
+            storage.visit(frozen, |_, it, values| visitor(&it.spec.name, &it.spec.shape, values));
+        self.engine.or_abort(result)
+    }
+
     /// Collective: the whole model, with the weights of the last step, on every rank.
     pub fn model(&mut self) -> Result<&M> {
         self.refuse_changes()?;
         self.settle()?;
-        let mut weights = HashMap::new();
-        self.engine.visit_weights(|name, _, values| {
-            weights.insert(name.to_owned(), values.to_vec());
-            Ok(())
-        })?;
         let held = self.held_by_engine();
         let storage = self.storage.get_mut();
-        storage.visit(held, |_, entry, values| {
-            values.copy_from_slice(&weights[&entry.spec.name]);
-            Ok(())
-        })?;
+        if let ModelKeeps::Nothing | ModelKeeps::Returned = self.keeps {
+            self.keeps = ModelKeeps::Returned;
+            self.engine.visit_weights(|name, _, values| storage.releasable()?.put(name, values))?;
+        } else {
+            let mut weights = HashMap::new();
+            self.engine.visit_weights(|name, _, values| {
+                weights.insert(name.to_owned(), values.to_vec());
+                Ok(())
+            })?;
+            storage.visit(held, |_, entry, values| {
+                values.copy_from_slice(&weights[&entry.spec.name]);
+                Ok(())
+            })?;
+        }
         // Under a 16-bit precision, the passes need these values rounded.
         self.engine.forget_copies();
         self.note_model(None)?;
@@ -263,20 +325,29 @@ impl<M: Parameters> Segmented<M> {
     engine_methods!(f32);
 }
 
+/// Runs `work` on the engine's compute threads, unless the model is on an accelerator, where
+/// another thread may mean another stream.
+fn on_threads<M, R: Send>(
+    engine: &mut Engine<ModelDevice>,
+    storage: &mut Mutex<Storage<M, f32>>,
+    work: impl FnOnce(&mut Engine<ModelDevice>) -> R + Send,
+) -> R {
+    if storage.get_mut().device.is_accelerator() { work(engine) } else { engine.on_threads(work) }
+}
+
 /// A block for each segment. Together they must declare every weight.
 fn blocks<M: Parameters>(
     config: &Config,
-    device: &Cpu,
     storage: &Storage<M, f32>,
-    segments: Vec<Box<dyn Segment>>,
-    holding: Holding,
+    segments: Vec<Box<dyn DeviceSegment>>,
+    keeps: ModelKeeps,
 ) -> Result<Vec<SegmentBlock>> {
     let known: BTreeMap<_, _> =
         storage.entries(WEIGHTS).map(|entry| (&entry.spec.name, entry)).collect();
     let mut unused: BTreeSet<_> = known.keys().copied().collect();
     let mut blocks = Vec::new();
-    for (index, segment) in segments.into_iter().enumerate() {
-        let specs = segment.weights().into_iter().map(|name| {
+    for (index, mut segment) in segments.into_iter().enumerate() {
+        let entries = segment.weight_names().into_iter().map(|name| {
             unused.remove(&name);
             let unknown = || {
                 parameter_error(
@@ -284,14 +355,27 @@ fn blocks<M: Parameters>(
                     format_args!("segment {index} names it, but the model has no such weight"),
                 )
             };
-            let entry = known.get(&name).ok_or_else(unknown)?;
-            Ok(entry.spec.clone().with_frozen_storage(entry.dtype))
+            known.get(&name).copied().ok_or_else(unknown)
         });
-        let specs = specs.collect::<Result<_>>()?;
-        let first_outputs = config.recompute.then(HashMap::new);
+        let entries = entries.collect::<Result<Vec<_>>>()?;
+        segment.set_trained(&Vec::from_iter(entries.iter().map(|it| it.role != Role::Frozen)));
+        let specs =
+            entries.iter().map(|it| it.spec.clone().with_frozen_storage(it.dtype)).collect();
+        let holding = match (keeps, segment.weight_copy()) {
+            (ModelKeeps::Frozen, _) => Holding::CopiedIfTrained,
+            (ModelKeeps::Returned, WeightCopy::Releasable | WeightCopy::Refillable)
+                if config.zero == 3 =>
+            {
+                Holding::Borrowed
+            }
+            _ => Holding::Copied,
+        };
+        // An accelerator's generator is seeded for each pass, and its kernels may not repeat their bits.
+        let is_checked = config.recompute && !storage.device.is_accelerator();
+        let first_outputs = is_checked.then(HashMap::new);
         blocks.push(SegmentBlock {
             segment,
-            device: device.clone(),
+            device: storage.device.clone(),
             index,
             specs,
             holding,
@@ -312,6 +396,7 @@ impl<M: Parameters> State for Segmented<M> {
     fn load(&mut self, from: &Restore<'_>) -> Result<()> {
         self.engine.settle(&mut self.blocks)?;
         self.engine.load(from)?;
+        self.release_model()?;
         let roles = self.held_by_model();
         self.storage.get_mut().load(roles, from)?;
         self.load_frozen()?;

@@ -3,16 +3,20 @@
 use std::fmt;
 
 use dist_amp::Precision;
+use dist_core::device::Value;
 use dist_core::{BufferPool, Context, LossSum, Mode, Result, Tensor};
 
-use super::segment::{complete, float_shapes};
+use super::boundary::{complete, float_shapes, narrow, widen, zeros};
+use super::segment::{from_host, gradients_from_host, to_host};
 use crate::data::{Batch, read};
-use crate::engine::{Cpu, Objective, Pass};
+use crate::device::ModelDevice;
+use crate::engine::{Objective, Pass};
 use crate::totals::write_loss;
 
-type Judged = (LossSum, Vec<Option<Tensor>>);
-type Inputs<'a, S> = dyn Fn(&[S], &BufferPool) -> Result<Vec<Tensor>> + Send + Sync + 'a;
-type Judge<'a, S> = dyn Fn(&Context<'_>, &[Tensor], &[S], f32) -> Result<Judged> + Send + Sync + 'a;
+type Judged = (LossSum, Vec<Option<Value>>);
+type Inputs<'a, S> = dyn Fn(&[S], &BufferPool) -> Result<Vec<Value>> + Send + Sync + 'a;
+type Judge<'a, S> =
+    dyn Fn(&Context<'_>, Vec<Value>, &[S], f32) -> Result<Judged> + Send + Sync + 'a;
 
 /// What a [`Segmented`](super::Segmented) model learns: the first segment's inputs, and the loss of
 /// the last one's outputs. dist-candle and dist-burn make one out of closures on their own tensors.
@@ -46,6 +50,24 @@ impl<'a, S> Task<'a, S> {
         + Sync
         + 'a,
     ) -> Self {
+        Self::on_device(
+            move |samples, pool| inputs(samples, pool).map(from_host),
+            move |context, outputs, samples, factor| {
+                let outputs = to_host(outputs, context.buffers)?;
+                let (loss, gradients) = judge(context, &outputs, samples, factor)?;
+                Ok((loss, gradients_from_host(gradients)))
+            },
+        )
+    }
+
+    /// [`Task::of`] on tensors that may stay on a framework's device.
+    pub fn on_device(
+        inputs: impl Fn(&[S], &BufferPool) -> Result<Vec<Value>> + Send + Sync + 'a,
+        judge: impl Fn(&Context<'_>, Vec<Value>, &[S], f32) -> Result<(LossSum, Vec<Option<Value>>)>
+        + Send
+        + Sync
+        + 'a,
+    ) -> Self {
         Self { inputs: Box::new(inputs), judge: Box::new(judge), nominal_weight: 1.0 }
     }
 
@@ -63,7 +85,7 @@ impl<S> fmt::Debug for Task<'_, S> {
 
 /// Takes a micro-batch's outputs and its samples, and adds to an evaluation's sums.
 pub(super) type Measure<'a, S> =
-    &'a mut (dyn FnMut(&[Tensor], &[S], &mut [f64]) -> Result<()> + Send);
+    &'a mut (dyn FnMut(Vec<Value>, &[S], &mut [f64]) -> Result<()> + Send);
 
 pub(super) struct TaskObjective<'a, B: Batch + ?Sized> {
     pub(super) task: &'a Task<'a, B::Sample>,
@@ -73,7 +95,7 @@ pub(super) struct TaskObjective<'a, B: Batch + ?Sized> {
     pub(super) precision: Precision,
 }
 
-impl<B: Batch + ?Sized> Objective<Cpu> for TaskObjective<'_, B> {
+impl<B: Batch + ?Sized> Objective<ModelDevice> for TaskObjective<'_, B> {
     fn size(&self) -> usize {
         self.batch.size()
     }
@@ -86,32 +108,32 @@ impl<B: Batch + ?Sized> Objective<Cpu> for TaskObjective<'_, B> {
         self.task.nominal_weight
     }
 
-    fn inputs(&mut self, pass: &Pass<'_>) -> Result<Vec<Tensor>> {
+    fn inputs(&mut self, pass: &Pass<'_>) -> Result<Vec<Value>> {
         (self.task.inputs)(&read(self.batch, pass.positions.clone())?, pass.context.buffers)
     }
 
-    fn loss(&mut self, pass: &Pass<'_>, outputs: Vec<Tensor>) -> Result<(LossSum, Vec<Tensor>)> {
+    fn loss(&mut self, pass: &Pass<'_>, outputs: Vec<Value>) -> Result<(LossSum, Vec<Value>)> {
         let pool = pass.context.buffers;
         let samples = read(self.batch, pass.positions.clone())?;
-        let outputs = self.precision.widen(pool, outputs)?;
-        let (loss, gradients) =
-            (self.task.judge)(&pass.context, &outputs, &samples, pass.loss_factor as f32)?;
+        let outputs = widen(self.precision, pool, outputs)?;
         let shapes = float_shapes(&outputs);
+        let (loss, gradients) =
+            (self.task.judge)(&pass.context, outputs, &samples, pass.loss_factor as f32)?;
         let gradients = match pass.context.mode {
             Mode::Evaluate => Ok(Vec::new()),
             Mode::Train if loss.weight == 0.0 => {
-                shapes.iter().map(|shape| Tensor::zeros::<f32>(pool, shape)).collect()
+                shapes.iter().map(|shape| zeros(shape, pool)).collect()
             }
             Mode::Train => complete("the loss", gradients, shapes, pool),
         };
-        Ok((loss, self.precision.narrow(pool, gradients?)?))
+        Ok((loss, narrow(self.precision, pool, gradients?)?))
     }
 
-    fn measure(&mut self, pass: &Pass<'_>, outputs: Vec<Tensor>, sums: &mut [f64]) -> Result<()> {
+    fn measure(&mut self, pass: &Pass<'_>, outputs: Vec<Value>, sums: &mut [f64]) -> Result<()> {
         let Some(measure) = &mut self.measure else {
             return write_loss(self.loss(pass, outputs)?.0, sums);
         };
-        let outputs = self.precision.widen(pass.context.buffers, outputs)?;
-        measure(&outputs, &read(self.batch, pass.positions.clone())?, sums)
+        let outputs = widen(self.precision, pass.context.buffers, outputs)?;
+        measure(outputs, &read(self.batch, pass.positions.clone())?, sums)
     }
 }

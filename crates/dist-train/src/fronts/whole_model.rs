@@ -3,19 +3,19 @@
 use std::fmt;
 use std::ops::Range;
 
+use dist_core::device::{Elements, Value};
 use dist_core::{BoxError, Error, LossSum, Parameters, RandomKey, Real, Result, Stash, Tensor};
 
 use super::lone_collective::Watch;
 use crate::data::{Batch, read};
-use crate::engine::{
-    Block, Borrower, Cpu, CpuBuffer, Declaration, Gradients, Holding, Objective, Pass, View,
-};
+use crate::device::{ModelBuffer, ModelDevice};
+use crate::engine::{Block, Borrower, Declaration, Gradients, Holding, Objective, Pass, View};
 use crate::layout::parameter_error;
 use crate::storage::{Storage, UPDATED, WEIGHTS};
 use crate::warning::warn;
 
 /// Takes a parameter's name and its gradient.
-type Sink<'a, T> = &'a mut dyn FnMut(&str, &[T]) -> Result<()>;
+type Sink<'a, T> = &'a mut dyn FnMut(&str, Elements<'_, T>) -> Result<()>;
 
 /// Takes the names of the trained parameters, and a function that runs the step's closure again.
 type Check = Box<dyn FnOnce(&[&str], &mut dyn FnMut() -> Result<()>) -> Result<()>>;
@@ -40,6 +40,11 @@ impl<T, S> MicroBatch<'_, T, S> {
     /// Hands over a parameter's gradient of [`MicroBatch::loss_factor`] × the summed loss, row-major.
     /// Several for one parameter add up, and one for a frozen parameter is dropped.
     pub fn add_gradient(&mut self, name: &str, gradient: &[T]) -> Result<()> {
+        self.add_elements(name, Elements::Host(gradient))
+    }
+
+    /// [`MicroBatch::add_gradient`] for a gradient that may be on a framework's device.
+    pub fn add_elements(&mut self, name: &str, gradient: Elements<'_, T>) -> Result<()> {
         self.gradients.as_mut().map_or(Ok(()), |sink| sink(name, gradient))
     }
 
@@ -98,51 +103,50 @@ impl<'a, M, T> WholeModel<'a, M, T, [usize]> {
     }
 }
 
-impl<M: Parameters<T>, T: Real, B: Batch + ?Sized> Block<Cpu<T>> for WholeModel<'_, M, T, B> {
+impl<M: Parameters<T>, T: Real, B: Batch + ?Sized> Block<ModelDevice<T>>
+    for WholeModel<'_, M, T, B>
+{
     fn declare(&self) -> Declaration {
         let specs = self.storage.entries(WEIGHTS).map(|entry| entry.spec.clone());
         Declaration::new(specs.collect(), Holding::Owned)
     }
 
-    fn lend(&mut self, borrower: Borrower<'_, T>) -> Result<()> {
-        self.storage.visit(UPDATED, |number, _, values| borrower(number, values))
+    fn lend(&mut self, borrower: Borrower<'_, ModelDevice<T>>) -> Result<()> {
+        self.storage.lend(borrower)
     }
 
     fn forward(
         &mut self,
         pass: &Pass<'_>,
-        _: &[View<'_, CpuBuffer>],
-        _: Vec<Tensor>,
+        _: &[View<'_, ModelBuffer>],
+        _: Vec<Value>,
         _: &mut Stash,
-    ) -> Result<Vec<Tensor>> {
+    ) -> Result<Vec<Value>> {
         let Closure::Measure(measure, count) = &mut self.closure else { return Ok(Vec::new()) };
         let samples = read(self.batch, pass.positions.clone())?;
         let mut sums = Tensor::zeros::<f64>(pass.context.buffers, &[*count])?;
         self.storage.model.seed(self.key.at(pass.positions.start as u64));
         measure(&mut self.storage.model, &samples, sums.as_slice_mut()?)
             .map_err(Error::external)?;
-        Ok(vec![sums])
+        Ok(vec![Value::Host(sums)])
     }
 
     fn backward(
         &mut self,
         pass: &Pass<'_>,
-        _: &[View<'_, CpuBuffer>],
-        _: Vec<Tensor>,
+        _: &[View<'_, ModelBuffer>],
+        _: Vec<Value>,
         _: Stash,
-        gradients: &mut Gradients<'_, Cpu<T>>,
-    ) -> Result<Vec<Tensor>> {
+        gradients: &mut Gradients<'_, ModelDevice<T>>,
+    ) -> Result<Vec<Value>> {
         let Closure::Train(train, watch) = &mut self.closure else { return Ok(Vec::new()) };
         let (model, find) = self.storage.model_and_weights();
-        let sink = &mut |name: &str, gradient: &[T]| {
+        let sink = &mut |name: &str, gradient: Elements<'_, T>| {
             let unknown = || parameter_error(name, "the model has no weight of this name");
             let (number, entry) = find(name).ok_or_else(unknown)?;
-            Error::expect_equal(
-                format_args!("elements of the gradient of `{name}`"),
-                entry.len,
-                gradient.len(),
-            )?;
-            gradients.add_from_host(number, gradient)
+            let what = format_args!("elements of the gradient of `{name}`");
+            Error::expect_equal(what, entry.len, gradient.len())?;
+            gradients.add_elements(number, gradient)
         };
         let samples = read(self.batch, pass.positions.clone())?;
         let key = self.key.at(pass.positions.start as u64);
@@ -188,7 +192,7 @@ pub(super) struct Outline {
     pub(super) nominal_weight: f64,
 }
 
-impl<T: Real> Objective<Cpu<T>> for Outline {
+impl<T: Real> Objective<ModelDevice<T>> for Outline {
     fn size(&self) -> usize {
         self.size
     }
@@ -201,16 +205,21 @@ impl<T: Real> Objective<Cpu<T>> for Outline {
         self.nominal_weight
     }
 
-    fn inputs(&mut self, _: &Pass<'_>) -> Result<Vec<Tensor>> {
+    fn inputs(&mut self, _: &Pass<'_>) -> Result<Vec<Value>> {
         Ok(Vec::new())
     }
 
-    fn loss(&mut self, _: &Pass<'_>, _: Vec<Tensor>) -> Result<(LossSum, Vec<Tensor>)> {
+    fn loss(&mut self, _: &Pass<'_>, _: Vec<Value>) -> Result<(LossSum, Vec<Value>)> {
         Ok(Default::default())
     }
 
-    fn measure(&mut self, _: &Pass<'_>, outputs: Vec<Tensor>, sums: &mut [f64]) -> Result<()> {
-        sums.copy_from_slice(outputs[0].as_slice()?);
+    fn measure(
+        &mut self,
+        pass: &Pass<'_>,
+        mut outputs: Vec<Value>,
+        sums: &mut [f64],
+    ) -> Result<()> {
+        sums.copy_from_slice(outputs.remove(0).into_host(pass.context.buffers)?.as_slice()?);
         Ok(())
     }
 }

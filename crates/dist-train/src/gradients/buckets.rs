@@ -214,8 +214,9 @@ impl<D: Transport> Buckets<D> {
         {
             let bucket = self.buckets[self.started.len()].take().ok_or_else(interrupted)?;
             let reduction = self.reduction.clone().ok_or_else(interrupted)?;
-            let reduce = move |group: &Group, bucket: &mut Bucket<D>| reduction.run(group, bucket);
-            self.started.push(Background::start(&self.group, bucket, reduce));
+            let reduce =
+                move |_: &D, group: &Group, bucket: &mut Bucket<D>| reduction.run(group, bucket);
+            self.started.push(Background::start(&self.device, &self.group, bucket, reduce));
         }
         Ok(())
     }

@@ -91,11 +91,11 @@ impl<D: Transport> Shards<D> {
         let received =
             self.scratch(uses.clone(), |used| leaves.len() * self.layout.flat_of(used).own.len())?;
         let exchange = Exchange { uses, leaves, sent, received };
-        let device = self.device.clone();
         let layout = self.layout.clone();
-        let run =
-            move |group: &Group, exchange: &mut Exchange<_>| exchange.run(&device, group, &layout);
-        self.in_flight = Some(Background::start(&self.group, exchange, run));
+        let run = move |device: &D, group: &Group, exchange: &mut Exchange<_>| {
+            exchange.run(device, group, &layout)
+        };
+        self.in_flight = Some(Background::start(&self.device, &self.group, exchange, run));
         if self.overlaps { Ok(()) } else { self.absorb(meter) }
     }
 

@@ -55,6 +55,7 @@ pub(crate) struct BlockLayout {
     pub(crate) pipeline_rank: usize,
     pub(crate) holding: Holding,
     pub(crate) splits_backward: bool,
+    pub(crate) backward_borrows: bool,
     /// Empty unless this rank runs the block.
     pub(crate) slots: Vec<Slot>,
     pub(crate) uses: Range<usize>,
@@ -162,9 +163,16 @@ impl Layout {
             let range = self.flats[flat].place(index, parameter.len);
             slots.push(Slot { parameter: index, flat: Some(flat), range, gradient });
         }
-        let Declaration { holding, splits_backward, .. } = *declaration;
+        let Declaration { holding, splits_backward, backward_borrows, .. } = *declaration;
         let uses = first_use..self.uses.len();
-        self.blocks.push(BlockLayout { pipeline_rank, holding, splits_backward, slots, uses });
+        self.blocks.push(BlockLayout {
+            pipeline_rank,
+            holding,
+            splits_backward,
+            backward_borrows,
+            slots,
+            uses,
+        });
     }
 
     /// Deals the parameters that are updated whole out to `owners`, the largest first, each to the

@@ -1,5 +1,6 @@
-use dist_core::Real;
+use dist_core::device::{Array, Binary, Operation};
 use dist_core::kernels::vectorize;
+use dist_core::{Real, Result};
 
 use super::{StateSpec, Update, UpdateRule, flushed};
 
@@ -12,6 +13,39 @@ pub struct AdamW {
     pub beta2: f64,
     /// What is added to the root of that average before it divides.
     pub epsilon: f64,
+}
+
+impl AdamW {
+    /// What one update multiplies the weights, the direction and the root of the average square by.
+    fn factors(&self, update: &Update<'_>) -> [f64; 3] {
+        let correction = |beta: f64| 1.0 - beta.powf(update.count as f64);
+        [
+            1.0 - update.lr * update.weight_decay,
+            update.lr / correction(self.beta1),
+            correction(self.beta2).sqrt().recip(),
+        ]
+    }
+
+    /// [`UpdateRule::apply`] on a framework's device. It returns the new weights.
+    pub(crate) fn apply_to_arrays(
+        &self,
+        update: &Update<'_>,
+        weights: Array,
+        gradient: Array,
+        state: &mut [&mut Array],
+    ) -> Result<Array> {
+        let [mean, square] = state else { unreachable!("AdamW declares two tensors") };
+        let [keep, step, unbias] = self.factors(update);
+        let average = |old: &Array, new: Array, beta: f64| {
+            old.share().scale(beta)?.plus(new.scale(1.0 - beta)?)
+        };
+        **mean = average(mean, gradient.share(), self.beta1)?;
+        **square = average(square, gradient.squared()?, self.beta2)?;
+        let root = square.share().apply(Operation::Sqrt)?.scale(unbias)?;
+        let divisor = root.apply(Operation::Shift(self.epsilon as f32))?;
+        let direction = mean.share().apply(Operation::With(Binary::Divide, divisor))?;
+        weights.scale(keep)?.minus(direction.scale(step)?)
+    }
 }
 
 impl<T: Real> UpdateRule<T> for AdamW {
@@ -31,10 +65,7 @@ impl<T: Real> UpdateRule<T> for AdamW {
         state: &mut [&mut [T]],
     ) {
         let [mean, square] = state else { unreachable!("AdamW declares two tensors") };
-        let correction = |beta: f64| 1.0 - beta.powf(update.count as f64);
-        let keep = T::of(1.0 - update.lr * update.weight_decay);
-        let step = T::of(update.lr / correction(self.beta1));
-        let unbias = T::of(correction(self.beta2).sqrt().recip());
+        let [keep, step, unbias] = self.factors(update).map(T::of);
         let epsilon = T::of(self.epsilon);
         let [beta1, rest1] = [self.beta1, 1.0 - self.beta1].map(T::of);
         let [beta2, rest2] = [self.beta2, 1.0 - self.beta2].map(T::of);

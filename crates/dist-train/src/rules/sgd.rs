@@ -1,5 +1,6 @@
-use dist_core::Real;
+use dist_core::device::Array;
 use dist_core::kernels::vectorize;
+use dist_core::{Real, Result};
 
 use super::{StateSpec, Update, UpdateRule, flushed};
 
@@ -8,6 +9,22 @@ use super::{StateSpec, Update, UpdateRule, flushed};
 pub struct Sgd {
     /// The fraction of the velocity that is kept at each update.
     pub momentum: f64,
+}
+
+impl Sgd {
+    /// [`UpdateRule::apply`] on a framework's device. It returns the new weights.
+    pub(crate) fn apply_to_arrays(
+        &self,
+        update: &Update<'_>,
+        weights: Array,
+        gradient: Array,
+        state: &mut [&mut Array],
+    ) -> Result<Array> {
+        let velocity = &mut *state[0];
+        let decayed = gradient.plus(weights.share().scale(update.weight_decay)?)?;
+        *velocity = velocity.share().scale(self.momentum)?.plus(decayed)?;
+        weights.minus(velocity.share().scale(update.lr)?)
+    }
 }
 
 impl<T: Real> UpdateRule<T> for Sgd {

@@ -3,6 +3,7 @@
 
 mod buffers;
 mod master;
+mod parts;
 mod start;
 mod statistics;
 
@@ -13,8 +14,9 @@ use dist_core::state::{Placement, Restore, Snapshot};
 use dist_core::{DType, Error, Init, ParameterSpec, Parameters, Real, Result, Role, bf16, f16};
 
 use self::master::Master;
+use crate::block::{Borrower, Lent};
 use crate::config::Config;
-use crate::device::rounded;
+use crate::device::{DeviceBuffer, ModelBuffer, ModelDevice, rounded};
 use crate::layout::{parameter_error, read_real};
 
 pub(crate) const UPDATED: &[Role] = &[Role::Trained, Role::Optional];
@@ -35,11 +37,12 @@ pub(crate) struct Entry {
 
 pub(crate) struct Storage<M, T> {
     pub(crate) model: M,
+    pub(crate) device: ModelDevice<T>,
     /// The weights in name order, as a layout numbers them, and then the statistics.
     entries: Vec<Entry>,
     numbers: BTreeMap<String, usize>,
     /// By name, for the weights that are updated and that the model stores in 16 bits.
-    masters: BTreeMap<String, Master<T>>,
+    masters: BTreeMap<String, Master>,
     /// The statistics, by number, as all ranks last had them.
     agreed: BTreeMap<usize, Vec<T>>,
     /// Whether this is rank 0, whose buffers are the ones that are saved.
@@ -68,30 +71,43 @@ fn narrow_storage<T: Real>(
 }
 
 impl<M: Parameters<T>, T: Real> Storage<M, T> {
+    /// For a model that keeps all its weights.
     pub(crate) fn new(mut model: M, config: &Config) -> Result<Self> {
+        let device = ModelDevice::of(&mut model)?;
+        let mut specs = Vec::new();
+        let mut masters = BTreeMap::new();
+        model.visit(&mut |it| {
+            let narrow = narrow_storage::<T>(it.name, it.storage, config)?;
+            let is_updated = UPDATED.contains(&config.role_of(it.name, it.role));
+            if let Some(precision) = narrow.filter(|_| is_updated) {
+                masters.insert(it.name.to_owned(), Master::new(&device, precision, it.values)?);
+            }
+            let spec = ParameterSpec::new(it.name, it.shape, Init::Constant(0.0));
+            specs.push(spec.with_role(it.role).with_frozen_storage(it.storage));
+            Ok(())
+        })?;
+        Ok(Self { masters, ..Self::of_listed(model, device, specs, config)? })
+    }
+
+    /// Each of the `specs` has the type in which the model stores it.
+    fn of_listed(
+        model: M,
+        device: ModelDevice<T>,
+        specs: Vec<ParameterSpec>,
+        config: &Config,
+    ) -> Result<Self> {
         if config.tensor > 1 {
             let reason = "each rank would have to compute a part of every layer, which only a model \
                           written for that can; that takes split layers and a Trainer";
             return Err(Error::invalid("tensor", reason));
         }
-        let mut entries = Vec::new();
-        let mut masters = BTreeMap::new();
-        model.visit(&mut |it| {
-            let role = config.role_of(it.name, it.role);
-            let narrow = narrow_storage::<T>(it.name, it.storage, config)?;
-            if let Some(precision) = narrow.filter(|_| UPDATED.contains(&role)) {
-                masters.insert(it.name.to_owned(), Master::new(precision, it.values)?);
-            }
-            let spec =
-                ParameterSpec::new(it.name, it.shape, Init::Constant(0.0)).with_role(it.role);
-            entries.push(Entry {
-                spec,
-                role,
-                dtype: it.storage,
-                len: dist_core::element_count(it.shape)?,
-            });
-            Ok(())
-        })?;
+        let entries = specs.into_iter().map(|mut spec| {
+            let dtype = spec.frozen_storage.take().unwrap_or(T::DTYPE);
+            narrow_storage::<T>(&spec.name, dtype, config)?;
+            let role = config.role_of(&spec.name, spec.role);
+            Ok(Entry { role, dtype, len: dist_core::element_count(&spec.shape)?, spec })
+        });
+        let mut entries = entries.collect::<Result<Vec<_>>>()?;
         entries.sort_by_cached_key(|it| (it.role == Role::Statistic, it.spec.name.clone()));
         let mut numbers = BTreeMap::new();
         for (number, Entry { spec, .. }) in entries.iter().enumerate() {
@@ -101,9 +117,10 @@ impl<M: Parameters<T>, T: Real> Storage<M, T> {
         }
         let storage = Self {
             model,
+            device,
             entries,
             numbers,
-            masters,
+            masters: BTreeMap::new(),
             agreed: BTreeMap::new(),
             saves_buffers: false,
         };
@@ -138,7 +155,10 @@ impl<M: Parameters<T>, T: Real> Storage<M, T> {
         // The model knows its parameters by the roles that it gave them.
         let is_wanted = |role: &Role| self.entries(roles).any(|entry| entry.spec.role == *role);
         let declared: Vec<_> = ALL.iter().copied().filter(is_wanted).collect();
-        let Self { model, entries, numbers, masters, .. } = self;
+        if declared.is_empty() {
+            return Ok(());
+        }
+        let Self { model, device, entries, numbers, masters, .. } = self;
         let mut seen = vec![false; entries.len()];
         model.visit_roles(&declared, &mut |parameter| {
             let name = parameter.name;
@@ -154,9 +174,11 @@ impl<M: Parameters<T>, T: Real> Storage<M, T> {
                 (&entry.spec.shape[..], entry.spec.role, entry.len),
                 (parameter.shape, parameter.role, parameter.values.len()),
             )?;
+            device.count_download(entry.len * entry.dtype.size());
             match masters.get_mut(name) {
                 _ if !roles.contains(&entry.role) => Ok(()),
-                Some(master) => master.lend(parameter.values, |full| visitor(number, entry, full)),
+                Some(master) => master
+                    .lend_on_host(device, parameter.values, |full| visitor(number, entry, full)),
                 None => visitor(number, entry, parameter.values),
             }
         })?;
@@ -167,6 +189,33 @@ impl<M: Parameters<T>, T: Real> Storage<M, T> {
             }
             None => Ok(()),
         }
+    }
+
+    /// [`Storage::visit`] for the weights that are updated, which stay on the model's device.
+    pub(crate) fn lend(&mut self, borrower: Borrower<'_, ModelDevice<T>>) -> Result<()> {
+        let Self { model, entries, numbers, masters, .. } = self;
+        let Some(model) = model.on_device() else {
+            return self.visit(UPDATED, |number, _, values| borrower(number, Lent::OnHost(values)));
+        };
+        let updated = |name: &str| {
+            numbers.get(name).copied().filter(|&number| UPDATED.contains(&entries[number].role))
+        };
+        let mut lent = 0;
+        model.lend_arrays(&|name| updated(name).is_some(), &mut |name, array| {
+            let Some(number) = updated(name) else { return Ok(()) };
+            let what = format_args!("type and elements of parameter `{name}`");
+            let Entry { dtype, len, .. } = entries[number];
+            Error::expect_equal(what, (dtype, len), (array.dtype(), array.len()))?;
+            lent += 1;
+            if let Some(master) = masters.get_mut(name) {
+                return master.lend_on_device(array, |full| borrower(number, Lent::OnDevice(full)));
+            }
+            let mut buffer = ModelBuffer::of(array.share());
+            borrower(number, Lent::OnDevice(buffer.view_mut()))?;
+            buffer.array().into_iter().for_each(|changed| std::mem::swap(array, changed));
+            Ok(())
+        })?;
+        Error::expect_equal("weights that the model lent", self.entries(UPDATED).count(), lent)
     }
 
     pub(crate) fn save(&mut self, roles: &[Role], to: &mut Snapshot<'_>) -> Result<()> {

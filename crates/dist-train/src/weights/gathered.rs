@@ -66,9 +66,8 @@ impl<D: Transport> Gathered<D> {
                 flats.push((number, whole));
             }
         }
-        let device = device.clone();
         let layout = layout.clone();
-        Ok(Background::start(&self.group, flats, move |group, flats| {
+        Ok(Background::start(device, &self.group, flats, move |device, group, flats| {
             flats.iter_mut().try_for_each(|(number, whole)| {
                 device.all_gather(group, whole.view_mut(), &layout.flats[*number].shards)
             })

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use dist_ckpt::{Checkpoint, Directory};
@@ -11,6 +10,8 @@ use dist_comm::{Group, Options, run_ranks};
 use dist_core::state::{Placement, Restore};
 use dist_core::{BoxError, LossSum, Parameters, RandomKey, Result, Role};
 use dist_train::{Config, DataParallel, Mesh, MicroBatch, Sampler, Segment, Segmented, Task};
+
+use crate::processes;
 
 pub(crate) const STEPS: u64 = 10;
 pub(crate) const MICRO_BATCH: usize = 2;
@@ -66,7 +67,7 @@ pub(crate) fn config(words: &str) -> Config {
     serde_json::from_value(table).unwrap()
 }
 
-fn options() -> Options {
+pub(crate) fn options() -> Options {
     let mut options = Options::default();
     options.timeout = Duration::from_secs(120);
     options
@@ -270,26 +271,56 @@ pub(crate) fn weights_are_updated_where_they_lie<N: Net>() {
     assert_eq!(moved.unwrap(), []);
 }
 
+/// The bytes that come from the device in a step of two micro-batches on rank 0, after the first.
+fn downloaded<N: Net>(ranks: usize, words: &str, is_cut: bool) -> u64 {
+    let bytes = run_ranks(ranks, &options(), |group| -> Result<u64> {
+        let mesh = Mesh::new(&group, &config(words))?;
+        let (net, model) = seeded::<N>(0, false);
+        let batch = [0, 1, 2, 3];
+        let stats = if is_cut {
+            let (segments, task) = net.cut(&model)?;
+            let mut trainer = Segmented::new(mesh, model, segments)?;
+            [(); 2].map(|()| trainer.step(&batch, &task).map(|_| trainer.stats()))
+        } else {
+            let mut trainer = DataParallel::new(mesh, model)?;
+            let pass = |model: &mut _, micro: &mut MicroBatch<'_>| net.pass(model, micro);
+            [(); 2].map(|()| trainer.step(&batch, pass).map(|_| trainer.stats()))
+        };
+        let [first, second] = stats;
+        Ok(second?.bytes_from_device - first?.bytes_from_device)
+    });
+    bytes.unwrap().into_iter().sum::<u64>() / ranks as u64
+}
+
+pub(crate) fn a_step_moves_only_scalars_and_exchanged_shards_to_the_host<N: Net>() {
+    let weights = values(&mut seeded::<N>(0, false).1, false);
+    let model: u64 = weights.values().map(|values| size_of_val(&values[..]) as u64).sum();
+    // The squared norm comes as 32 numbers.
+    let norm = 32 * 4;
+    for words in ["", "optimizer=sgd zero=2"] {
+        assert_eq!(downloaded::<N>(1, words, false), norm, "{words}");
+    }
+    // A model that its user can reach is watched for changes, with one number for each weight.
+    let alone = downloaded::<N>(1, "zero=3 recompute=true", true);
+    assert!([norm, norm + 4 * weights.len() as u64].contains(&alone), "{alone}");
+    // Half of a rank's gradient goes to its peer, and then its half of the sum or of the weights.
+    for words in ["", "zero=1"] {
+        assert_eq!(downloaded::<N>(2, words, false), norm + model, "{words}");
+    }
+    // A rule that only the host knows shows that the counter counts.
+    assert!(downloaded::<N>(1, "optimizer=muon", false) > model);
+    println!("of a model of {model} bytes, a step on one rank moves {norm} to the host");
+}
+
 /// Runs this test program again as the ranks of real jobs, of which the first loses rank 1.
 pub(crate) fn resumes_exactly_after_a_kill<N: Net>() {
-    if let Ok(orders) = std::env::var("ADAPTER_WORKER") {
-        let outcome = worker::<N>(serde_json::from_str(&orders).unwrap());
+    if let Some((group, orders)) = processes::as_a_rank() {
+        let outcome =
+            worker::<N>(&group, orders["folder"].as_str().unwrap(), orders["fatal"].as_u64());
         return outcome.unwrap_or_else(|error| panic!("{error}"));
     }
-    let test = std::thread::current().name().unwrap().to_owned();
     let job = |ranks: usize, folder: &Path, fatal_step: Option<u64>| {
-        let master = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let children = Vec::from_iter((0..ranks).map(|rank| {
-            let orders = serde_json::json!([rank, ranks, master, folder, fatal_step]).to_string();
-            let mut command = Command::new(std::env::current_exe().unwrap());
-            command.args(["--exact", &test]).env("ADAPTER_WORKER", orders);
-            command
-                .env("RAYON_NUM_THREADS", ranks.to_string())
-                .stdout(Stdio::piped())
-                .spawn()
-                .unwrap()
-        }));
-        Vec::from_iter(children.into_iter().map(|child| child.wait_with_output().unwrap()))
+        processes::job(ranks, serde_json::json!({"folder": folder, "fatal": fatal_step}))
     };
     let [calm, disturbed] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let killed = job(2, disturbed.path(), Some(5));
@@ -310,13 +341,11 @@ pub(crate) fn resumes_exactly_after_a_kill<N: Net>() {
     assert!(calm == disturbed, "the weights differ");
 }
 
-fn worker<N: Net>(
-    (rank, ranks, master, folder, fatal_step): (usize, usize, String, String, Option<u64>),
-) -> Result<()> {
-    let group = Group::connect(rank, ranks, &master, &options())?;
+fn worker<N: Net>(group: &Group, folder: &str, fatal_step: Option<u64>) -> Result<()> {
+    let rank = group.rank();
     let (net, model) = seeded::<N>(rank, true);
-    let mut trainer = DataParallel::new(Mesh::new(&group, &config("zero=1"))?, model)?;
-    let mut directory = Directory::shared(folder, &group)?;
+    let mut trainer = DataParallel::new(Mesh::new(group, &config("zero=1"))?, model)?;
+    let mut directory = Directory::shared(folder, group)?;
     directory.resume(&mut trainer)?;
     for step in trainer.steps()..STEPS {
         trainer.step(&batch(step), |model, micro| {
@@ -335,13 +364,20 @@ fn worker<N: Net>(
     Ok(())
 }
 
-/// A module `$name` with every test above for the network `$net`.
+/// A module `$name` with the tests above for the network `$net`, whose trainer keeps its state on the
+/// host or, if so marked, on the network's device.
 macro_rules! adapter_tests {
     ($name:ident, $net:ty) => {
         adapter_tests!($name, $net: same_bits_on_any_ranks close_to_the_frameworks_own_loop
             compressed_gradients_keep_the_replicas_equal segments_give_the_same_bits_on_any_layout
             a_group_freezes_weights_at_rank_0s_values weights_are_updated_where_they_lie
             resumes_exactly_after_a_kill);
+    };
+    ($name:ident, $net:ty, on its device) => {
+        adapter_tests!($name, $net: same_bits_on_any_ranks close_to_the_frameworks_own_loop
+            compressed_gradients_keep_the_replicas_equal segments_give_the_same_bits_on_any_layout
+            a_group_freezes_weights_at_rank_0s_values
+            a_step_moves_only_scalars_and_exchanged_shards_to_the_host);
     };
     ($name:ident, $net:ty: $($test:ident)+) => {
         mod $name {

@@ -321,7 +321,11 @@ impl Front for Segmented<Own> {
 
     fn evaluate(&mut self) -> Result<(LossSum, Vec<f64>)> {
         let loss = self.evaluate(&Vec::from_iter(HELD_OUT), &task())?;
-        Ok((loss, self.evaluate_sums(&HELD_OUT, &task(), SUMS, measure)?))
+        let pool = dist_core::BufferPool::default();
+        let sums = self.evaluate_sums(&HELD_OUT, &task(), SUMS, |mut outputs, samples, sums| {
+            measure(&[outputs.remove(0).into_host(&pool)?], samples, sums)
+        })?;
+        Ok((loss, sums))
     }
 
     fn weights(&mut self) -> Result<Vec<f64>> {

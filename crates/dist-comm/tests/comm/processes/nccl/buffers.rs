@@ -77,6 +77,7 @@ pub(super) fn run(group: &Group) -> Result<()> {
     for len in [0, 1, group.size() + 1, 70_001] {
         for caller in [waiting, caller] {
             collectives(caller, len)?;
+            uneven_collectives(caller, len)?;
             messages(caller, len)?;
         }
     }
@@ -132,6 +133,27 @@ fn collectives(caller: &Caller, len: usize) -> Result<()> {
     gpus.all_to_all(&input, &mut output, stream)?;
     let parcel = |from| values(from, size * len)[rank * len..][..len].to_vec();
     caller.check("all_to_all", &output, &(0..size).flat_map(parcel).collect::<Vec<_>>());
+    Ok(())
+}
+
+fn uneven_collectives(caller: &Caller, len: usize) -> Result<()> {
+    let &Caller { ref gpus, ref stream, rank, size } = caller;
+    // Some shares are empty, and with three ranks the first sends nothing to the last.
+    let length = |from: usize, to: usize| (from + 2 * to + 2) % 3 * len;
+    let parcel = |from: usize, to: usize| values(from * size + to, length(from, to));
+    let lengths = Vec::from_iter((0..size).map(|from| length(from, 0)));
+    let expected = Vec::from_iter((0..size).flat_map(|from| parcel(from, 0)));
+    let mut all = caller.upload(&vec![0; expected.len()]);
+    gpus.all_gather_uneven(&caller.upload(&parcel(rank, 0)), &mut all, &lengths, stream)?;
+    caller.check("all_gather_uneven", &all, &expected);
+
+    let input = caller.upload(&Vec::from_iter((0..size).flat_map(|to| parcel(rank, to))));
+    let sent = Vec::from_iter((0..size).map(|to| length(rank, to)));
+    let received = Vec::from_iter((0..size).map(|from| length(from, rank)));
+    let expected = Vec::from_iter((0..size).flat_map(|from| parcel(from, rank)));
+    let mut output = caller.upload(&vec![0; expected.len()]);
+    gpus.all_to_all_uneven(&input, &sent, &mut output, &received, stream)?;
+    caller.check("all_to_all_uneven", &output, &expected);
     Ok(())
 }
 

@@ -1,0 +1,70 @@
+//! What a framework implements so that training stays on its device. dist-candle and dist-burn do.
+//!
+//! A trainer asks little of a device: [arrays](Array), and a dozen [operations](Operation) on them.
+//! It builds the gradient's sums, the norm and the optimizers out of those, in an order of its own,
+//! so that the result does not depend on the layout.
+
+mod array;
+mod value;
+
+use std::any::Any;
+use std::sync::Arc;
+
+pub use self::array::{Array, Binary, DeviceArray, Operation};
+pub use self::value::{Elements, Value};
+use crate::{DType, Result};
+
+/// A framework's device, such as a GPU.
+pub trait Accelerator: Send + Sync {
+    /// An array of one axis, filled with zeros.
+    fn zeros(&self, dtype: DType, len: usize) -> Result<Array>;
+
+    /// An array of one axis, with a copy of these native-endian floating-point elements.
+    fn upload(&self, dtype: DType, bytes: &[u8]) -> Result<Array>;
+
+    /// Comes before another thread takes over this thread's arrays. A device that has a stream for
+    /// each thread must wait here for this one's.
+    fn fence(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Its own links between the ranks of `group`, which is a `dist_comm::Group`, if that group has
+    /// any. Without them, arrays travel through the host. All ranks must give the same answer.
+    fn links(&self, group: &dyn Any) -> Result<Option<Box<dyn Links>>> {
+        let _ = group;
+        Ok(None)
+    }
+}
+
+/// Moves arrays of one axis between the devices of a group's ranks, as NCCL does. A *shard* is one
+/// rank's run of an array, and shards lie in the order of the ranks. Any of them may be empty.
+pub trait Links {
+    /// Collective: all ranks' shards, which have these `lengths`. `own` starts with this rank's.
+    fn all_gather(&self, own: Array, lengths: &[usize]) -> Result<Array>;
+
+    /// Collective: sends shard `r` of `sent` to rank `r`, and returns the shards that came. Either
+    /// array may be longer than its shards, so that none need be empty.
+    fn all_to_all(
+        &self,
+        sent: Array,
+        sent_lengths: &[usize],
+        received_lengths: &[usize],
+    ) -> Result<Array>;
+}
+
+/// What [`DeviceModel::lend_arrays`] shows the name and the values of a parameter to.
+pub type ArrayVisitor<'a> = &'a mut dyn FnMut(&str, &mut Array) -> Result<()>;
+
+/// A [`Parameters`](crate::Parameters) model whose tensors are all on one [`Accelerator`].
+pub trait DeviceModel {
+    /// That device.
+    fn accelerator(&self) -> Arc<dyn Accelerator>;
+
+    /// Shows `visitor` each parameter whose name is `wanted`, in any order, as an array of one axis.
+    /// What the visitor [writes](DeviceArray::write) there is the model's from then on.
+    fn lend_arrays(
+        &mut self,
+        wanted: &dyn Fn(&str) -> bool,
+        visitor: ArrayVisitor<'_>,
+    ) -> Result<()>;
+}
