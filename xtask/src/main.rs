@@ -12,9 +12,9 @@ use std::process::{Command, ExitCode};
 
 const USAGE: &str = "\
 usage: cargo xtask test                   the tests that need only Rust and a C compiler
-       cargo xtask test --system          those that need root, MPI, Gloo, Slurm, PyTorch or data sets
+       cargo xtask test --system          those that need root, MPI, Gloo, Slurm, Vulkan, PyTorch or data
        cargo xtask test --sanitizer       those that reach `unsafe` code, under ASan and TSan
-       cargo xtask test --gpu             those that need a GPU, as one program that can be carried
+       cargo xtask test --gpu             those that need a GPU, as programs that can be carried
        cargo xtask test --packages        the last commit's crates, used from outside the checkout
        cargo xtask soak [FAULTS [SEED]]   random faults on random layouts (500), and a long run
        cargo xtask fuzz [NAME [SECONDS]]  each parser, or one, under a memory cap (600 s)
@@ -23,7 +23,7 @@ usage: cargo xtask test                   the tests that need only Rust and a C 
        cargo xtask bench --peers [NAME]   benches/src/bin/NAME, or all, into docs/benchmarks.md";
 
 /// Every feature that needs no system library. The other crates' features come with dist-cli.
-const FEATURES: &str = "--features=dist-amp/comm";
+const FEATURES: &str = "--features=dist-amp/comm,dist-burn/wgpu";
 
 /// The packages that users get.
 const PRODUCT: &str = "--workspace --exclude dist-benches --exclude dist-fuzz --exclude xtask";
@@ -104,15 +104,18 @@ fn system_tests() -> Outcome {
     set_up_peers()?;
     // The back ends rebuild everything above dist-comm, so only two test programs get them.
     test(
-        "--all-features",
+        &format!("{FEATURES},dist-cli/gloo,dist-cli/mpi,dist-cli/nccl"),
         &format!("--test comm --test launch -- --ignored --skip soak:: --skip {}", gpu::TESTS),
     )?;
     recent_gloo()?;
-    eprintln!("NCCL's tests on a GPU were not run: see `cargo xtask test --gpu`");
+    eprintln!("The tests on a GPU were not run: see `cargo xtask test --gpu`");
     test(
         FEATURES,
-        "--test ckpt --test recipes --test hf --test hub --test data --test tensorboard \
-         --test candle -- --ignored",
+        &format!(
+            "--test ckpt --test recipes --test hf --test hub --test data --test tensorboard \
+             --test candle --test burn -- --ignored --skip {} --show-output",
+            gpu::TESTS
+        ),
     )?;
     soak("12", "0", "500")
 }
@@ -131,15 +134,17 @@ fn lint() -> Outcome {
     // `cargo xtask test` leaves this crate out, so the check's own tests run here.
     run(&mut cargo("test -p xtask"))?;
     modules::check()?;
-    run(&mut cargo("clippy --workspace --all-targets --all-features -- -D warnings"))?;
+    run(&mut gpu::checking_cuda("clippy --workspace --all-targets --all-features -- -D warnings"))?;
     // The crates whose code changes shape without their features.
     let bare = "-p dist-amp -p dist-ckpt -p dist-comm -p dist-compress -p dist-hf -p dist-log -p dist-nn -p dist-train";
     run(&mut cargo(&format!("clippy {bare} -- -D warnings")))?;
     packages::check_dependencies()?;
     deny()?;
     // With the examples come the dependencies' features that clippy had, and so its work is reused.
-    run(cargo("doc --workspace --lib --examples --all-features --no-deps --keep-going")
-        .env("RUSTDOCFLAGS", "-D warnings"))?;
+    run(gpu::checking_cuda(
+        "doc --workspace --lib --examples --all-features --no-deps --keep-going",
+    )
+    .env("RUSTDOCFLAGS", "-D warnings"))?;
     run(&mut command("ruff", "check ."))?;
     run(&mut command("ruff", "format --check ."))?;
     run(&mut command("mypy", "."))

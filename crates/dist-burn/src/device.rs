@@ -36,4 +36,9 @@ impl Accelerator for Memory {
     fn upload(&self, dtype: DType, bytes: &[u8]) -> Result<Array> {
         Ok(Box::new(Native::upload(dtype, &[bytes.len() / dtype.size()], bytes, &self.0)?))
     }
+
+    /// Each thread has a stream, and burn does not see a write in place that another one has made.
+    fn fence(&self) -> Result<()> {
+        self.0.sync().map_err(Error::external)
+    }
 }

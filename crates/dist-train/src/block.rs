@@ -37,9 +37,9 @@ pub struct Declaration {
     pub holding: Holding,
     /// Whether it implements [`Block::backward_input`] and [`Block::backward_weights`].
     pub splits_backward: bool,
-    /// Whether its backward pass must be lent the weights again. If the tape keeps what it needs
-    /// of them, ZeRO-3 is spared a gather.
-    pub backward_borrows: bool,
+    /// Whether its tape is always dropped and computed again, as under
+    /// [`recompute`](crate::Config::recompute).
+    pub is_recomputed: bool,
 }
 
 impl Declaration {
@@ -47,7 +47,7 @@ impl Declaration {
     pub fn new(parameters: Vec<ParameterSpec>, holding: Holding) -> Self {
         let elements = |shape: &[usize]| shape.iter().map(|&extent| extent as f64).product::<f64>();
         let cost = parameters.iter().map(|parameter| elements(&parameter.shape)).sum();
-        Self { parameters, cost, holding, splits_backward: false, backward_borrows: true }
+        Self { parameters, cost, holding, splits_backward: false, is_recomputed: false }
     }
 }
 

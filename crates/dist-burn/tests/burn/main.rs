@@ -14,8 +14,16 @@ mod cnn;
 mod gpt;
 mod nets;
 mod particulars;
+#[cfg(feature = "wgpu")]
 mod wgpu;
 
+#[cfg(not(feature = "wgpu"))]
+#[test]
+#[ignore = "system: needs the feature `wgpu`"]
+fn the_suite_on_wgpu() {
+    panic!("this program was built without the feature `wgpu`");
+}
+
 adapter_tests!(convolutional, crate::nets::Convolutional);
-adapter_tests!(transformer, crate::nets::Transformer);
-adapter_tests!(in_burns_tensors, crate::nets::Transformer<crate::nets::BurnsTensors>, on its device);
+adapter_tests!(transformer, crate::nets::Transformer<true>);
+adapter_tests!(in_burns_tensors, crate::nets::Transformer<false>, on its device);

@@ -1,5 +1,3 @@
-use std::marker::PhantomData;
-
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::transformer::TransformerEncoderLayer;
 use burn::optim::{AdamWConfig, GradientsParams};
@@ -15,30 +13,8 @@ use crate::suite::{self, ADAMW, CONTEXT, MICRO_BATCH, Net, STEPS};
 type Cut = (Vec<Box<dyn Segment>>, Task<'static>);
 
 pub(crate) struct Convolutional;
-pub(crate) struct Transformer<P = Cpu>(PhantomData<P>);
-
-/// Where a network and its trainer's state are.
-pub(crate) trait Place {
-    fn device() -> Device {
-        device()
-    }
-
-    fn place<M: Module>(model: Model<M>) -> Model<M> {
-        model
-    }
-}
-
-pub(crate) struct Cpu;
-impl Place for Cpu {}
-
-/// On the CPU, but with the state in burn's tensors, as on a GPU.
-pub(crate) struct BurnsTensors;
-
-impl Place for BurnsTensors {
-    fn place<M: Module>(model: Model<M>) -> Model<M> {
-        model.with_state_on_host(false)
-    }
-}
+/// Its trainer keeps its state on the host, or else in burn's tensors, as it would on a GPU.
+pub(crate) struct Transformer<const ON_HOST: bool>;
 
 pub(crate) fn device() -> Device {
     Device::flex().autodiff()
@@ -51,10 +27,10 @@ fn images(samples: &[usize]) -> Tensor<4> {
     )
 }
 
-fn tokens<P: Place>(samples: &[usize]) -> Tensor<2, Int> {
+fn tokens(samples: &[usize]) -> Tensor<2, Int> {
     Tensor::from_data(
         TensorData::new(suite::tokens(samples, 0), [samples.len(), CONTEXT]),
-        &P::device(),
+        &device(),
     )
 }
 
@@ -63,15 +39,13 @@ fn cross_entropy(logits: Tensor<2>, targets: &[u32]) -> Tensor<1> {
     CrossEntropyLossConfig::new().init(&device).forward(logits, Tensor::from_data(targets, &device))
 }
 
-fn token_loss<P: Place>(net: &Gpt, samples: &[usize]) -> Tensor<1> {
-    let x = net
-        .blocks
-        .iter()
-        .fold(net.tables.forward(tokens::<P>(samples)), |x, block| causal(block, x));
+fn token_loss(net: &Gpt, samples: &[usize]) -> Tensor<1> {
+    let x =
+        net.blocks.iter().fold(net.tables.forward(tokens(samples)), |x, block| causal(block, x));
     cross_entropy(net.head.forward(x), &suite::tokens(samples, 1))
 }
 
-fn own_loop<M: Module>(
+pub(crate) fn own_loop<M: Module>(
     model: Model<M>,
     tie: fn(&mut M),
     loss: impl Fn(&M, &[usize]) -> Tensor<1>,
@@ -124,17 +98,17 @@ impl Net for Convolutional {
     }
 }
 
-impl<P: Place + 'static> Net for Transformer<P> {
+impl<const ON_HOST: bool> Net for Transformer<ON_HOST> {
     type Model = Model<Gpt>;
 
     fn build(dropout: bool) -> (Self, Model<Gpt>) {
         let dropout = if dropout { 0.1 } else { 0.0 };
-        let model = Model::new(Gpt::new(2, 16, CONTEXT, dropout, &P::device())).unwrap();
-        (Self(PhantomData), P::place(model))
+        let model = Model::new(Gpt::new(2, 16, CONTEXT, dropout, &device())).unwrap();
+        (Self, model.with_state_on_host(ON_HOST))
     }
 
     fn pass(&self, net: &Model<Gpt>, micro: &mut MicroBatch<'_>) -> Result<LossSum, BoxError> {
-        net.backward(micro, token_loss::<P>(net, micro.samples))
+        net.backward(micro, token_loss(net, micro.samples))
     }
 
     fn cut(&self, net: &Model<Gpt>) -> Result<Cut> {
@@ -156,11 +130,11 @@ impl<P: Place + 'static> Net for Transformer<P> {
         ];
         let loss =
             |logits, samples: &[usize]| Ok(cross_entropy(logits, &suite::tokens(samples, 1)));
-        Ok((segments, net.task(|samples| Ok(tokens::<P>(samples)), loss)))
+        Ok((segments, net.task(|samples| Ok(tokens(samples)), loss)))
     }
 
     fn own_loop(&self, model: Model<Gpt>) -> (Vec<f32>, Model<Gpt>) {
         // burn's optimizer updates only the first use of a tied parameter.
-        own_loop(model, |net| net.head.tokens = net.tables.tokens.clone(), token_loss::<P>)
+        own_loop(model, |net| net.head.tokens = net.tables.tokens.clone(), token_loss)
     }
 }

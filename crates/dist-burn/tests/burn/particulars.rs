@@ -216,7 +216,7 @@ fn a_devices_gradient_checkpointing_is_kept() {
 }
 
 #[test]
-#[ignore = "system: takes a minute, and Linux's count of a process's memory"]
+#[ignore = "system: takes 1.2 GiB, and Linux's count of a process's memory"]
 fn stages_and_zero_3_save_memory() {
     fn layer(linear: &burn::nn::Linear, x: Tensor<2>) -> Tensor<2> {
         linear.forward(x).tanh()

@@ -172,10 +172,10 @@ fn an_integer_variable_starts_as_rank_0s_and_comes_back_from_a_checkpoint() {
 
 #[test]
 fn segments_are_recomputed_unless_their_dropout_cannot_be_repeated() {
-    let train = |words: &str, dropout: f32| {
+    let train = |words: &str, dropout: f32, on_host: bool| {
         on_ranks(2, &format!("{PLAIN_SGD} lr=0.25 {words}"), |_, mesh| {
             let (w, vars) = single(DType::F32);
-            let model = Model::new(&vars)?;
+            let model = Model::new(&vars)?.with_state_on_host(on_host);
             let forward = move |x: Tensor, train| {
                 let wide = x.broadcast_mul(&w)?.repeat((1, 20))?;
                 if train { candle_nn::ops::dropout(&wide, dropout) } else { Ok(wide) }
@@ -192,14 +192,19 @@ fn segments_are_recomputed_unless_their_dropout_cannot_be_repeated() {
         })
     };
     // The mean input is 2, which takes the weight from 1 to 0.5.
-    for words in ["", "recompute=true"] {
-        let sums = train(words, 0.0).unwrap();
+    for (words, on_host) in [("", true), ("recompute=true", true), ("recompute=true", false)] {
+        let sums = train(words, 0.0, on_host).unwrap();
         assert!(
             sums.iter().zip([0.0, 0.5, 1.0, 1.5]).all(|(sum, it)| (sum - it).abs() < 1e-5),
             "{sums:?}"
         );
     }
-    assert_fails(train("recompute=true", 0.5), "segment 0 gave other outputs when it ran again");
+    for on_host in [true, false] {
+        assert_fails(
+            train("recompute=true", 0.5, on_host),
+            "segment 0 gave other outputs when it ran again",
+        );
+    }
 }
 
 #[test]

@@ -166,7 +166,7 @@ fn a_builder_of_variables_is_refused() {
 }
 
 #[test]
-#[ignore = "system: takes a minute, and Linux's count of a process's memory"]
+#[ignore = "system: takes 1.2 GiB, and Linux's count of a process's memory"]
 fn stages_and_zero_3_save_memory() {
     fn layer(index: usize, builder: VarBuilder<'_>) -> candle_core::Result<nn::Linear> {
         nn::linear_no_bias(memory::WIDTH, memory::WIDTH, builder.pp(index))

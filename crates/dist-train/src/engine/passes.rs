@@ -178,9 +178,10 @@ impl<'a, D: Transport, B: Block<D>> Passes<'a, D, B> {
             let Some(mut pass) = self.pass(block, round) else { continue };
             let has_backward = self.is_training() && block >= self.layout.first_trained;
             let duplicates = flowing.iter().map(|input| self.device.duplicate(input));
-            let inputs = (has_backward && self.mesh.config.recompute)
-                .then(|| duplicates.collect())
-                .transpose()?;
+            let is_recomputed =
+                self.mesh.config.recompute || self.layout.blocks[block].is_recomputed;
+            let inputs =
+                (has_backward && is_recomputed).then(|| duplicates.collect()).transpose()?;
             if inputs.is_some() && self.layout.blocks[block].holding == Holding::Borrowed {
                 // This tape is dropped, so the block need not begin on any gradient.
                 pass.context.needs_input_gradients = false;
@@ -231,13 +232,8 @@ impl<'a, D: Transport, B: Block<D>> Passes<'a, D, B> {
         if stage + 1 == self.stages.len() {
             flowing = self.loss_gradients.remove(&round).unwrap_or_default();
         }
-        let Self { mesh, layout, .. } = *self;
-        let borrows =
-            |block: &usize| mesh.config.recompute || layout.blocks[*block].backward_borrows;
         for block in blocks.clone().rev() {
-            if borrows(&block) {
-                self.fetch(block, (blocks.start..block).rev().filter(borrows))?;
-            }
+            self.fetch(block, (blocks.start..block).rev())?;
             let taken = self.take_tape(block, round)?;
             if !(puts_off_weights && self.layout.blocks[block].splits_backward) {
                 let backward = taken.map(|(pass, tape)| {

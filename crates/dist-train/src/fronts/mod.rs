@@ -7,6 +7,7 @@ mod gather;
 mod layers;
 mod lone_collective;
 mod mirror;
+mod repeats;
 mod segment;
 mod segment_block;
 mod segmented;

@@ -73,7 +73,7 @@ pub enum WeightCopy {
     /// then loads it after each step in place of before, and refuses changes to it.
     InModel,
     /// As `Kept`, and it can be [released](DeviceSegment::release). A backward pass that is still
-    /// to come keeps what it needs.
+    /// to come keeps them, so ZeRO-3 drops that and computes the forward pass again.
     Releasable,
     /// As `Releasable`, but a backward pass keeps nothing, and is given the weights again.
     Refillable,

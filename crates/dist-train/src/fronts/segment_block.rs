@@ -1,13 +1,12 @@
 //! A segment as one of the engine's blocks.
 
-use std::collections::HashMap;
-
 use dist_amp::Precision;
 use dist_core::device::{Elements, Value};
 use dist_core::{DType, Error, Mode, ParameterSpec, Result, Role, Stash};
 
 use super::boundary::{complete, float_shapes, narrow, widen};
-use super::segment::{DeviceBackward, DeviceSegment, WeightCopy};
+use super::repeats::Repeats;
+use super::segment::{DeviceBackward, DeviceSegment};
 use crate::device::{ModelBuffer, ModelDevice};
 use crate::engine::{Block, Declaration, Device, DeviceBuffer, Gradients, Holding, Pass, View};
 use crate::layout::parameter_error;
@@ -21,9 +20,8 @@ pub(super) struct SegmentBlock {
     /// If the weights are borrowed, the segment has a copy only for the length of a pass.
     pub(super) holding: Holding,
     pub(super) precision: Precision,
-    /// Where recomputation is checked, a hash of the outputs of each micro-batch that has had one
-    /// forward pass in this step, by its first position.
-    pub(super) first_outputs: Option<HashMap<usize, blake3::Hash>>,
+    /// If its forward pass is computed again for the backward pass.
+    pub(super) repeats: Option<Repeats>,
 }
 
 /// What a forward pass leaves for the backward pass.
@@ -52,10 +50,6 @@ impl SegmentBlock {
         }
     }
 
-    fn backward_borrows(&self) -> bool {
-        self.holding != Holding::Borrowed || self.segment.weight_copy() == WeightCopy::Refillable
-    }
-
     /// Runs `pass`, for which the segment gets a copy of the `weights` if they are borrowed.
     fn with_weights<R>(
         &mut self,
@@ -70,30 +64,17 @@ impl SegmentBlock {
         self.segment.release().and(result)
     }
 
-    /// A second forward pass that differs from the first would give the gradient of another loss.
     fn check_repeats(&mut self, pass: &Pass<'_>, outputs: &[Value]) -> Result<()> {
-        let Some(first_outputs) = &mut self.first_outputs else { return Ok(()) };
-        let mut hasher = blake3::Hasher::new();
-        for output in outputs {
-            let mut add = |bytes: &[u8]| {
-                hasher.update(bytes);
-                Ok(())
-            };
-            match output {
-                Value::Host(tensor) => add(tensor.as_bytes())?,
-                Value::Device(array) => array.share().read(&mut add)?,
-            }
-        }
-        let hash = hasher.finalize();
-        if *first_outputs.entry(pass.positions.start).or_insert(hash) == hash {
+        let Some(repeats) = &mut self.repeats else { return Ok(()) };
+        if repeats.agrees(pass.positions.start, outputs)? {
             return Ok(());
         }
         let reason = format_args!(
             "segment {} gave other outputs when it ran again; it may draw random numbers, as for \
-             dropout, from a generator that cannot be seeded",
+             dropout, from a generator that cannot be seeded or that other ranks share",
             self.index
         );
-        Err(Error::invalid("recompute", reason))
+        Err(Error::invalid("recomputation", reason))
     }
 
     fn require_reached(&self, gradients: &Gradients<'_, ModelDevice>) -> Result<()> {
@@ -116,7 +97,7 @@ impl SegmentBlock {
 impl Block<ModelDevice> for SegmentBlock {
     fn declare(&self) -> Declaration {
         let mut declaration = Declaration::new(self.specs.clone(), self.holding);
-        declaration.backward_borrows = self.backward_borrows();
+        declaration.is_recomputed = self.repeats.is_some();
         declaration
     }
 
@@ -173,10 +154,7 @@ impl Block<ModelDevice> for SegmentBlock {
                     .map_err(|error| parameter_error(name, error))
             })
         };
-        let inputs = match self.backward_borrows() {
-            true => self.with_weights(weights, run)?,
-            false => run(self)?,
-        };
+        let inputs = self.with_weights(weights, run)?;
         self.require_reached(gradients)?;
         if !pass.context.needs_input_gradients {
             return Ok(Vec::new());

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::engine_methods;
 use super::mirror::Mirror;
+use super::repeats::Repeats;
 use super::segment::{DeviceSegment, Segment, WeightCopy};
 use super::segment_block::SegmentBlock;
 use super::task::{Measure, Task, TaskObjective};
@@ -149,7 +150,7 @@ impl<M: Parameters> Segmented<M> {
         self.refuse_changes()?;
         let released = self.release_model();
         self.engine.or_abort(released)?;
-        self.blocks.iter_mut().flat_map(|block| &mut block.first_outputs).for_each(HashMap::clear);
+        self.blocks.iter_mut().flat_map(|block| &mut block.repeats).for_each(Repeats::forget);
         match work(self) {
             Ok(result) => self.update_mirror().map(|()| result),
             Err(error) => self.note_model(None).and(Err(error)),
@@ -345,6 +346,8 @@ fn blocks<M: Parameters>(
     let known: BTreeMap<_, _> =
         storage.entries(WEIGHTS).map(|entry| (&entry.spec.name, entry)).collect();
     let mut unused: BTreeSet<_> = known.keys().copied().collect();
+    // A second forward pass would move running statistics again.
+    let can_recompute = storage.entries(STATISTICS).next().is_none();
     let mut blocks = Vec::new();
     for (index, mut segment) in segments.into_iter().enumerate() {
         let entries = segment.weight_names().into_iter().map(|name| {
@@ -361,18 +364,17 @@ fn blocks<M: Parameters>(
         segment.set_trained(&Vec::from_iter(entries.iter().map(|it| it.role != Role::Frozen)));
         let specs =
             entries.iter().map(|it| it.spec.clone().with_frozen_storage(it.dtype)).collect();
-        let holding = match (keeps, segment.weight_copy()) {
-            (ModelKeeps::Frozen, _) => Holding::CopiedIfTrained,
-            (ModelKeeps::Returned, WeightCopy::Releasable | WeightCopy::Refillable)
-                if config.zero == 3 =>
-            {
-                Holding::Borrowed
-            }
+        let copy = segment.weight_copy();
+        let is_borrowed = keeps == ModelKeeps::Returned
+            && config.zero == 3
+            && (copy == WeightCopy::Refillable || copy == WeightCopy::Releasable && can_recompute);
+        let holding = match keeps {
+            ModelKeeps::Frozen => Holding::CopiedIfTrained,
+            _ if is_borrowed => Holding::Borrowed,
             _ => Holding::Copied,
         };
-        // An accelerator's generator is seeded for each pass, and its kernels may not repeat their bits.
-        let is_checked = config.recompute && !storage.device.is_accelerator();
-        let first_outputs = is_checked.then(HashMap::new);
+        let is_recomputed = config.recompute || is_borrowed && copy == WeightCopy::Releasable;
+        let repeats = is_recomputed.then(|| Repeats::new(storage.device.is_accelerator()));
         blocks.push(SegmentBlock {
             segment,
             device: storage.device.clone(),
@@ -380,7 +382,7 @@ fn blocks<M: Parameters>(
             specs,
             holding,
             precision: config.precision,
-            first_outputs,
+            repeats,
         });
     }
     unused.first().map_or(Ok(blocks), |name| Err(parameter_error(name, "no segment has it")))

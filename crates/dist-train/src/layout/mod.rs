@@ -55,7 +55,7 @@ pub(crate) struct BlockLayout {
     pub(crate) pipeline_rank: usize,
     pub(crate) holding: Holding,
     pub(crate) splits_backward: bool,
-    pub(crate) backward_borrows: bool,
+    pub(crate) is_recomputed: bool,
     /// Empty unless this rank runs the block.
     pub(crate) slots: Vec<Slot>,
     pub(crate) uses: Range<usize>,
@@ -163,13 +163,13 @@ impl Layout {
             let range = self.flats[flat].place(index, parameter.len);
             slots.push(Slot { parameter: index, flat: Some(flat), range, gradient });
         }
-        let Declaration { holding, splits_backward, backward_borrows, .. } = *declaration;
+        let Declaration { holding, splits_backward, is_recomputed, .. } = *declaration;
         let uses = first_use..self.uses.len();
         self.blocks.push(BlockLayout {
             pipeline_rank,
             holding,
             splits_backward,
-            backward_borrows,
+            is_recomputed,
             slots,
             uses,
         });

@@ -33,10 +33,11 @@ pub(crate) fn stages_and_zero_3_save_memory(train: fn(Mesh, bool) -> Result<f64>
         (peak, ranks[0][1].as_f64().unwrap())
     };
     let (plain, plain_loss) = run("");
-    for words in ["stages=2", "zero=3", "zero=3 recompute=true"] {
+    let shares = ["stages=2", "zero=3"].map(|words| {
         let (peak, loss) = run(words);
         println!("{words}: {peak:.0} MiB, which is {:.2} of {plain:.0} MiB", peak / plain);
         assert!((loss / plain_loss - 1.0).abs() < 1e-5, "{words}: {loss} against {plain_loss}");
-        assert!(peak <= 0.65 * plain, "{words}");
-    }
+        peak / plain
+    });
+    assert!(shares.iter().all(|&share| share <= 0.65), "{shares:?}");
 }

@@ -379,9 +379,10 @@ macro_rules! adapter_tests {
             a_group_freezes_weights_at_rank_0s_values
             a_step_moves_only_scalars_and_exchanged_shards_to_the_host);
     };
-    ($name:ident, $net:ty: $($test:ident)+) => {
+    ($name:ident, $net:ty: $($(#[$attribute:meta])* $test:ident)+) => {
         mod $name {
             $(#[test]
+            $(#[$attribute])*
             fn $test() {
                 $crate::suite::$test::<$net>();
             })+
