@@ -69,6 +69,7 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     };
     let simulation = schedule.simulate(cost, args.latency).map_err(usage)?;
     if let Some(path) = &args.svg {
+        dist_core::paths::require_local("--svg", path)?;
         fs::write(path, simulation.to_svg())
             .map_err(|error| anyhow!("cannot write {}: {error}", path.display()))?;
     }
@@ -104,6 +105,7 @@ fn is_same_regular_file(a: &Path, b: &Path) -> bool {
 }
 
 fn read(path: &Path) -> anyhow::Result<Schedule> {
+    dist_core::paths::require_local("--file", path)?;
     // One byte more than the limit, for the parser to refuse.
     let (mut bytes, limit) = (Vec::new(), Schedule::MAX_TEXT_BYTES as u64 + 1);
     File::open(path)

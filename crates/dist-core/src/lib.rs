@@ -29,6 +29,7 @@ pub mod kernels;
 mod layer;
 mod loss;
 mod parameter;
+pub mod paths;
 mod profiler;
 mod random;
 mod sampler;

@@ -58,6 +58,7 @@ pub fn is_model_file(name: &str) -> bool {
 ///
 /// A byte-order mark is dropped. A file above 512 MiB and a Git LFS pointer are refused.
 pub fn read_text(folder: &Path, name: &str) -> Result<Option<String>> {
+    dist_core::paths::require_local("a model's folder", folder)?;
     let path = folder.join(name);
     let refuse = |reason| Err(Error::invalid(path.display(), reason));
     match path.metadata() {

@@ -55,6 +55,7 @@ pub(crate) struct SideFile {
 
 impl SideFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        dist_core::paths::require_local("a log or a trace", path)?;
         let is_stream = is_stream(path);
         let mut options = File::options();
         // Without NONBLOCK, opening a named pipe would wait for a reader for ever.

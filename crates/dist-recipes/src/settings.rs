@@ -32,6 +32,7 @@ pub struct Settings(Table);
 impl Settings {
     /// Adds a TOML file of at most 1 MiB. Paths in it are relative to the working directory.
     pub fn with_file(self, path: &Path) -> Result<Self> {
+        dist_core::paths::require_local("config", path)?;
         let in_file = |reason: &dyn std::fmt::Display| Error::invalid(path.display(), reason);
         let mut bytes = Vec::new();
         let file = std::fs::File::open(path).map_err(at_path(path))?;

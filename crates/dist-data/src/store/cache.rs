@@ -63,6 +63,7 @@ impl Slot {
 
     /// Waits for any process that is writing this entry, and tells `progress` how far that one is.
     pub(crate) fn take_turn(&self, key: &str, progress: &mut dyn FnMut(u64)) -> io::Result<Turn> {
+        dist_core::paths::require_local("the cache", &self.folder).map_err(io::Error::other)?;
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         let lock = self.folder.join(format!("{}.lock", self.name));
         let lock =

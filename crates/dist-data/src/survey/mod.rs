@@ -61,6 +61,7 @@ impl Input {
 
 impl Survey {
     pub(crate) fn of(source: &Source) -> Result<Self> {
+        source.paths.iter().try_for_each(|path| dist_core::paths::require_local("data", path))?;
         let mut summary = DataSummary::default();
         let mut inputs: Vec<Input> = Vec::new();
         let mut first_unusable = None;

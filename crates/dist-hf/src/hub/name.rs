@@ -22,6 +22,7 @@ pub(super) struct Name {
 impl Name {
     /// Returns `None` if `path` exists, and fails if it cannot be a name on the hub either.
     pub(super) fn unless_local(path: &Path) -> Result<Option<Self>> {
+        dist_core::paths::require_local("a model, unless it is a name such as owner/model", path)?;
         let parsed = match path.metadata() {
             Ok(_) => return Ok(None),
             Err(error)

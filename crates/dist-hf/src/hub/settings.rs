@@ -77,6 +77,7 @@ impl Hub {
             .or_else(|| variables.path("HUGGINGFACE_HUB_CACHE"))
             .or_else(|| Some(home.as_ref()?.join("hub")))
             .ok_or_else(|| Error::invalid("the hub's cache", "neither HF_HOME nor HOME is set"))?;
+        dist_core::paths::require_local("the hub's cache", &cache)?;
         let token_file = variables.path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")));
 
         let mut hub = Self::new(cache);

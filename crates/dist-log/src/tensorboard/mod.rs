@@ -46,6 +46,7 @@ impl TensorBoard {
     /// default on Linux, drops a curve's old points only when that curve gets a new one.
     pub fn open(folder: impl AsRef<Path>, resumed_after: Option<u64>) -> Result<Self> {
         let folder = folder.as_ref();
+        dist_core::paths::require_local("the folder for curves", folder)?;
         let refuse = |reason| Error::invalid(format_args!("curves {}", folder.display()), reason);
         if folder.exists() && !folder.is_dir() {
             return Err(refuse("it is not a folder"));
