@@ -25,7 +25,7 @@ const LIBRARIES: [(&str, &str); 14] = [
 ];
 
 /// Other people's crates, with the only libraries through which each may come.
-const CONFINED: [(&str, &str); 13] = [
+const CONFINED: [(&str, &str); 14] = [
     ("burn", "burn"),
     ("candle-core", "candle"),
     ("tokenizers", "candle hf"),
@@ -39,6 +39,7 @@ const CONFINED: [(&str, &str); 13] = [
     ("clap", ""),
     ("cudarc", ""),
     ("mpi", ""),
+    ("tokio", ""),
 ];
 
 /// What the crates' opening examples use besides, as `cargo add` takes it.

@@ -2,6 +2,7 @@
 //! another name is ever touched.
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use crate::format::header::Header;
@@ -58,17 +59,41 @@ impl Layout<'_> {
         for name in self.storage.list(self.root)? {
             if let Some(step) = name.strip_prefix("step-").and_then(|digits| digits.parse().ok())
                 && step_name(step) == name
-                && self.storage.kind(&self.folder(step))? == Kind::Folder
+                && let Some(is_committed) = self.is_committed(step)?
             {
-                steps.push((step, self.storage.kind(&self.manifest(step))? != Kind::Missing));
+                steps.push((step, is_committed));
             }
         }
         steps.sort_unstable();
         Ok(steps)
     }
 
+    /// `None` if the step has no folder. On a store each question is a request, so the one that
+    /// usually settles it comes first.
+    fn is_committed(&self, step: u64) -> Result<Option<bool>> {
+        match self.storage.kind(&self.manifest(step)) {
+            Ok(Kind::Missing) => {
+                Ok((self.storage.kind(&self.folder(step))? == Kind::Folder).then_some(false))
+            }
+            Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotADirectory => Ok(None),
+            found => found.map(|_| Some(true)),
+        }
+    }
+
     pub(crate) fn committed_steps(&self) -> Result<Vec<u64>> {
         Ok(self.steps()?.into_iter().filter(|step| step.1).map(|step| step.0).collect())
+    }
+
+    /// Removes the manifests that wait to be put in place. An earlier holder of the directory may
+    /// have been stopped just before that last move, which then fails when it wakes.
+    pub(crate) fn revoke_commits(&self) -> Result<()> {
+        for (step, _) in self.steps()? {
+            let folder = self.folder(step);
+            for name in self.storage.list(&folder)?.iter().filter(|name| is_temporary(name)) {
+                self.storage.remove(&folder.join(name))?;
+            }
+        }
+        Ok(())
     }
 
     /// Removes what failed, killed and replaced saves left. No save may be under way.

@@ -27,13 +27,15 @@
 //! | save every few steps, in the background or on many ranks, and resume | [`Directory`] |
 //!
 //! The feature `comm` adds `Directory::shared`, with which every rank of a group writes its own
-//! shard. Without it the crate has no networking.
+//! shard. With the feature `s3`, every path may be `s3://bucket/key` on an S3-compatible store, which
+//! the standard `AWS_…` variables describe. Without them the crate has no networking.
 
 mod checkpoint;
 mod directory;
 mod element;
 mod encoding;
 mod error;
+pub mod files;
 mod format;
 mod geometry;
 mod identify;

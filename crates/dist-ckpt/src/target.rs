@@ -12,14 +12,26 @@ use std::path::{Path, PathBuf};
 use crate::format::header::Header;
 use crate::identify::{FileType, identify};
 use crate::layout::{MANIFEST, save_of_shard};
-use crate::storage::{Kind, Storage, folder_of};
+use crate::storage::{Kind, Storage, folder_of, is_on_store};
 use crate::{Checkpoint, Error, Result, safetensors};
 
-/// A device and an inode, which are the same under every name of a file.
-type FileId = (u64, u64);
+/// What is the same under every name of a file.
+#[derive(PartialEq, Eq, Hash)]
+enum FileId {
+    Inode {
+        device: u64,
+        number: u64,
+    },
+    /// A store has no links, so an object has only one name.
+    Object(PathBuf),
+}
 
 fn file_id(path: &Path) -> Option<FileId> {
-    fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()))
+    if is_on_store(path) {
+        return Some(FileId::Object(path.to_owned()));
+    }
+    let metadata = fs::metadata(path).ok()?;
+    Some(FileId::Inode { device: metadata.dev(), number: metadata.ino() })
 }
 
 /// The path that a save was asked to write.
@@ -41,6 +53,7 @@ impl<'a> Target<'a> {
         path: &'a Path,
         source: Option<&Checkpoint>,
     ) -> Result<Self> {
+        storage.check(path)?;
         let neighbours = storage.list(folder_of(path))?;
         let mut source_files = HashSet::new();
         let mut is_in_place = false;
@@ -67,7 +80,8 @@ impl<'a> Target<'a> {
 
     fn lies_in_a_step(&self) -> bool {
         let is_named_as_a_step = || {
-            let folder = fs::canonicalize(folder_of(self.path)).unwrap_or_default();
+            let typed = folder_of(self.path);
+            let folder = fs::canonicalize(typed).unwrap_or_else(|_| typed.to_owned());
             folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"step-"))
         };
         let mut names = self.neighbours.iter();

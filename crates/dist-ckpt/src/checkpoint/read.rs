@@ -21,8 +21,6 @@ use crate::{Error, Progress, Result};
 /// whole process, in which many ranks may be threads that each read every shard.
 const MAX_OPEN_SHARDS: usize = 128;
 static OPEN_SHARDS: AtomicUsize = AtomicUsize::new(0);
-/// A chunk is read this much at a time, so that its checksum finds the bytes in the cache.
-const PIECE_BYTES: usize = 256 << 10;
 /// The chunks that are checked between reports of progress.
 const VERIFY_BATCH: usize = 64;
 
@@ -108,7 +106,8 @@ impl Checkpoint {
         let damaged = |why: &str| Error::damaged(file.path(), format_args!("chunk {number} {why}"));
         let fetch = |stored: &mut [u8]| {
             let mut hasher = crc32fast::Hasher::new();
-            for (piece, at) in stored.chunks_mut(PIECE_BYTES).zip((offset..).step_by(PIECE_BYTES)) {
+            let piece_bytes = file.piece_bytes();
+            for (piece, at) in stored.chunks_mut(piece_bytes).zip((offset..).step_by(piece_bytes)) {
                 file.read_at(at, piece)?;
                 if self.has_checksums() {
                     hasher.update(piece);

@@ -66,11 +66,11 @@ impl Setup {
         let hashed = constants(&mut hasher);
         let hash = hasher.0.finalize();
 
-        // A file system may have no links, and the last step may be gone: then they are written.
+        // A store has no links, and the last step may be gone: then they are written, and not read.
         let last = self.last_constants.lock().clone().filter(|last| last.hash == hash);
         let linked = last.filter(|last| {
-            self.is_intact(last) == Some(true)
-                && self.options.storage.link(&last.path, &path).is_ok()
+            self.options.storage.link(&last.path, &path).is_ok()
+                && self.is_intact(last) == Some(true)
         });
         let message = linked.map(|last| last.section.into_message()).unwrap_or_default();
         let messages = self.team.agree(hashed.map(|()| message))?;

@@ -29,6 +29,7 @@ use self::source::Source;
 use self::staging::Staging;
 use self::team::Team;
 use crate::layout::Layout;
+use crate::storage::Generation;
 use crate::{Error, Result, SaveOptions, structs};
 
 /// Hears of a background save that failed, with its step.
@@ -44,6 +45,7 @@ struct Setup {
     /// Steps that resuming skipped, which do not count among those kept.
     damaged: BTreeSet<u64>,
     ownership: Ownership,
+    generation: Option<Generation>,
     last_constants: LastStored,
     report_failure: Arc<ReportFailure>,
 }
@@ -87,7 +89,8 @@ pub struct Directory {
 }
 
 impl Directory {
-    /// The checkpoints of one process under `path`, which the first save creates.
+    /// The checkpoints of one process under `path`, which the first save creates. With the feature
+    /// `s3` it may be `s3://bucket/run`.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         let warn = |step: u64, error: &Error| {
             // A closed standard error must not cost the run its next save.
@@ -100,6 +103,7 @@ impl Directory {
             keep: None,
             damaged: BTreeSet::new(),
             ownership: Ownership::default(),
+            generation: None,
             last_constants: LastStored::default(),
             report_failure: Arc::new(warn),
         };
@@ -139,16 +143,6 @@ impl Directory {
     ) -> Self {
         self.setup.report_failure = Arc::new(report);
         self
-    }
-
-    /// Collective: takes the folder for this job now, and not at its first save. So a job learns at
-    /// its start that another is using the folder, or that it cannot be written.
-    ///
-    /// A dead job's folder is free: at once on its own host, and after 10 s on any other.
-    pub fn claim(&mut self) -> Result<()> {
-        self.wait()?;
-        let claimed = if self.setup.team.rank() == 0 { self.setup.claim() } else { Ok(()) };
-        self.setup.team.all_succeed(claimed)
     }
 
     /// The steps that are committed, ascending.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Setup;
-use crate::storage::Claim;
+use super::{Directory, Setup};
+use crate::storage::{Claim, Generation};
 use crate::{Error, Result};
 
 /// Rank 0's hold on the directory, which a background save shares with its caller.
@@ -33,6 +33,26 @@ impl Ownership {
     }
 }
 
+impl Directory {
+    /// Says that these ranks are group number `generation` of the job `job`, which is a random
+    /// number that only this job has. A later generation takes the folder from an earlier one at
+    /// once, even from one that still lives, and that one can then commit nothing more.
+    pub fn with_generation(mut self, job: u64, generation: u64) -> Self {
+        self.setup.generation = Some(Generation { job, number: generation });
+        self
+    }
+
+    /// Collective: takes the folder for this job now, and not at its first save. So a job learns at
+    /// its start that another is using the folder, or that it cannot be written.
+    ///
+    /// A dead job's folder is free: at once on its own host, and after 10 s on any other.
+    pub fn claim(&mut self) -> Result<()> {
+        self.wait()?;
+        let claimed = if self.setup.team.rank() == 0 { self.setup.claim() } else { Ok(()) };
+        self.setup.team.all_succeed(claimed)
+    }
+}
+
 impl Setup {
     /// Takes the directory, or confirms that this job still has it.
     pub(super) fn claim(&self) -> Result<()> {
@@ -48,9 +68,10 @@ impl Setup {
             |reason| Error::invalid(format_args!("saving in {}", self.root.display()), reason);
         self.layout().require_not_a_step()?;
         storage.create_folders(&self.root)?;
-        let claim = storage.claim(&self.root)?.ok_or_else(|| {
+        let claim = storage.claim(&self.root, self.generation)?.ok_or_else(|| {
             refuse("another job is saving there; end it, or give this one a folder of its own")
         })?;
+        self.layout().revoke_commits()?;
         let present = self.layout().committed_steps()?;
         if known.steps.as_ref().is_some_and(|seen| present.iter().any(|it| !seen.contains(it))) {
             return Err(refuse("another job has saved there since this one read it; resume again"));

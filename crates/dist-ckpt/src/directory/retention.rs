@@ -2,8 +2,23 @@
 
 use std::collections::BTreeSet;
 
+use super::Directory;
 use crate::Result;
 use crate::layout::Layout;
+
+impl Directory {
+    /// Collective: removes the steps after `step`, which no save does.
+    pub fn remove_after(&mut self, step: u64) -> Result<()> {
+        self.wait()?;
+        let layout = self.setup.layout();
+        let remove = || {
+            self.setup.claim()?;
+            let mut later = layout.committed_steps()?.into_iter().filter(|&it| it > step);
+            later.try_for_each(|it| layout.remove(it))
+        };
+        self.setup.team.all_succeed(if self.setup.team.rank() == 0 { remove() } else { Ok(()) })
+    }
+}
 
 impl Layout<'_> {
     /// Removes the steps before `newest`, but for the last `keep - 1` not known to be `damaged`,

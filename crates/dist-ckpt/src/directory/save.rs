@@ -246,9 +246,11 @@ impl Setup {
         // The shards' names, and their folder's, must be durable before the manifest's can be.
         storage.sync_folder(&self.root)?;
         storage.sync_folder(&folder)?;
-        let replacement = Replacement::begin(storage, &path)?;
+        let replacement = Replacement::begin_revocable(storage, &path)?;
         let version = if has_links { LINKING_VERSION } else { FIRST_VERSION };
         writer::write_index(replacement.file(), version, save_id, &written)?;
+        // It must be there before the claim is checked, for a later holder to find and remove it.
+        replacement.file().sync()?;
         Ok(replacement)
     }
 }

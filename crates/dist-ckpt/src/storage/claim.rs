@@ -4,6 +4,7 @@
 //! lock shows at once whether it is alive. NFS and Lustre can be mounted so that a lock is local to
 //! a host or does not work at all, so every other host watches whether the count still moves.
 
+use std::cmp::Ordering;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::FileExt;
@@ -13,11 +14,11 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{RecvTimeoutError, Sender};
 
-use super::Claim;
+use super::{Claim, Generation};
 
-const FILE: &str = ".dkpt-claim";
+pub(super) const FILE: &str = ".dkpt-claim";
 /// A claim's one line is far shorter.
-const MAX_BYTES: u64 = 256;
+pub(super) const MAX_BYTES: u64 = 256;
 const POLL: Duration = Duration::from_millis(20);
 
 /// How this host takes part in claims.
@@ -29,14 +30,25 @@ pub(crate) struct Claimant {
     pub(crate) locks: bool,
     /// The time between two counts. A holder that misses ten is taken for dead.
     pub(crate) beat: Duration,
+    pub(crate) generation: Option<Generation>,
 }
 
 impl Default for Claimant {
     fn default() -> Self {
-        let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        let kernel = kernel.map(|id| id.trim().to_owned());
-        Self { kernel, locks: true, beat: Duration::from_secs(1) }
+        Self { kernel: boot_id(), locks: true, beat: Duration::from_secs(1), generation: None }
     }
+}
+
+/// Names the running kernel.
+pub(super) fn boot_id() -> Option<String> {
+    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(id.trim().to_owned())
+}
+
+/// A claim's line without its count. A random number sets it apart from every other claim's.
+pub(super) fn new_holder(place: &str, generation: Option<Generation>) -> io::Result<String> {
+    let random = getrandom::u64().map_err(io::Error::other)?;
+    Ok(format!("{place} {random:016x} {} ", Generation::word(generation)))
 }
 
 impl Claimant {
@@ -53,7 +65,7 @@ impl Claimant {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
                 Err(_) => {}
             }
-            match self.remove_if_dead(&path) {
+            match self.remove_if_over(&path) {
                 Ok(false) => return Ok(None),
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
                 _ => {}
@@ -65,7 +77,7 @@ impl Claimant {
     fn hold(&self, file: File, path: &Path) -> io::Result<Box<dyn Claim>> {
         // Without the lock, jobs on this host must watch the count as those on others do.
         let kernel = self.kernel.as_deref().filter(|_| self.lock(&file).is_ok()).unwrap_or("-");
-        let name = format!("{kernel} {:016x} ", getrandom::u64().map_err(io::Error::other)?);
+        let name = new_holder(kernel, self.generation)?;
         let write = {
             let file = file.try_clone()?;
             let name = name.clone();
@@ -103,36 +115,53 @@ impl Claimant {
         }
     }
 
-    /// Returns false if the holder is alive.
-    fn remove_if_dead(&self, path: &Path) -> io::Result<bool> {
+    /// Returns false if the holder keeps its claim.
+    fn remove_if_over(&self, path: &Path) -> io::Result<bool> {
         let first = read(path)?;
-        // NFS gives an exclusive lock only on a file that is open for writing.
-        let file = File::options().read(true).write(true).open(path);
-        let is_ours = self.kernel.as_ref().is_some_and(|it| first.starts_with(it.as_bytes()));
-        match file.as_ref().map(|file| self.lock(file)) {
-            Ok(Err(TryLockError::WouldBlock)) => return Ok(false),
-            Ok(Ok(())) if is_ours => {}
-            _ => {
-                drop(file);
-                let start = Instant::now();
-                while start.elapsed() < 10 * self.beat {
-                    thread::sleep(POLL.max(self.beat / 5));
-                    if read(path)? != first {
-                        return Ok(false);
-                    }
-                }
-            }
-        }
+        // A dead holder's lock stays taken until its file is gone, so that only one job removes it.
+        let _lock = match self.generation.and_then(|it| it.compare_with_holder(&first)) {
+            Some(Ordering::Less) => return Ok(false),
+            Some(Ordering::Greater) => None,
+            _ => match self.probe(path, &first)? {
+                Holder::Alive => return Ok(false),
+                Holder::Dead(lock) => lock,
+            },
+        };
         // Another job may have replaced the file while this one waited for the lock.
         if holder(&read(path)?) == holder(&first) {
             fs::remove_file(path)?;
         }
         Ok(true)
     }
+
+    fn probe(&self, path: &Path, first: &[u8]) -> io::Result<Holder> {
+        // NFS gives an exclusive lock only on a file that is open for writing.
+        let file = File::options().read(true).write(true).open(path);
+        let is_ours = self.kernel.as_ref().is_some_and(|it| first.starts_with(it.as_bytes()));
+        match file.as_ref().map(|file| self.lock(file)) {
+            Ok(Err(TryLockError::WouldBlock)) => return Ok(Holder::Alive),
+            Ok(Ok(())) if is_ours => return Ok(Holder::Dead(file.ok())),
+            _ => drop(file),
+        }
+        let start = Instant::now();
+        while start.elapsed() < 10 * self.beat {
+            thread::sleep(POLL.max(self.beat / 5));
+            if read(path)? != first {
+                return Ok(Holder::Alive);
+            }
+        }
+        Ok(Holder::Dead(None))
+    }
+}
+
+enum Holder {
+    Alive,
+    /// With its file, if this job has locked that.
+    Dead(Option<File>),
 }
 
 /// A claim's line without its count.
-fn holder(line: &[u8]) -> &[u8] {
+pub(super) fn holder(line: &[u8]) -> &[u8] {
     &line[..line.iter().rposition(|&byte| byte == b' ').map_or(0, |space| space + 1)]
 }
 
@@ -183,7 +212,8 @@ mod tests {
 
     /// A host whose locks no other host sees.
     fn host(kernel: &str) -> Claimant {
-        Claimant { kernel: Some(kernel.into()), locks: false, beat: Duration::from_millis(200) }
+        let beat = Duration::from_millis(200);
+        Claimant { kernel: Some(kernel.into()), locks: false, beat, generation: None }
     }
 
     #[test]

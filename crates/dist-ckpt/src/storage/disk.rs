@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::claim::Claimant;
-use super::{Claim, File, FileSystem, Kind, Lock};
+use super::{Claim, File, FileSystem, Generation, Kind, Lock};
 
 /// The real file system.
 pub(super) struct Disk;
@@ -85,8 +85,8 @@ impl FileSystem for Disk {
         }
     }
 
-    fn claim(&self, folder: &Path) -> io::Result<Option<Box<dyn Claim>>> {
-        Claimant::default().claim(folder)
+    fn claim(&self, folder: &Path, by: Option<Generation>) -> io::Result<Option<Box<dyn Claim>>> {
+        Claimant { generation: by, ..Claimant::default() }.claim(folder)
     }
 }
 

@@ -16,7 +16,7 @@ pub(super) struct Flusher {
 impl Flusher {
     pub(super) fn start(file: Arc<dyn File>) -> io::Result<Self> {
         let (wake, wakes) = bounded(1);
-        let flush = move || wakes.iter().try_for_each(|()| file.sync());
+        let flush = move || wakes.iter().try_for_each(|()| file.sync_so_far());
         let thread = thread::Builder::new().name("distkit-ckpt-sync".into()).spawn(flush)?;
         Ok(Self { wake, thread })
     }
@@ -39,7 +39,7 @@ mod tests {
     use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
     use super::*;
-    use crate::storage::{OpenFile, WRITE_BEHIND_BYTES};
+    use crate::storage::open_file::{OpenFile, WRITE_BEHIND_BYTES};
 
     struct FailsFirstSync(AtomicBool);
 

@@ -1,23 +1,26 @@
-//! Every I/O call of the crate, behind a trait so that tests can cut the power at each one.
+//! Every I/O call of the crate, behind one trait: a disk and an object store implement it, and so
+//! does a simulated disk whose power the tests cut at each call.
 
+mod address;
 mod claim;
 mod disk;
 mod flusher;
+mod generation;
+mod open_file;
 mod replace;
+#[cfg(feature = "s3")]
+pub(crate) mod store;
 
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
+pub(crate) use generation::Generation;
+pub(crate) use open_file::OpenFile;
 pub(crate) use replace::{Replacement, is_temporary, new_save_id, parse_save_id};
 
-use self::flusher::Flusher;
+use self::address::Address;
 use crate::{Error, Result};
-
-/// The disk is set to work each time that this much more is written.
-const WRITE_BEHIND_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -42,9 +45,11 @@ pub(crate) trait FileSystem: Send + Sync {
     fn kind(&self, path: &Path) -> io::Result<Kind>;
     fn list(&self, folder: &Path) -> io::Result<Vec<String>>;
     fn open(&self, path: &Path) -> io::Result<Box<dyn File>>;
-    /// Fails if the file exists: nothing is ever written in place.
+    /// Nothing is ever written in place. On a disk this fails if the file exists. On a store the
+    /// file appears whole when it is synced, in the place of any that had its name.
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>>;
     fn create_folder(&self, path: &Path) -> io::Result<()>;
+    /// Changes `to` all at once, and fails if `from` has been removed.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     /// Gives a file a second name, as a hard link.
     fn link(&self, from: &Path, to: &Path) -> io::Result<()>;
@@ -54,25 +59,50 @@ pub(crate) trait FileSystem: Send + Sync {
     /// `None` if someone else holds the lock.
     fn try_lock(&self, path: &Path) -> io::Result<Option<Lock>>;
     /// `None` if a living job holds the folder, on any host.
-    fn claim(&self, folder: &Path) -> io::Result<Option<Box<dyn Claim>>>;
+    fn claim(&self, folder: &Path, by: Option<Generation>) -> io::Result<Option<Box<dyn Claim>>>;
 }
 
-/// A write is durable only after `sync`.
+/// Each byte is written once, in any order, and is durable only after `sync`.
 pub(crate) trait File: Send + Sync {
     fn len(&self) -> io::Result<u64>;
     fn read_at(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// No write may follow it.
     fn sync(&self) -> io::Result<()>;
+
+    /// Leaves `sync` less to do, while writes go on.
+    fn sync_so_far(&self) -> io::Result<()> {
+        self.sync()
+    }
+
+    /// The most bytes that are worth reading in one call. From a disk, this many are still in the
+    /// processor's cache when their checksum is taken.
+    fn piece_bytes(&self) -> usize {
+        256 << 10
+    }
 }
 
-/// A file system whose errors name the action and the path.
+/// The file systems that a path can lead to, with errors that name the action and the path.
 #[derive(Clone)]
-pub(crate) struct Storage(pub(crate) Arc<dyn FileSystem>);
+pub(crate) struct Storage {
+    pub(crate) disk: Arc<dyn FileSystem>,
+    /// Serves `s3://`, if that is built in.
+    pub(crate) store: Option<Arc<dyn FileSystem>>,
+}
 
 impl Default for Storage {
     fn default() -> Self {
-        Self(Arc::new(disk::Disk))
+        #[cfg(feature = "s3")]
+        let store = Some(store::Store::from_env() as _);
+        #[cfg(not(feature = "s3"))]
+        let store = None;
+        Self { disk: Arc::new(disk::Disk), store }
     }
+}
+
+/// Whether `path` is a URL, which is never taken for a path on the disk.
+pub(crate) fn is_on_store(path: &Path) -> bool {
+    dist_core::paths::url_scheme(path).is_some()
 }
 
 pub(crate) fn folder_of(path: &Path) -> &Path {
@@ -84,13 +114,29 @@ fn tolerate(result: io::Result<()>, harmless: &[io::ErrorKind]) -> io::Result<()
 }
 
 impl Storage {
+    /// The file system that has `path`.
+    fn of(&self, path: &Path) -> Result<&dyn FileSystem> {
+        if !is_on_store(path) {
+            return Ok(&*self.disk);
+        }
+        // The error leaves the path out, since a URL that is refused may hold a password.
+        Address::parse(path).map_err(|reason| Error::invalid("an object store's URL", reason))?;
+        let reason = "object stores are not built in; build with the feature `s3`";
+        self.store.as_deref().ok_or_else(|| Error::invalid(path.display(), reason))
+    }
+
+    /// Fails if `path` is a URL that cannot be used. It asks no store.
+    pub(crate) fn check(&self, path: &Path) -> Result<()> {
+        self.of(path).map(drop)
+    }
+
     pub(crate) fn kind(&self, path: &Path) -> Result<Kind> {
-        self.0.kind(path).map_err(Error::io("look up", path))
+        self.of(path)?.kind(path).map_err(Error::io("look up", path))
     }
 
     /// The names in a folder; none if it is missing.
     pub(crate) fn list(&self, folder: &Path) -> Result<Vec<String>> {
-        match self.0.list(folder) {
+        match self.of(folder)?.list(folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
             result => result.map_err(Error::io("list", folder)),
         }
@@ -100,7 +146,7 @@ impl Storage {
         if matches!(self.kind(path)?, Kind::Folder | Kind::Special) {
             return Err(Error::foreign(path, "not a regular file"));
         }
-        let file = self.0.open(path).map_err(Error::io("open", path))?;
+        let file = self.of(path)?.open(path).map_err(Error::io("open", path))?;
         Ok(OpenFile::new(path, file))
     }
 
@@ -115,116 +161,57 @@ impl Storage {
     }
 
     pub(crate) fn create(&self, path: &Path) -> Result<OpenFile> {
-        let file = self.0.create(path).map_err(Error::io("create", path))?;
+        let file = self.of(path)?.create(path).map_err(Error::io("create", path))?;
         Ok(OpenFile::new(path, file))
     }
 
-    /// Durably creates a folder and those above it, where they are missing.
+    /// Durably creates a folder and those above it, where they are missing. A store needs none.
     pub(crate) fn create_folders(&self, path: &Path) -> Result<()> {
+        if is_on_store(path) {
+            return self.check(path);
+        }
         if self.kind(path)? != Kind::Missing || folder_of(path) == path {
             return Ok(());
         }
         self.create_folders(folder_of(path))?;
-        tolerate(self.0.create_folder(path), &[io::ErrorKind::AlreadyExists])
+        tolerate(self.of(path)?.create_folder(path), &[io::ErrorKind::AlreadyExists])
             .map_err(Error::io("create", path))?;
         self.sync_folder(folder_of(path))
     }
 
     pub(crate) fn rename(&self, from: &Path, to: &Path) -> Result<()> {
-        self.0.rename(from, to).map_err(Error::io("replace", to))
+        self.of(from)?.rename(from, to).map_err(Error::io("replace", to))
     }
 
     pub(crate) fn link(&self, from: &Path, to: &Path) -> Result<()> {
-        self.0.link(from, to).map_err(Error::io("link", to))
+        self.of(from)?.link(from, to).map_err(Error::io("link", to))
     }
 
     pub(crate) fn remove(&self, path: &Path) -> Result<()> {
-        tolerate(self.0.remove(path), &[io::ErrorKind::NotFound]).map_err(Error::io("remove", path))
+        tolerate(self.of(path)?.remove(path), &[io::ErrorKind::NotFound])
+            .map_err(Error::io("remove", path))
     }
 
     /// Leaves a folder that has something in it, and a link to one.
     pub(crate) fn remove_folder_if_empty(&self, path: &Path) -> Result<()> {
         use io::ErrorKind::{DirectoryNotEmpty, NotADirectory, NotFound};
-        tolerate(self.0.remove_folder(path), &[NotFound, DirectoryNotEmpty, NotADirectory])
+        tolerate(self.of(path)?.remove_folder(path), &[NotFound, DirectoryNotEmpty, NotADirectory])
             .map_err(Error::io("remove", path))
     }
 
     pub(crate) fn sync_folder(&self, path: &Path) -> Result<()> {
-        self.0.sync_folder(path).map_err(Error::io("sync", path))
+        self.of(path)?.sync_folder(path).map_err(Error::io("sync", path))
     }
 
     pub(crate) fn try_lock(&self, path: &Path) -> Result<Option<Lock>> {
-        self.0.try_lock(path).map_err(Error::io("lock", path))
+        self.of(path)?.try_lock(path).map_err(Error::io("lock", path))
     }
 
-    pub(crate) fn claim(&self, folder: &Path) -> Result<Option<Box<dyn Claim>>> {
-        self.0.claim(folder).map_err(Error::io("write in", folder))
-    }
-}
-
-/// A file whose errors name it.
-pub(crate) struct OpenFile {
-    path: PathBuf,
-    file: Arc<dyn File>,
-    flusher: Mutex<Option<Flusher>>,
-}
-
-impl OpenFile {
-    fn new(path: &Path, file: Box<dyn File>) -> Self {
-        Self { path: path.to_owned(), file: file.into(), flusher: Mutex::default() }
-    }
-
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub(crate) fn len(&self) -> Result<u64> {
-        self.file.len().map_err(Error::io("read", &self.path))
-    }
-
-    pub(crate) fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        self.file.read_at(offset, bytes).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => Error::damaged(&self.path, "it is cut short"),
-            _ => Error::io("read", &self.path)(error),
-        })
-    }
-
-    /// `len` bytes from `offset`, which the file is known to have.
-    pub(crate) fn reader(&self, offset: u64, len: u64) -> impl Read {
-        Reader { file: &*self.file, offset }.take(len)
-    }
-
-    pub(crate) fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.file.write_at(offset, bytes).map_err(Error::io("write", &self.path))
-    }
-
-    /// One of a long series of writes: the disk works behind them, and leaves `sync` little to do.
-    pub(crate) fn stream_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.write_at(offset, bytes)?;
-        if offset / WRITE_BEHIND_BYTES < (offset + bytes.len() as u64) / WRITE_BEHIND_BYTES {
-            let mut flusher = self.flusher.lock();
-            // Without a thread to spare, the last sync does it all.
-            *flusher = flusher.take().or_else(|| Flusher::start(self.file.clone()).ok());
-            flusher.iter().for_each(Flusher::nudge);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn sync(&self) -> Result<()> {
-        let earlier = self.flusher.lock().take().map_or(Ok(()), Flusher::finish);
-        earlier.and_then(|()| self.file.sync()).map_err(Error::io("sync", &self.path))
-    }
-}
-
-struct Reader<'a> {
-    file: &'a dyn File,
-    offset: u64,
-}
-
-impl Read for Reader<'_> {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.file.read_at(self.offset, bytes)?;
-        self.offset += bytes.len() as u64;
-        Ok(bytes.len())
+    pub(crate) fn claim(
+        &self,
+        folder: &Path,
+        by: Option<Generation>,
+    ) -> Result<Option<Box<dyn Claim>>> {
+        self.of(folder)?.claim(folder, by).map_err(Error::io("write in", folder))
     }
 }

@@ -229,3 +229,15 @@ fn a_struct_is_shared_out_although_its_hash_maps_differ_in_order() {
         assert_eq!((loaded, resumed.step), (model, 2));
     });
 }
+
+#[test]
+fn without_stores_built_in_a_url_is_refused_and_touches_no_disk() {
+    let disk = Disk::default();
+    let options = small_chunks(disk.storage());
+    let mut directory = Directory::new("s3://bucket/run").with_options(options.clone());
+    for result in [directory.save_struct(1, &1), options.save("s3://bucket/a.dkpt", &1)] {
+        let message = result.unwrap_err().to_string();
+        assert!(message.contains("build with the feature `s3`"), "{message}");
+    }
+    assert_eq!(disk.calls(), 0);
+}

@@ -3,9 +3,12 @@
 mod constants;
 mod damage;
 mod directory;
+mod generations;
 mod layouts;
 mod power_loss;
 mod simulated;
+#[cfg(feature = "s3")]
+pub(crate) mod store;
 
 use std::path::Path;
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use dist_core::RandomKey;
 use parking_lot::Mutex;
 
-use crate::storage::{Claim, File, FileSystem, Kind, Lock, Storage};
+use crate::storage::{Claim, File, FileSystem, Generation, Kind, Lock, Storage};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Entry {
@@ -171,7 +171,7 @@ impl Disk {
     }
 
     pub(super) fn storage(&self) -> Storage {
-        Storage(Arc::new(self.clone()))
+        Storage { disk: Arc::new(self.clone()), store: None }
     }
 
     pub(super) fn image(&self) -> Image {
@@ -276,7 +276,7 @@ impl FileSystem for Disk {
         self.look(|image| image.entry(path)).map(|_| Some(Box::new(()) as _))
     }
 
-    fn claim(&self, folder: &Path) -> io::Result<Option<Box<dyn Claim>>> {
+    fn claim(&self, folder: &Path, _: Option<Generation>) -> io::Result<Option<Box<dyn Claim>>> {
         self.look(|image| image.entry(folder)).map(|_| Some(Box::new(Uncontested) as _))
     }
 }
