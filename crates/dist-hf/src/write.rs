@@ -1,13 +1,10 @@
 //! Writing a folder's files, each whole or not at all.
 
-use std::fs::Permissions;
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use dist_ckpt::SaveOptions;
+use dist_ckpt::{SaveOptions, files};
 use dist_core::state::{Placement, Snapshot};
-use dist_core::{DType, Error, Result, Tensor, bf16, f16};
+use dist_core::{DType, Result, Tensor, bf16, f16};
 
 use crate::tensors::STEP;
 
@@ -30,32 +27,17 @@ pub fn write_tensors<'a>(
     }
     snapshot.value("format", "pt")?;
     snapshot.value(STEP, &step)?;
-    create_folder_of(path).map_err(|error| Error::invalid(path.display(), error))?;
+    files::create_folder_of(path)?;
     Ok(SaveOptions::new().save_snapshot(path, &snapshot)?)
 }
 
-/// Gives `path` these contents, or with none removes it.
+/// Gives `path` these contents, or with none removes it. It never writes through a link: those of
+/// a downloaded folder lead into a cache.
 pub(crate) fn replace(path: &Path, contents: Option<&[u8]>) -> Result<()> {
-    let result = match contents {
-        Some(contents) => write_and_rename(path, contents),
-        None if path.exists() => std::fs::remove_file(path),
-        None => Ok(()),
-    };
-    result.map_err(|error| Error::invalid(path.display(), error))
-}
-
-fn create_folder_of(path: &Path) -> io::Result<&Path> {
-    let folder = path.parent().unwrap_or(Path::new("."));
-    std::fs::create_dir_all(folder).map(|()| folder)
-}
-
-/// It never writes through a link: those of a downloaded folder lead into a cache.
-fn write_and_rename(path: &Path, contents: &[u8]) -> io::Result<()> {
-    // As for any new file, the umask takes its part of these.
-    let permissions = Permissions::from_mode(0o666);
-    let mut file =
-        tempfile::Builder::new().permissions(permissions).tempfile_in(create_folder_of(path)?)?;
-    file.write_all(contents)?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(path).map(drop)?)
+    match contents {
+        Some(contents) => files::write(path, contents)?,
+        None if files::exists(path)? => files::remove(path)?,
+        None => {}
+    }
+    Ok(())
 }
