@@ -182,7 +182,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SECONDS", help_heading = "Communication")]
     heartbeat: Option<f64>,
 
-    /// Save here at the end and on a signal, and resume from here
+    /// Save here at the end and on a signal, and resume from here: a folder or s3://BUCKET/PATH
     #[arg(long, value_name = "DIR", help_heading = "Checkpoints")]
     ckpt: Option<PathBuf>,
     /// Also save every N steps
@@ -217,7 +217,7 @@ pub(crate) struct Args {
     /// Write a Perfetto trace of all ranks
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     trace: Option<PathBuf>,
-    /// Write the trained model here: a folder that transformers loads, or with LoRA one that PEFT loads
+    /// Write the trained model here: a folder that transformers loads, or with LoRA one that PEFT loads. It may be s3://BUCKET/PATH
     #[arg(long, value_name = "FOLDER", help_heading = "Output")]
     export: Option<PathBuf>,
     /// Export a whole model, with the adapters merged into it

@@ -12,6 +12,7 @@ use dist_core::{Error, Result};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
+use crate::paths::is_on_store;
 use crate::{Recipe, at_path};
 
 impl Recipe {
@@ -32,8 +33,14 @@ impl Recipe {
     }
 }
 
-/// Creates `folder`, and fails unless a file of this size can be written there now.
+/// Creates `folder`, and fails unless a file of this size can be written there now. A store does
+/// not say how much room it has, only whether it takes a file at all.
 fn check_room(folder: &Path, bytes: u64) -> Result<()> {
+    if is_on_store(folder) {
+        let probe = folder.join(".dkpt-probe");
+        dist_ckpt::files::write(&probe, &[0])?;
+        return Ok(dist_ckpt::files::remove(&probe)?);
+    }
     std::fs::create_dir_all(folder).map_err(at_path(folder))?;
     let written = tempfile::tempfile_in(folder).and_then(|mut file| {
         match fallocate(&file, FallocateFlags::empty(), 0, bytes) {
