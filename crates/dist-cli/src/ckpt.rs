@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use dist_ckpt::{ByteOrder, Checkpoint, Codec, Directory, Encoding, Progress, SaveOptions};
+use dist_ckpt::{ByteOrder, Checkpoint, Codec, Directory, Encoding, Progress, SaveOptions, files};
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
@@ -21,7 +21,8 @@ const EXPORTS: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"]
 
 #[derive(clap::Args)]
 #[command(after_help = "A path to read may be a run's directory, one step in it, a checkpoint \
-    file, a .safetensors file, a Hugging Face index, or a model's folder.")]
+    file, a .safetensors file, a Hugging Face index, or a model's folder. With the \
+    feature s3, any path may be s3://BUCKET/PATH.")]
 pub(crate) struct Args {
     #[command(subcommand)]
     command: Command,
@@ -106,7 +107,7 @@ fn print_line(line: impl Display) -> io::Result<()> {
 
 /// The committed steps, if `path` is a run's directory.
 fn steps_in(path: &Path) -> Result<Vec<u64>> {
-    Ok(if path.is_dir() { Directory::new(path).steps()? } else { Vec::new() })
+    Ok(if files::is_folder(path)? { Directory::new(path).steps()? } else { Vec::new() })
 }
 
 fn summary(checkpoint: &Checkpoint) -> String {
@@ -216,8 +217,10 @@ fn verify(path: &Path) -> Result<()> {
         }
     }
     ensure!(failed.is_empty(), "of steps {steps:?}, these are not sound: {failed:?}");
-    if let Some(export) = EXPORTS.iter().map(|name| path.join(name)).find(|file| file.exists()) {
-        print_line(verify_one(&export)?)?;
+    for export in EXPORTS.map(|name| path.join(name)) {
+        if files::exists(&export)? {
+            return Ok(print_line(verify_one(&export)?)?);
+        }
     }
     Ok(())
 }

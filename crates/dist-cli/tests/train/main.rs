@@ -13,6 +13,7 @@ mod released;
 mod sampling;
 mod schedule;
 mod side_outputs;
+mod store;
 
 use std::fs::File;
 use std::path::PathBuf;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use dist_core::Result;
+use dist_core::paths::require_local;
 use dist_data::{Corpus, DataSummary, Fields, Source, Span, TemplateChoice};
 use dist_hf::{Description, Model};
 use dist_nn::Gpt;
@@ -33,6 +34,7 @@ impl DataOptions {
         model: &Description,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Corpus> {
+        self.chat_template.iter().try_for_each(|path| require_local("chat-template", path))?;
         self.context.map_or(Ok(()), |context| require_context(context, model.network()))?;
         let template = self.chat_template.as_deref().map(TemplateChoice::from_option);
         let mut source = Source::new(&self.data);

@@ -12,7 +12,7 @@ use dist_nn::{Lora, ModelOptions};
 use super::sampling::Sampling;
 use super::speller::Speller;
 use crate::language::saved_lora;
-use crate::paths::{fetch, newest_step};
+use crate::paths::{fetch, is_on_store, newest_step};
 
 pub(crate) struct Trained {
     pub(crate) description: Description,
@@ -27,11 +27,13 @@ pub(super) fn thread_pool(threads: usize) -> Result<ThreadPool> {
 
 impl Trained {
     /// `path` is a model, an adapter, a name on the hub, a folder of checkpoints or one step of it.
+    /// The last two may be on an object store.
     pub(super) fn open(path: &Path) -> Result<Self> {
         let has_model =
             [CONFIG, WEIGHTS, ADAPTER_CONFIG].iter().any(|name| path.join(name).exists());
         // A run saves before it exports, so an export among its steps is never the newer.
-        if !path.exists() || (has_model && newest_step(path)?.is_none()) {
+        let is_model = !path.exists() || (has_model && newest_step(path)?.is_none());
+        if is_model && !is_on_store(path) {
             let model = Model::open(path, &fetch)?;
             let storage = model.storage();
             let description = model.description().clone();
@@ -42,9 +44,10 @@ impl Trained {
         let checkpoint = Checkpoint::open(path)?;
         let saved = Restore::new(&checkpoint);
         let description = Description::load(&saved)?.ok_or_else(|| {
-            let reason = format_args!(
-                "it is neither a language model's checkpoint nor a folder with a {CONFIG}"
-            );
+            let reason = match is_on_store(path) {
+                true => "it is no language model's checkpoint, and an export is read only from a folder on this host; copy it there".into(),
+                false => format!("it is neither a language model's checkpoint nor a folder with a {CONFIG}"),
+            };
             Error::invalid(path.display(), reason)
         })?;
         Self::read(description, saved_lora(&saved)?, &saved.nest("model"), |_| None)

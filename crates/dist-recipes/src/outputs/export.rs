@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use dist_ckpt::Checkpoint;
+use dist_ckpt::files::{exists, is_folder};
 use dist_core::state::Restore;
 use dist_core::{Error, Result};
 use dist_hf::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, WEIGHTS_INDEX};
@@ -12,7 +13,7 @@ use dist_log::streams::FileId;
 use dist_nn::Lora;
 
 use crate::Recipe;
-use crate::paths::newest_step;
+use crate::paths::{is_on_store, newest_step};
 
 /// Whether the export is the adapters alone.
 fn is_adapter(recipe: &Recipe) -> bool {
@@ -76,11 +77,14 @@ pub(super) fn check(recipe: &Recipe, folder: &Path) -> Result<()> {
         let what = format_args!("export {}", folder.display());
         Err(Error::invalid(what, format_args!("{reason}, so name another folder")))
     };
-    if !folder.is_dir() {
+    if !is_folder(folder)? {
         return Ok(());
     }
-    let ckpt = recipe.config.ckpt.as_deref().filter(|ckpt| ckpt.is_dir());
-    let is_ckpt = ckpt.is_some_and(|ckpt| FileId::at(ckpt) == FileId::at(folder));
+    let ckpt = recipe.config.ckpt.as_deref();
+    let is_ckpt = ckpt.is_some_and(|ckpt| match is_on_store(folder) {
+        true => ckpt == folder,
+        false => FileId::at(ckpt) == FileId::at(folder),
+    });
     if !is_ckpt && newest_step(folder)?.is_some() {
         return refuse(format_args!("it holds the checkpoints of another run"));
     }
@@ -92,15 +96,17 @@ pub(super) fn check(recipe: &Recipe, folder: &Path) -> Result<()> {
         false => ([WEIGHTS, WEIGHTS_INDEX], [ADAPTER_WEIGHTS, ADAPTER_CONFIG, "adapter_model.bin"]),
     };
     let side_files = || Description::file_names().chain([ADAPTER_CONFIG]);
-    if let Some(name) = side_files().chain(own).find(|it| folder.join(it).is_dir()) {
-        return refuse(format_args!("its {name} is a folder"));
+    for name in side_files().chain(own) {
+        if is_folder(&folder.join(name))? {
+            return refuse(format_args!("its {name} is a folder"));
+        }
     }
     let pickles = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
-    if let Some(other) = present(folder, others.into_iter().chain(pickles)) {
+    if let Some(other) = present(folder, others.into_iter().chain(pickles))? {
         return refuse(format_args!("{} is another model", other.display()));
     }
-    let Some(path) = present(folder, own) else {
-        let other = present(folder, side_files()).filter(|_| recipe.data.language().is_some());
+    let Some(path) = present(folder, own)? else {
+        let other = present(folder, side_files())?.filter(|_| recipe.data.language().is_some());
         return other.map_or(Ok(()), |path| {
             let reason =
                 format_args!("the export would overwrite it, and no {} lies beside it", own[0]);
@@ -125,8 +131,14 @@ pub(super) fn check(recipe: &Recipe, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn present<'a>(folder: &Path, names: impl IntoIterator<Item = &'a str>) -> Option<PathBuf> {
-    names.into_iter().map(|name| folder.join(name)).find(|path| path.exists())
+/// The first of these files that `folder` has.
+fn present<'a>(folder: &Path, names: impl IntoIterator<Item = &'a str>) -> Result<Option<PathBuf>> {
+    for path in names.into_iter().map(|name| folder.join(name)) {
+        if exists(&path)? {
+            return Ok(Some(path));
+        }
+    }
+    Ok(None)
 }
 
 /// Whether the first release began the run in `ckpt`. Its exports name no step, and its command

@@ -7,17 +7,16 @@ use dist_comm::Group;
 use dist_core::state::Restore;
 use dist_core::{Error, Result};
 
+use crate::Config;
 use crate::paths::BEST;
 use crate::state::RunState;
 use crate::validations::{Validated, Validations};
-use crate::{Config, at_path};
 
 /// A folder of checkpoints that holds only the best. Every call is collective.
 pub(super) struct Best {
     directory: Directory,
     /// What it holds. After a crash that may be newer than the step that the run resumes from.
     kept: Option<Validated>,
-    is_first_rank: bool,
 }
 
 impl Best {
@@ -61,7 +60,7 @@ impl Best {
         group.broadcast(&mut found, 0)?;
         let [step, loss] = found;
         let kept = loss.is_finite().then_some(Validated { step: step as u64, loss });
-        Ok((Self { directory, kept, is_first_rank: group.rank() == 0 }, warning))
+        Ok((Self { directory, kept }, warning))
     }
 
     /// Saves the state if its latest validation beats the one that is kept.
@@ -71,14 +70,8 @@ impl Best {
         };
         self.directory.save(latest.step, state)?;
         self.kept = Some(latest);
-        if self.is_first_rank {
-            // A save leaves later steps, as one from before a crash or on other data would be.
-            for step in self.directory.steps()?.into_iter().filter(|&step| step > latest.step) {
-                let path = self.directory.step_path(step);
-                std::fs::remove_dir_all(&path).map_err(at_path(&path))?;
-            }
-        }
-        Ok(())
+        // A save leaves later steps, as one from before a crash or on other data would be.
+        Ok(self.directory.remove_after(latest.step)?)
     }
 
     /// What is kept, and where.
