@@ -12,7 +12,7 @@ use std::process::{Command, ExitCode};
 
 const USAGE: &str = "\
 usage: cargo xtask test                   the tests that need only Rust and a C compiler
-       cargo xtask test --system          those that need root, MPI, Gloo, Slurm, PyTorch or data sets
+       cargo xtask test --system          those that need root, MPI, Gloo, Slurm, SeaweedFS, PyTorch or data sets
        cargo xtask test --sanitizer       those that reach `unsafe` code, under ASan and TSan
        cargo xtask test --gpu             those that need a GPU, as one program that can be carried
        cargo xtask test --packages        the last commit's crates, used from outside the checkout
@@ -112,7 +112,7 @@ fn system_tests() -> Outcome {
     test(
         FEATURES,
         "--test ckpt --test recipes --test hf --test hub --test data --test tensorboard \
-         --test candle -- --ignored",
+         --test candle --test train -- --ignored",
     )?;
     soak("12", "0", "500")
 }
