@@ -12,7 +12,7 @@ use std::process::{Command, ExitCode};
 
 const USAGE: &str = "\
 usage: cargo xtask test                   the tests that need only Rust and a C compiler
-       cargo xtask test --system          those that need root, MPI, Gloo, Slurm, Vulkan, PyTorch or data
+       cargo xtask test --system          those that need root, or what `.ci/run` installs
        cargo xtask test --sanitizer       those that reach `unsafe` code, under ASan and TSan
        cargo xtask test --gpu             those that need a GPU, as programs that can be carried
        cargo xtask test --packages        the last commit's crates, used from outside the checkout
@@ -113,7 +113,7 @@ fn system_tests() -> Outcome {
         FEATURES,
         &format!(
             "--test ckpt --test recipes --test hf --test hub --test data --test tensorboard \
-             --test candle --test burn -- --ignored --skip {} --show-output",
+             --test candle --test burn --test train -- --ignored --skip {} --show-output",
             gpu::TESTS
         ),
     )?;
