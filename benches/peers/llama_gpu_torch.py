@@ -43,7 +43,11 @@ class Block(nn.Module):
             for layer in (self.queries, self.keys, self.values)
         )
         attended = functional.scaled_dot_product_attention(
-            rotate(queries, cos, sin), rotate(keys, cos, sin), values, is_causal=True, enable_gqa=True
+            rotate(queries, cos, sin),
+            rotate(keys, cos, sin),
+            values,
+            is_causal=True,
+            enable_gqa=True,
         )
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
         normal = self.mlp_norm(x)
