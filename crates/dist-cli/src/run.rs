@@ -13,15 +13,16 @@ pub(crate) struct Args {
     /// Ranks to start on this host.
     #[arg(short = 'n', long, value_name = "N")]
     ranks: usize,
-    /// The number of hosts, each of which runs this command; with MIN:MAX, a restart goes on with
-    /// those that are left. Give all of them the same DISTKIT_SECRET. By default, each process that
+    /// The number of hosts, each of which runs this command; with MIN:MAX, the job goes on when
+    /// hosts are lost, and takes in new ones. Give all of them the same DISTKIT_SECRET. By default, each process that
     /// Kubeflow, srun or mpirun started is a host.
     #[arg(long, value_name = "K|MIN:MAX", value_parser = host_count)]
     nodes: Option<RangeInclusive<usize>>,
     /// This host's number, from 0.
     #[arg(long, value_name = "I", requires = "nodes", default_value_t = 0)]
     node_rank: usize,
-    /// Where node 0 listens and the other hosts connect.
+    /// Where node 0 listens and the other hosts connect. More hosts may follow after commas, for a
+    /// host that comes when node 0 is gone.
     #[arg(long, value_name = "HOST:PORT", requires = "nodes", default_value = "127.0.0.1:29500")]
     master: String,
     /// Allow a master beyond loopback with no DISTKIT_SECRET: anyone who reaches it can join.
@@ -37,7 +38,8 @@ pub(crate) struct Args {
     /// With MIN:MAX, how long the first attempt then waits for more.
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
     last_call: Duration,
-    /// Start all ranks again, at most this often, after one dies or hangs.
+    /// Start a rank again, at most this often, after it dies or hangs. Unless the program is elastic,
+    /// as `distkit train` is, all ranks start again with it.
     #[arg(long, value_name = "R", default_value_t = 0)]
     max_restarts: usize,
     /// How long the ranks have to save and exit after a signal, such as SIGTERM or Ctrl-C.

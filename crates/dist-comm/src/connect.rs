@@ -60,7 +60,7 @@ impl Group {
                 environment.blame(culprit);
             }
         };
-        let rendezvous = Rendezvous { rank, size, master, options: &options, deadline };
+        let rendezvous = Rendezvous::new(rank, size, master, &options, deadline);
         let job = rendezvous.run(Some(Box::new(blame)))?;
         if let Some(limit) = thread_limit {
             // SAFETY: a back end's library starts its threads only below.
@@ -83,7 +83,7 @@ impl Group {
         }
         check_between_processes(options.backend)?;
         let deadline = Instant::now() + options.timeout;
-        meet(&Rendezvous { rank, size, master, options, deadline })
+        meet(&Rendezvous::new(rank, size, master, options, deadline))
     }
 }
 
@@ -114,7 +114,7 @@ pub(crate) fn in_process(size: usize, options: &Options) -> Result<Vec<Group>> {
     let (options, deadline) = (&options, Instant::now() + options.timeout);
     std::thread::scope(|scope| {
         let start = |rank| {
-            let join = move || meet(&Rendezvous { rank, size, master, options, deadline });
+            let join = move || meet(&Rendezvous::new(rank, size, master, options, deadline));
             let thread = std::thread::Builder::new().spawn_scoped(scope, join);
             thread.map_err(|error| Error::no_thread("starting a thread for each rank", error))
         };
@@ -143,7 +143,7 @@ fn group_of(job: Job, backend: Backend) -> Result<Group> {
     }
 }
 
-fn culprit(error: &Error) -> Option<usize> {
+pub(crate) fn culprit(error: &Error) -> Option<usize> {
     match error {
         Error::Lost { rank, .. }
         | Error::Unresponsive { rank, .. }
@@ -172,7 +172,7 @@ fn check_between_processes(backend: Backend) -> Result<()> {
     Err(Error::invalid(format_args!("the {backend} back end"), reason))
 }
 
-fn with_variables(given: &Options) -> Result<Options> {
+pub(crate) fn with_variables(given: &Options) -> Result<Options> {
     let (mut options, default) = (given.clone(), Options::default());
     let seconds = |name| {
         let parse = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();

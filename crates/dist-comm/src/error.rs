@@ -77,6 +77,10 @@ pub enum Error {
         /// What the system said.
         reason: String,
     },
+    /// The ranks of an elastic job are leaving this group for a new one, since some were lost or
+    /// others are to join. See [`Membership`](crate::Membership).
+    #[error("the group has ended, since the job has lost ranks or is taking in new ones")]
+    Regrouping,
 }
 
 impl Error {

@@ -28,6 +28,7 @@ mod error;
 pub mod fuzzing;
 #[cfg(all(test, not(fuzzing)))]
 mod fuzzing;
+mod generation;
 #[cfg(feature = "gloo")]
 mod gloo;
 mod group;
@@ -37,6 +38,7 @@ pub mod launch;
 #[cfg(any(feature = "gloo", feature = "nccl"))]
 mod library;
 mod linux;
+mod membership;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 #[cfg(feature = "nccl")]
@@ -56,7 +58,9 @@ mod threads;
 pub use backend::ProcessGroup;
 pub use environment::{Environment, Launcher, VariableError};
 pub use error::{Error, Result};
+pub use generation::Generation;
 pub use group::{Group, GroupBuffer, Pending, SharedSlice, Stats};
+pub use membership::Membership;
 pub use options::{Algorithm, Backend, Options, ReduceOp, Secret};
 pub use plan::SumPlan;
 pub use resources::Resources;

@@ -35,6 +35,7 @@
 mod log;
 mod side_file;
 pub mod streams;
+mod succession;
 #[cfg(feature = "tensorboard")]
 mod tensorboard;
 mod trace;

@@ -11,19 +11,19 @@ use crate::side_file::{Kind, SideFile, at_path};
 
 const KIND: Kind = Kind { option: "log", mark: b"{\"step\":" };
 /// A longer line is read in pieces, none of which counts as a step's.
-const MAX_LINE_BYTES: u64 = 1 << 16;
+pub(crate) const MAX_LINE_BYTES: u64 = 1 << 16;
 
 /// The step from which a resumed run goes on.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Position {
-    step: u64,
+    pub(crate) step: u64,
     loss: Option<f64>,
 }
 
 /// One line of JSON for each step, and each step once, however often the run is resumed.
 #[derive(Debug)]
 pub struct Log {
-    side: SideFile,
+    pub(crate) side: SideFile,
     is_failing: bool,
 }
 
@@ -38,7 +38,7 @@ impl Log {
     pub fn open(path: impl AsRef<Path>, resumed: Option<Position>) -> Result<Self> {
         let path = path.as_ref();
         Self::check(path)?;
-        let log = Self { side: SideFile::open(path)?, is_failing: false };
+        let log = Self::of(SideFile::open(path)?);
         if !log.side.is_stream {
             if let Err(TryLockError::WouldBlock) = log.side.file.try_lock() {
                 let reason = "another job is writing to it, so name another file";
@@ -49,8 +49,12 @@ impl Log {
         Ok(log)
     }
 
+    pub(crate) fn of(side: SideFile) -> Self {
+        Self { side, is_failing: false }
+    }
+
     /// Cuts off the lines of the steps that will be taken again, and a line that was torn.
-    fn rewind(&self, resumed: Option<Position>) -> io::Result<()> {
+    pub(crate) fn rewind(&self, resumed: Option<Position>) -> io::Result<()> {
         let mut file = &self.side.file;
         let mut reader = BufReader::new(file);
         let mut line = Vec::new();

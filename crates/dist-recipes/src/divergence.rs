@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use dist_train::Step;
+use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, FINE_TUNING_LR};
 
@@ -58,6 +59,7 @@ impl fmt::Display for Diverged {
 impl std::error::Error for Diverged {}
 
 /// Follows the steps of a run. Each count is of the latest steps in a row.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Watch {
     limit: f64,
     max_skipped: u64,

@@ -1,7 +1,7 @@
 use dist_core::Summary;
 use dist_data::DataSummary;
 use dist_train::Stats;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// What a run tells its caller on the way, on every rank.
 #[derive(Clone, Debug)]
@@ -21,15 +21,25 @@ pub enum Event {
     Warning(String),
     /// A step is done.
     Step(Progress),
+    /// An [elastic run](crate::Recipe::run_elastic) goes on in a new group, with the state that its
+    /// ranks had. A rank that has joined gets this in place of `Started`.
+    #[non_exhaustive]
+    Regrouped {
+        /// Steps so far.
+        step: u64,
+    },
+    /// An elastic run is complete, but still outlives rank 0. So if rank 0 shows the report here, it
+    /// is shown at least once.
+    Finished(Box<Report>),
 }
 
 /// One step.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Progress {
     /// Steps so far.
     pub step: u64,
-    /// Time in this process's steps so far. Validation and checkpoints are left out.
+    /// Time in steps since the run started or resumed. Validation and checkpoints are left out.
     pub seconds: f64,
     /// The batch's mean loss.
     pub loss: Option<f64>,
@@ -41,7 +51,7 @@ pub struct Progress {
     pub applied: bool,
     /// Tokens or images per second in this step.
     pub tokens_per_s: f64,
-    /// Bytes that this rank's steps have sent so far.
+    /// Bytes that this rank's steps have sent since then.
     pub bytes_sent: u64,
     /// Passes through the data so far, in a run that counts epochs.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,8 +69,10 @@ pub struct Report {
     pub steps: u64,
     /// How many of them were not applied.
     pub skipped_steps: u64,
-    /// How often a launcher started the ranks again.
+    /// How often a launcher started a rank again, or all of them.
     pub restarts: usize,
+    /// How often the ranks made a new group, after a loss or to take in new ones.
+    pub regroups: usize,
     /// Whether the run was asked to stop early. It is then not validated.
     pub interrupted: bool,
     /// Whether [`patience`](crate::Config::patience) ended it before its last step.
@@ -78,7 +90,7 @@ pub struct Report {
     pub val_accuracy: Option<f64>,
     /// Tokens or images per second in the median step.
     pub tokens_per_s: Option<f64>,
-    /// Bytes that the steps of all ranks sent, since they were last started.
+    /// Bytes that the steps of all ranks sent, since they were last started or regrouped.
     pub bytes_sent: u64,
     /// The peak resident memory of the largest rank in MiB, a shared page counted once.
     pub peak_rss_mb: f64,

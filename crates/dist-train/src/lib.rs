@@ -46,7 +46,7 @@
 //! ```
 //!
 //! Every rank makes the same calls with the same global batch. An error on one rank ends the job
-//! on all of them.
+//! on all of them. Within [`run_elastic`], the loss of a rank or a host does not.
 //!
 //! The features `pipeline` and `compress` add their options to [`Config`]. The types of all its
 //! fields are exported here.
@@ -59,6 +59,7 @@ mod block;
 mod config;
 mod data;
 mod device;
+mod elastic;
 pub mod engine;
 mod exact;
 mod fronts;
@@ -81,6 +82,7 @@ pub use dist_compress::{Compression, SumConfig};
 pub use dist_core::Sampler;
 #[cfg(feature = "pipeline")]
 pub use dist_pipeline::ScheduleKind;
+pub use elastic::{Keeper, Pair, run_elastic};
 pub use engine::Step;
 pub use fronts::{Backward, DataParallel, MicroBatch, Segment, Segmented, Task, Trainer};
 pub use mesh::Mesh;

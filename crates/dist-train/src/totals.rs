@@ -13,6 +13,8 @@ pub(crate) struct Totals {
     sums: Vec<ExactSum>,
     /// Per parameter, how many micro-batches gave it a gradient.
     pub(crate) reached: Vec<i64>,
+    /// How many ranks have heard that others wait to join the job.
+    pub(crate) asked_to_regroup: i64,
     /// A digest of what must be the same on every rank, such as the step and the global batch.
     digest: i64,
 }
@@ -26,7 +28,7 @@ impl Totals {
         let key = shared.iter().fold(RandomKey::new(0), |key, &fact| key.at(fact));
         // 40 bits leave room for the sum over the ranks.
         let digest = (key.bits(0) >> 24) as i64;
-        Self { sums: vec![ExactSum::ZERO; sums], reached: Vec::new(), digest }
+        Self { sums: vec![ExactSum::ZERO; sums], reached: Vec::new(), asked_to_regroup: 0, digest }
     }
 
     pub(crate) fn add_loss(&mut self, loss: LossSum) -> Result<()> {
@@ -65,13 +67,14 @@ impl Totals {
     pub(crate) fn add_up(&mut self, world: &Group) -> Result<()> {
         let mut words: Vec<_> = self.sums.iter().flat_map(|sum| sum.0).collect();
         words.extend(&self.reached);
-        words.push(self.digest);
+        words.extend([self.asked_to_regroup, self.digest]);
         world.all_reduce(&mut words, ReduceOp::Sum)?;
         if words.pop() != Some(self.digest * world.size() as i64) {
             let reason = "the ranks are at different steps, or were given different global batches, \
                           nominal weights or learning rates";
             return Err(Error::invalid("training", reason));
         }
+        self.asked_to_regroup = words.pop().unwrap_or_default();
         let (sums, reached) = words.split_at(self.sums.len() * ExactSum::WORDS);
         for (sum, words) in self.sums.iter_mut().zip(sums.as_chunks().0) {
             sum.0 = *words;

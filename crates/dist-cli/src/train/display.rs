@@ -61,18 +61,25 @@ impl<'a> Display<'a> {
                         train.micro_batch, train.lr
                     ));
                 }
-                self.bar = std::io::stderr().is_terminal().then(|| {
-                    let template = "{bar:24} {pos}/{len}  {msg}  {eta} left";
-                    let bar =
-                        crate::progress::bar(template, self.config.steps).with_position(*step);
-                    bar.reset_eta();
-                    bar
-                });
+                self.start_bar(*step);
+            }
+            Event::Regrouped { step, .. } => {
+                self.say(&format!("going on after step {step} on {}", self.ranks));
+                self.start_bar(*step);
             }
             Event::Warning(warning) => self.say(&format!("warning: {warning}")),
             Event::Step(progress) => self.show_step(progress),
             _ => {}
         }
+    }
+
+    fn start_bar(&mut self, step: u64) {
+        self.bar = std::io::stderr().is_terminal().then(|| {
+            let template = "{bar:24} {pos}/{len}  {msg}  {eta} left";
+            let bar = crate::progress::bar(template, self.config.steps).with_position(step);
+            bar.reset_eta();
+            bar
+        });
     }
 
     fn show_data(&self, is_resumed: bool) {
@@ -135,6 +142,9 @@ impl<'a> Display<'a> {
             "\nsteps            {} ({} skipped, {} restarts)",
             report.steps, report.skipped_steps, report.restarts
         )?;
+        if report.regroups > 0 {
+            writeln!(text, "regroups         {}", report.regroups)?;
+        }
         if report.stopped_early {
             writeln!(text, "stopped early    since the validation loss no longer fell")?;
         }

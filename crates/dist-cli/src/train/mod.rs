@@ -3,6 +3,7 @@
 mod advice;
 mod args;
 mod display;
+mod reporter;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use dist_comm::{Backend, Environment, Group, StopSignal, run_ranks};
 use dist_recipes::{Config, Diverged, Recipe, Report, Settings};
 
 pub(crate) use self::args::Args;
-use self::display::Display;
+use self::reporter::Reporter;
 use crate::Usage;
 
 /// How long interrupted ranks get to finish their step and save.
@@ -47,29 +48,38 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
     }
 
     let stop = StopSignal::catch()?;
-    let train = |group: Group| -> dist_core::Result<Report> {
-        let mut display = (group.rank() == 0).then(|| Display::new(&recipe, &group, args.json));
-        let report = recipe.run(&group, stop.flag(), &mut |event| {
-            display.iter_mut().for_each(|display| display.show(event));
-            Ok(())
-        })?;
-        display.map_or(Ok(()), |display| display.finish(&report))?;
-        Ok(report)
-    };
+    let mut reporter = Reporter::new(&recipe, args.json);
     let outcome = match on_threads {
-        true => run_ranks(ranks, &config.options()?, train).map(|mut all| all.swap_remove(0)),
-        false => train(Group::from_env(&config.options()?)?),
+        true => on_one_thread_each(&recipe, ranks, &stop, args.json),
+        false => {
+            let report = recipe.run_elastic(stop.flag(), &mut |group, it| reporter.show(group, it));
+            report.and_then(|report| reporter.finish(&report).map(|()| report))
+        }
     };
     match outcome {
         Ok(report) if report.interrupted => Ok(stop.exit_code()),
         Ok(_) => Ok(ExitCode::SUCCESS),
         Err(error) => match Diverged::of(&error) {
             // Every rank has this error, and one says it.
-            Some(_) if environment.rank() > 0 => Ok(ExitCode::FAILURE),
+            Some(_) if !(on_threads || reporter.is_rank_0()) => Ok(ExitCode::FAILURE),
             Some(diverged) => Err(anyhow::anyhow!(advice::after(diverged, &config))),
             None => Err(error.into()),
         },
     }
+}
+
+fn on_one_thread_each(
+    recipe: &Recipe,
+    ranks: usize,
+    stop: &StopSignal,
+    json: bool,
+) -> dist_core::Result<Report> {
+    let train = |group: Group| -> dist_core::Result<Report> {
+        let mut reporter = Reporter::new(recipe, json);
+        let report = recipe.run(&group, stop.flag(), &mut |event| reporter.show(&group, event))?;
+        reporter.finish(&report).map(|()| report)
+    };
+    run_ranks(ranks, &recipe.config().options()?, train).map(|mut all| all.swap_remove(0))
 }
 
 /// The checked configuration, and the number of ranks. `launched` is that of a launcher.

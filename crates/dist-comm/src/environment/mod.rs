@@ -1,5 +1,6 @@
 //! What the launcher that started this process says about its place in the job.
 
+pub(crate) mod elastic;
 mod kubeflow;
 mod launchers;
 mod meeting;
@@ -75,6 +76,8 @@ pub struct Environment {
     master: Master,
     secret: Option<String>,
     report_token: Option<String>,
+    /// What this process goes by with its launcher, if the job may regroup.
+    ticket: Option<usize>,
     /// Set when a launcher started several ranks, and only MPI can tell which one this is.
     unplaced: Option<VariableError>,
 }
@@ -109,6 +112,7 @@ impl Environment {
         if let Some(generation) = variables.number("DISTKIT_GENERATION", 0..=usize::MAX)? {
             environment.generation = generation as u64;
         }
+        environment.ticket = variables.number(elastic::TICKET_VARIABLE, 0..=usize::MAX)?;
         Ok(environment)
     }
 
@@ -127,6 +131,7 @@ impl Environment {
             master: Master::Posted { job: std::process::id().to_string() },
             secret: None,
             report_token: None,
+            ticket: None,
             unplaced: None,
         }
     }
@@ -187,6 +192,11 @@ impl Environment {
     /// Equal on all ranks of one attempt, and different in the next.
     pub(crate) fn generation(&self) -> u64 {
         self.generation
+    }
+
+    /// The launcher's token and this process's ticket, if the job may regroup.
+    pub(crate) fn elastic(&self) -> Option<(&str, usize)> {
+        self.report_token.as_deref().zip(self.ticket)
     }
 
     /// Tells `distkit run`, if it started this process, that this rank is failing only because

@@ -30,7 +30,7 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 }
 
 /// Losing a report only makes the launcher's message less exact, so errors are dropped.
-pub(super) fn send(token: &str, Blame { rank, culprit }: Blame) {
+pub(crate) fn send(token: &str, Blame { rank, culprit }: Blame) {
     let _ = UnixDatagram::unbound().and_then(|socket| {
         socket.set_write_timeout(Some(std::time::Duration::from_millis(200)))?;
         let message = format!("{token} {rank} {culprit}");

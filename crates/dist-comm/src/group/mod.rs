@@ -21,7 +21,7 @@ pub use self::pending::Pending;
 use self::queue::Queue;
 use crate::backend::{Collective, Operation, ProcessGroup, Shares, Topology};
 use crate::collective::signature::Kind;
-use crate::{Backend, Error, Result};
+use crate::{Backend, Error, Generation, Result};
 
 /// A reason must fit a socket's buffer, since its rank does not wait for it to be read.
 const MAX_REASON_CHARS: usize = 2_000;
@@ -44,6 +44,7 @@ pub struct Group {
 
 struct Core {
     backend: Arc<dyn ProcessGroup>,
+    generation: Option<Generation>,
     /// Held for the length of a collective.
     turn: Mutex<()>,
     calls: AtomicU64,
@@ -69,12 +70,16 @@ pub struct Stats {
 impl Group {
     /// The handle for a back end of your own, or for one that wraps [`Group::process_group`].
     pub fn new(backend: impl ProcessGroup) -> Self {
-        Self::over(Arc::new(backend))
+        Self::over(Arc::new(backend), None)
     }
 
-    fn over(backend: Arc<dyn ProcessGroup>) -> Self {
-        let core = Core { backend, turn: Mutex::new(()), calls: 0.into(), nanos: 0.into() };
-        let core = Arc::new(core);
+    pub(crate) fn of_generation(backend: impl ProcessGroup, generation: Generation) -> Self {
+        Self::over(Arc::new(backend), Some(generation))
+    }
+
+    fn over(backend: Arc<dyn ProcessGroup>, generation: Option<Generation>) -> Self {
+        let turn = Mutex::new(());
+        let core = Arc::new(Core { backend, generation, turn, calls: 0.into(), nanos: 0.into() });
         let direct = Self { queue: None, core: core.clone() };
         Self { queue: Some(Arc::new(Queue::new(direct))), core }
     }
@@ -139,6 +144,18 @@ impl Group {
         self.core.backend.fail(Error::Aborted { rank, reason });
     }
 
+    /// Which of its job's groups this is or was split from, if a [`Membership`](crate::Membership)
+    /// made that.
+    pub fn generation(&self) -> Option<&Generation> {
+        self.core.generation.as_ref()
+    }
+
+    /// Makes every rank's calls fail with the error that it returns, so that they all leave for the
+    /// job's next group.
+    pub fn end_generation(&self) -> Error {
+        self.failed(Error::Regrouping)
+    }
+
     /// Collective: the subgroup of the ranks that pass the same `color`, ranked by `key` and then
     /// by their rank here. Its traffic never crosses another group's, so `split(0, 0)` makes a
     /// second group of the same ranks, for another thread.
@@ -147,7 +164,7 @@ impl Group {
         let mut members: Vec<_> = (0..self.size()).filter(|&r| choices[r][0] == color).collect();
         members.sort_by_key(|&rank| choices[rank][1]);
         let subgroup = self.in_turn(|backend| backend.split(&members))?;
-        Ok(Self::over(subgroup.into()))
+        Ok(Self::over(subgroup.into(), self.core.generation.clone()))
     }
 
     fn topology(&self) -> &Topology {

@@ -74,9 +74,22 @@ pub(crate) struct Rendezvous<'a> {
     pub(crate) master: &'a Master,
     pub(crate) options: &'a Options,
     pub(crate) deadline: Instant,
+    /// Whether to give up before the deadline, since a rank that should come has been lost.
+    pub(crate) is_cancelled: &'a (dyn Fn() -> bool + Sync),
 }
 
-impl Rendezvous<'_> {
+impl<'a> Rendezvous<'a> {
+    /// One that only its deadline ends.
+    pub(crate) fn new(
+        rank: usize,
+        size: usize,
+        master: &'a Master,
+        options: &'a Options,
+        deadline: Instant,
+    ) -> Self {
+        Self { rank, size, master, options, deadline, is_cancelled: &|| false }
+    }
+
     pub(crate) fn run(&self, witness: Option<Witness>) -> Result<Job> {
         linux::allow_files_for(self.size);
         let met = if self.rank == 0 { self.host() } else { self.join() };
@@ -153,7 +166,7 @@ impl Rendezvous<'_> {
                 guests.insert(join.rank, (connection, join.card));
                 continue;
             }
-            if Instant::now() >= deadline {
+            if Instant::now() >= deadline || (self.is_cancelled)() {
                 let missing = (1..self.size).filter(|rank| !guests.contains_key(rank)).collect();
                 let note = match acceptor.strangers() {
                     0 if self.master.is_hidden_at(address.ip())
@@ -199,7 +212,7 @@ impl Rendezvous<'_> {
         let join =
             Join { rank: self.rank, settings: self.settings(), patience, card: doors.card.clone() };
 
-        let give_up = &|| Instant::now() > self.deadline + REPLY_GRACE;
+        let give_up = &|| Instant::now() > self.deadline + REPLY_GRACE || (self.is_cancelled)();
         let stream = &mut connection.until(give_up);
         let reply =
             control::write(stream, &join).and_then(|()| control::read::<Result<Roster>>(stream));
@@ -235,7 +248,7 @@ impl Rendezvous<'_> {
                         _ => obstacle = error.to_string(),
                     },
                 }
-                if Instant::now() >= self.deadline {
+                if Instant::now() >= self.deadline || (self.is_cancelled)() {
                     return Err(self.timeout(vec![0], &obstacle));
                 }
             }
@@ -246,7 +259,7 @@ impl Rendezvous<'_> {
 
     fn knock(&self, address: SocketAddr) -> io::Result<Connection> {
         let limit = self.deadline.min(Instant::now() + HANDSHAKE_LIMIT);
-        let give_up = &|| Instant::now() > limit;
+        let give_up = &|| Instant::now() > limit || (self.is_cancelled)();
         let socket = net::connect(&address.into(), give_up)?;
         Connection::dial(socket, &self.credentials(), give_up)
     }

@@ -1,6 +1,7 @@
 //! Everything that wakes a launcher arrives on one channel.
 
 use std::io;
+use std::net::SocketAddr;
 use std::thread;
 
 use crossbeam_channel::Sender;
@@ -9,7 +10,9 @@ use rustix::process::Pid;
 use signal_hook::iterator::{Handle, Signals};
 
 use super::link::Link;
+use super::node::LinkId;
 use super::protocol::{End, Message};
+use super::seats::News;
 
 const ENDING: [i32; 5] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGXCPU];
 
@@ -20,11 +23,20 @@ pub(super) fn asks_to_end(signal: i32) -> bool {
 pub(super) enum Event {
     Signal(i32),
     Exited(Pid, End),
+    /// From the rank that has this ticket.
+    Rank(usize, News),
     Connected(Link),
-    /// From the link with this id.
-    Received(u64, Message),
-    /// The link with this id has ended, or could not be made, for this reason.
-    Closed(u64, String),
+    /// A dial has failed.
+    Unreachable(SocketAddr, io::Error),
+    Received(LinkId, Message),
+    /// A link has ended for `reason`. `is_orderly` says that the other side closed it.
+    Closed {
+        id: LinkId,
+        reason: String,
+        is_orderly: bool,
+    },
+    /// The master's addresses, if it has any now.
+    LookedUp(Option<Vec<SocketAddr>>),
 }
 
 /// Turns signals into events until it is dropped.

@@ -1,7 +1,7 @@
 //! How `cargo xtask fuzz` reaches the launchers' messages. No user's build has this module.
 #![cfg_attr(not(fuzzing), allow(unreachable_pub))]
 
-use super::protocol::{End, Join, Message};
+use super::protocol::{End, Join, Message, Record, State};
 use super::{Blame, LaunchError, control, read_as};
 
 /// Takes `bytes` for what another launcher sends.
@@ -12,15 +12,19 @@ pub fn message(bytes: &[u8]) {
 /// Sound inputs of [`message`].
 pub fn message_seeds() -> Vec<Vec<u8>> {
     let messages = [
-        Message::Join(Join {
+        Message::Join(Box::new(Join {
+            id: 7,
             node_rank: 1,
             ranks: 2,
             min_hosts: 2,
             max_hosts: 3,
             encryption: true,
-        }),
+            port: 29500,
+            state: State::Waiting { is_done: false },
+            record: Record { job: Some(9), ..Record::default() },
+        })),
         Message::Ended { rank: 1, end: End::Killed(9) },
-        Message::Idle { blames: vec![Blame { rank: 0, culprit: 1 }] },
+        Message::Blames(vec![Blame { rank: 0, culprit: 1 }]),
         Message::Finish(Err(LaunchError::Invalid("no ranks".into()))),
     ];
     messages.iter().map(|message| control::encode(message).unwrap()).collect()

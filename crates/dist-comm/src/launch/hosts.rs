@@ -10,18 +10,20 @@ use super::{LOOKUP_PAUSE, LaunchError, MAX_RANKS, Master, Meeting, check_exposur
 use crate::{Environment, Launcher, Secret};
 
 pub(super) const JOIN_TIMEOUT: Duration = Duration::from_secs(300);
+const MAX_MASTERS: usize = 64;
 
 /// The hosts of a job that spans several. Each runs a launcher with the same settings, but for
 /// its own node rank. Traffic between them is [encrypted](super::Job::with_encryption).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Hosts {
-    /// How many hosts there are. With a range, the job starts with as many as come, and a restart
-    /// goes on with those that are left. Node 0 must always be one of them.
+    /// How many hosts there are. With a range, the job starts with as many as come, of which node 0
+    /// must be one. It goes on with those that are left when any is lost, and takes in new ones.
     pub count: RangeInclusive<usize>,
-    /// This host's number, from 0. Ranks are numbered in this order.
+    /// This host's number, from 0. At first, ranks are numbered in this order.
     pub node_rank: usize,
-    /// The `host:port` at which node 0's launcher listens, and the others connect.
+    /// The `host:port` at which node 0's launcher listens, and the others connect. More may follow
+    /// after commas, at most 64: once node 0 is lost, a new host finds the job at any of its hosts.
     pub master: String,
     /// What the launchers prove to each other. By default, `DISTKIT_SECRET`.
     pub secret: Option<Secret>,
@@ -84,11 +86,18 @@ impl Hosts {
         if self.node_rank >= max {
             return Err(format!("the node rank must be below {max}, not {}", self.node_rank));
         }
-        self.parsed_master().map(drop).map_err(|error| error.to_string())
+        self.masters().map(drop).map_err(|error| error.to_string())
     }
 
-    pub(super) fn parsed_master(&self) -> Result<Master, LaunchError> {
-        Master::parse(&self.master).map_err(|error| LaunchError::Invalid(error.to_string()))
+    /// At least one.
+    pub(super) fn masters(&self) -> Result<Vec<Master>, LaunchError> {
+        if self.master.split(',').count() > MAX_MASTERS {
+            return Err(LaunchError::Invalid(format!(
+                "name at most {MAX_MASTERS} master addresses"
+            )));
+        }
+        let masters = self.master.split(',').map(|text| Master::parse(text.trim()));
+        masters.collect::<Result<_, _>>().map_err(|error| LaunchError::Invalid(error.to_string()))
     }
 
     /// Like [`Self::resolve`], but tries for the join timeout or until a signal comes: a new pod's
@@ -113,8 +122,18 @@ impl Hosts {
 
     /// At least one address of the master, once it is clear that this host may use them.
     pub(super) fn resolve(&self) -> Result<Vec<SocketAddr>, LaunchError> {
-        let found = self.parsed_master()?.resolve();
-        let addresses = found.map_err(|error| LaunchError::Start(error.to_string()))?;
+        let mut addresses = Vec::new();
+        let mut failure = None;
+        for master in self.masters()? {
+            match master.resolve() {
+                Ok(found) => addresses.extend(found),
+                Err(error) => _ = failure.get_or_insert(error),
+            }
+        }
+        // The name of a host that is gone may be gone too.
+        if let Some(error) = failure.filter(|_| addresses.is_empty()) {
+            return Err(LaunchError::Start(error.to_string()));
+        }
         for address in &addresses {
             check_exposure(address.ip(), self.secret.is_some(), self.allow_no_secret)
                 .map_err(|error| LaunchError::Invalid(error.to_string()))?;

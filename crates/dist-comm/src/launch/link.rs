@@ -1,9 +1,12 @@
 //! Connections between launchers. Threads do the blocking, so a cut link holds up nothing else.
+//!
+//! A launcher that gives a link up resets it. So the orderly end of a link that was in use means that
+//! the other launcher has exited, and that all it sent has arrived.
 
 use std::io::{self, ErrorKind};
 use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -11,17 +14,19 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use socket2::Socket;
 
 use super::events::Event;
+use super::node::{Ends, LinkId};
 use super::protocol::Message;
-use super::{
-    Acceptor, Connection, Credentials, HANDSHAKE_LIMIT, Hosts, LOOKUP_PAUSE, connect, control,
-};
+use super::{Acceptor, Connection, Credentials, HANDSHAKE_LIMIT, connect, control};
 use crate::Secret;
 
 /// Keeps a launcher from being taken for a rank, or the other way round.
-const PURPOSE: &str = "launcher 1";
-const RETRY: Duration = Duration::from_millis(100);
-/// How long a closing link has to deliver its last messages.
+const PURPOSE: &str = "launcher 2";
+/// The kernel's own retries grow far apart, and a link that is mended should be noticed soon.
+const CONNECT_LIMIT: Duration = Duration::from_millis(1500);
+/// How long an exiting launcher has to deliver its last messages.
 const FAREWELL: Duration = Duration::from_secs(1);
+/// How long a launcher that is being killed may take to close its listener after its links.
+const PROBE_LIMIT: Duration = Duration::from_millis(100);
 
 /// What every link of a launcher needs.
 #[derive(Clone)]
@@ -30,6 +35,7 @@ pub(super) struct Settings {
     pub(super) encryption: bool,
     pub(super) heartbeat_limit: Duration,
     pub(super) events: Sender<Event>,
+    pub(super) next_id: Arc<AtomicU64>,
 }
 
 impl Settings {
@@ -38,109 +44,110 @@ impl Settings {
     }
 }
 
-/// An authenticated connection. Its events carry its `id`.
+/// An authenticated connection. Its events carry its `id`. Dropping it closes it, once what was
+/// sent has gone out.
 pub(super) struct Link {
-    pub(super) id: u64,
-    /// The two ends of the connection.
-    pub(super) local: SocketAddr,
-    pub(super) remote: SocketAddr,
-    outbox: Option<Sender<Message>>,
+    pub(super) id: LinkId,
+    pub(super) ends: Ends,
+    outbox: Sender<Message>,
     /// Disconnects when the reader has seen the end.
     reading: Receiver<()>,
-    connection: Arc<Connection>,
 }
 
 impl Link {
     /// A failure shows as [`Event::Closed`].
     pub(super) fn send(&self, message: Message) {
-        self.outbox.iter().for_each(|outbox| _ = outbox.send(message.clone()));
+        _ = self.outbox.send(message);
     }
 }
 
-impl Drop for Link {
-    fn drop(&mut self) {
-        self.outbox = None;
-        _ = self.reading.recv_timeout(FAREWELL);
-        self.connection.shut_down(Shutdown::Both);
+/// Tells the other ends that this launcher exits, and gives them a moment to read all it has sent.
+pub(super) fn leave(links: impl Iterator<Item = Link>) {
+    let deadline = Instant::now() + FAREWELL;
+    let readers = links.inspect(|link| link.send(Message::Leave)).map(|link| link.reading);
+    for reading in Vec::from_iter(readers) {
+        _ = reading.recv_deadline(deadline);
     }
 }
 
 /// Accepts launchers until the result is dropped.
 pub(super) fn accept(listener: Socket, settings: Settings) -> crate::Result<Acceptor> {
     let credentials = settings.credentials();
-    let next_id = AtomicU64::new(0);
     let welcome = move |connection: Connection, _: &dyn Fn() -> bool| {
-        let id = next_id.fetch_add(1, Relaxed);
         let settings = settings.clone();
-        thread::Builder::new().spawn(move || serve(id, connection, &settings)).map(drop)
+        thread::Builder::new().spawn(move || serve(connection, None, &settings)).map(drop)
     };
     Acceptor::start(vec![listener], credentials, Box::new(welcome))
 }
 
-/// Keeps trying in the background. The result is [`Event::Connected`] or [`Event::Closed`].
-pub(super) fn dial(
-    hosts: Hosts,
-    addresses: Vec<SocketAddr>,
-    start: Instant,
-    settings: Settings,
-) -> io::Result<()> {
-    let dialling = move || {
-        let served = reach_leader(&hosts, addresses, start, &settings)
-            .and_then(|connection| serve(0, connection, &settings));
-        if let Err(error) = served {
-            _ = settings.events.send(Event::Closed(0, error.to_string()));
+/// Tries once, in the background. The result is [`Event::Connected`] or [`Event::Unreachable`].
+pub(super) fn dial(address: SocketAddr, settings: &Settings) {
+    let dialling = {
+        let settings = settings.clone();
+        move || {
+            let start = Instant::now();
+            let served = connect(&address.into(), &|| start.elapsed() > CONNECT_LIMIT)
+                .and_then(|socket| {
+                    let give_up = &|| start.elapsed() > HANDSHAKE_LIMIT;
+                    Connection::dial(socket, &settings.credentials(), give_up)
+                })
+                .and_then(|connection| serve(connection, Some(address), &settings));
+            if let Err(error) = served {
+                _ = settings.events.send(Event::Unreachable(address, error));
+            }
         }
     };
-    thread::Builder::new().spawn(dialling).map(drop)
+    if let Err(error) = thread::Builder::new().spawn(dialling) {
+        _ = settings.events.send(Event::Unreachable(address, error));
+    }
 }
 
-fn reach_leader(
-    hosts: &Hosts,
-    mut addresses: Vec<SocketAddr>,
-    start: Instant,
-    settings: &Settings,
-) -> io::Result<Connection> {
-    let limit = hosts.join_timeout;
-    let mut looked_up = Instant::now();
-    for attempt in 0.. {
-        // A pod that is started again gets another address.
-        if looked_up.elapsed() >= LOOKUP_PAUSE {
-            addresses = hosts.resolve().unwrap_or(addresses);
-            looked_up = Instant::now();
-        }
-        let address = addresses[attempt % addresses.len()];
-        let patience = limit.saturating_sub(start.elapsed()).clamp(RETRY, HANDSHAKE_LIMIT);
-        let dialled = Instant::now();
-        match connect(&address.into(), &|| dialled.elapsed() > patience) {
-            Ok(socket) => {
-                let answered = Instant::now();
-                let give_up = &|| answered.elapsed() > HANDSHAKE_LIMIT;
-                return Connection::dial(socket, &settings.credentials(), give_up);
-            }
-            Err(_) if start.elapsed() < limit => thread::sleep(RETRY),
-            Err(error) => return Err(io::Error::other(format!("no answer in {limit:?}: {error}"))),
+/// Whether nothing listens at `address` any more. A proxy between two living launchers may end their
+/// link in an orderly way, so that alone does not show that one has exited.
+pub(super) fn is_deserted(address: SocketAddr) -> bool {
+    let start = Instant::now();
+    let is_late = &|| start.elapsed() > PROBE_LIMIT;
+    while !is_late() {
+        match connect(&address.into(), is_late) {
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => return true,
+            _ => thread::sleep(PROBE_LIMIT / 20),
         }
     }
-    Err(ErrorKind::AddrNotAvailable.into())
+    false
 }
 
 /// Announces the link, and reads from it until it ends.
-fn serve(id: u64, connection: Connection, settings: &Settings) -> io::Result<()> {
+fn serve(
+    connection: Connection,
+    dialled: Option<SocketAddr>,
+    settings: &Settings,
+) -> io::Result<()> {
     let limit = settings.heartbeat_limit;
+    let id = settings.next_id.fetch_add(1, SeqCst);
+    let canonical =
+        |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+    let ends = Ends {
+        local: canonical(connection.local_address()?),
+        remote: dialled.map_or_else(|| connection.remote_address().map(canonical), Ok)?,
+        was_dialled: dialled.is_some(),
+    };
     let connection = Arc::new(connection);
+    let is_given_up = Arc::<AtomicBool>::default();
     let (outbox, messages) = unbounded();
     let (_reading, reading) = bounded(0);
-    let link = Link {
-        id,
-        local: connection.local_address()?,
-        remote: connection.remote_address()?,
-        outbox: Some(outbox),
-        reading,
-        connection: connection.clone(),
+    let write = {
+        let connection = connection.clone();
+        let is_given_up = is_given_up.clone();
+        move || {
+            if write_all(&connection, &messages, limit).is_err() {
+                connection.reset_when_dropped();
+            } else if !is_given_up.load(SeqCst) {
+                connection.shut_down(Shutdown::Write);
+            }
+        }
     };
-    let writing = connection.clone();
-    thread::Builder::new().spawn(move || write_all(&writing, &messages, limit))?;
-    _ = settings.events.send(Event::Connected(link));
+    thread::Builder::new().spawn(write)?;
+    _ = settings.events.send(Event::Connected(Link { id, ends, outbox, reading }));
 
     let error = loop {
         match control::read(&mut connection.until_silent_for(limit)) {
@@ -155,26 +162,33 @@ fn serve(id: u64, connection: Connection, settings: &Settings) -> io::Result<()>
                 "its launcher sent no heartbeat for {limit:?}: it is stopped or its link is cut"
             )
         }
-        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => "its launcher has ended".into(),
+        ErrorKind::UnexpectedEof => "its launcher has ended".into(),
+        ErrorKind::ConnectionReset => "its launcher has ended, or has given the link up".into(),
         _ => error.to_string(),
     };
-    connection.shut_down(Shutdown::Both);
-    _ = settings.events.send(Event::Closed(id, reason));
+    let is_orderly = error.kind() == ErrorKind::UnexpectedEof;
+    if !is_orderly {
+        connection.reset_when_dropped();
+        is_given_up.store(true, SeqCst);
+    }
+    _ = settings.events.send(Event::Closed { id, reason, is_orderly });
     Ok(())
 }
 
-fn write_all(connection: &Connection, messages: &Receiver<Message>, limit: Duration) {
+/// Writes until the link is dropped.
+fn write_all(
+    connection: &Connection,
+    messages: &Receiver<Message>,
+    limit: Duration,
+) -> io::Result<()> {
     // Often enough for the other side, even if it was given a shorter limit.
     let interval = (limit / 5).min(Duration::from_secs(1));
     loop {
         let message = match messages.recv_timeout(interval) {
             Ok(message) => message,
             Err(RecvTimeoutError::Timeout) => Message::Heartbeat,
-            Err(RecvTimeoutError::Disconnected) => break,
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
         };
-        if control::write(&mut connection.until_silent_for(limit), &message).is_err() {
-            break;
-        }
+        control::write(&mut connection.until_silent_for(limit), &message)?;
     }
-    connection.shut_down(Shutdown::Write);
 }

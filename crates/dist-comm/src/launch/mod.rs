@@ -1,4 +1,5 @@
-//! Starts a program on several ranks, restarts it when a rank fails, and leaves no process behind.
+//! Starts a program on several ranks, keeps it going when ranks or hosts fail, and leaves no process
+//! behind.
 //!
 //! ```
 //! use dist_comm::launch::Job;
@@ -12,6 +13,9 @@
 //! A program can start its own ranks: if [`Environment::ranks_to_start`]
 //! gives a number, it runs [`Job::this_program`] and exits with the result.
 //!
+//! With a range of hosts or with restarts, the ranks of a program that asks for a
+//! [`Membership`](crate::Membership) regroup after a loss. Those of any other are all restarted.
+//!
 //! The ranks get torchrun's variables (`RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `MASTER_ADDR` and the
 //! rest), and for each attempt a new port, secret and generation. Rank 0 gets the standard input.
 
@@ -19,19 +23,23 @@ mod agent;
 mod blames;
 mod cause;
 mod coordinator;
+mod doors;
+mod driver;
 mod error;
 mod events;
 mod family;
-mod follower;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 #[cfg(all(test, not(fuzzing)))]
 mod fuzzing;
+mod history;
 mod hosts;
-mod leader;
 mod link;
+mod node;
 mod output;
+mod post;
 mod protocol;
+mod seats;
 mod workers;
 
 use std::ffi::OsString;
@@ -46,11 +54,13 @@ pub use hosts::Hosts;
 // are all that it takes from the crate's private parts. Its other files import them from here.
 //
 // - `environment` is the contract with the ranks, whose two ends must agree: the limit on their
-//   number, their port and token, and their reports of blame. Launchers that a scheduler started
-//   also find node 0 as ranks find rank 0, by `Environment`'s private `check_placed` and `meet`.
+//   number, their port and token, their reports of blame, and the orders to elastic ranks. Launchers
+//   that a scheduler started also find node 0 as ranks find rank 0, by `Environment`'s private
+//   `check_placed` and `meet`.
 // - `job` parses and resolves the master's address, so that it means the same to both.
 // - `linux` has the system calls for the limit on open files and for the process group.
 // - `net` gives the links between launchers the ranks' connections, framing and rule on exposure.
+use crate::environment::elastic::{self, Invitation, Order, Report, TICKET_VARIABLE};
 use crate::environment::report::{Blame, TOKEN_VARIABLE, abstract_address, hex};
 use crate::environment::{MAX_RANKS, Meeting, fresh_token, reserve_port};
 #[cfg(any(test, fuzzing))]
@@ -59,6 +69,7 @@ use crate::job::{LOOKUP_PAUSE, Master};
 use crate::linux::{allow_files_for, process_group};
 use crate::net::{
     Acceptor, Connection, Credentials, HANDSHAKE_LIMIT, check_exposure, connect, control, listen,
+    local_address,
 };
 use crate::{Environment, Launcher, Options};
 
@@ -139,7 +150,8 @@ impl Job {
         self
     }
 
-    /// How often to start all ranks again after one dies or hangs; never by default.
+    /// How often to start all ranks again after one dies or hangs; never by default. Of an elastic
+    /// program, only the rank that died is started again, and a lost host does not count.
     pub fn with_max_restarts(mut self, restarts: usize) -> Self {
         self.max_restarts = restarts;
         self
@@ -179,7 +191,8 @@ impl Job {
     /// | SIGKILL | every process is killed |
     ///
     /// A signal that ends one host's ranks is passed to those of all hosts, so that they can save
-    /// together. If that host is not node 0 and the job can do without it, the others restart.
+    /// together. If the job can do without that host, the others regroup, or restart if it is not
+    /// the leader's. Ctrl-C to the leader always ends the job.
     ///
     /// A signal that is ignored at the start, as under `nohup`, stays ignored, for the ranks too.
     /// Output that can no longer be written is dropped, and the ranks go on.
@@ -207,11 +220,9 @@ impl Job {
             encryption: self.encryption,
             heartbeat_limit: self.heartbeat_limit,
             events: sender,
+            next_id: Default::default(),
         };
-        match &hosts {
-            Some(hosts) if hosts.node_rank > 0 => follower::run(self, hosts, settings, &events),
-            _ => leader::run(self, hosts.as_ref(), settings, &events),
-        }
+        driver::run(self, hosts.as_ref(), settings, &events)
     }
 
     fn validate(&self) -> Result<(), String> {

@@ -29,10 +29,10 @@ pub(super) fn can_break(stream: impl AsFd) -> bool {
 pub(super) fn pump(
     mut source: impl Read + AsFd,
     sink: impl Write,
-    prefix: Option<&str>,
+    prefix: Option<impl Fn() -> String>,
     ended: impl AsFd,
 ) {
-    let mut lines = Lines { prefix: prefix.unwrap_or_default(), sink, pending: Vec::new() };
+    let mut lines = Lines { prefix: String::new(), sink, pending: Vec::new() };
     let mut buffer = vec![0; READ_BYTES];
     let mut reads_left = READS_AFTER_END;
     while reads_left > 0 {
@@ -44,21 +44,24 @@ pub(super) fn pump(
         }
         reads_left -= usize::from(!fds[1].revents().is_empty());
         let Ok(len @ 1..) = source.read(&mut buffer) else { break };
-        let _ = match prefix {
-            Some(_) => lines.push(&buffer[..len]),
+        let _ = match &prefix {
+            Some(prefix) => {
+                lines.prefix = prefix();
+                lines.push(&buffer[..len])
+            }
             None => lines.write(&buffer[..len]),
         };
     }
     let _ = lines.finish();
 }
 
-struct Lines<'a, W> {
-    prefix: &'a str,
+struct Lines<W> {
+    prefix: String,
     sink: W,
     pending: Vec<u8>,
 }
 
-impl<W: Write> Lines<'_, W> {
+impl<W: Write> Lines<W> {
     fn push(&mut self, bytes: &[u8]) -> io::Result<()> {
         let mut complete = Vec::new();
         for &byte in bytes {
@@ -98,7 +101,7 @@ mod tests {
     use super::*;
 
     fn prefixed(text: &[u8], piece: usize) -> Vec<u8> {
-        let mut lines = Lines { prefix: "> ", sink: Vec::new(), pending: Vec::new() };
+        let mut lines = Lines { prefix: "> ".into(), sink: Vec::new(), pending: Vec::new() };
         text.chunks(piece).for_each(|bytes| lines.push(bytes).unwrap());
         lines.finish().unwrap();
         lines.sink

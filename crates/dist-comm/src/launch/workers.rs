@@ -3,6 +3,7 @@
 use std::io::{self, PipeReader, PipeWriter};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -13,8 +14,8 @@ use super::blames::Blames;
 use super::events::Event;
 use super::family::{self, Family};
 use super::output::{can_break, notice, pump};
-use super::protocol::{End, Message};
-use super::{Job, LaunchError, Output, TOKEN_VARIABLE, fresh_token};
+use super::protocol::End;
+use super::{Blame, Job, LaunchError, Output, TOKEN_VARIABLE, fresh_token};
 
 /// After a failure, how long the other ranks have to notice it and say so themselves.
 const LINGER: Duration = Duration::from_secs(2);
@@ -22,11 +23,16 @@ const LINGER: Duration = Duration::from_secs(2);
 const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(3);
 /// A process that is stuck in the kernel outlives SIGKILL.
 const KILL_LIMIT: Duration = Duration::from_secs(30);
-const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(200);
+/// How long a rank may stay stopped while the others wait for it to regroup. The processes of a host
+/// that is continued as a whole do not all wake at once.
+const STOP_LIMIT_IN_REGROUP: Duration = Duration::from_secs(1);
 
 pub(super) struct Workers<'a> {
     job: &'a Job,
     workers: Vec<Worker>,
+    /// The number that the first of them has now. Their output's prefix follows it.
+    first_rank: Arc<AtomicUsize>,
     family: Family,
     blames: Blames,
     token: String,
@@ -40,7 +46,7 @@ pub(super) struct Workers<'a> {
 }
 
 struct Worker {
-    rank: usize,
+    local_rank: usize,
     pid: Pid,
     is_running: bool,
     stopped_since: Option<Instant>,
@@ -63,12 +69,13 @@ enum Phase {
 }
 
 impl<'a> Workers<'a> {
-    pub(super) fn new(job: &'a Job) -> io::Result<Self> {
+    pub(super) fn new(job: &'a Job, first_rank: usize) -> io::Result<Self> {
         let token = fresh_token()?;
         let (reader, writer) = io::pipe()?;
         Ok(Self {
             job,
             workers: Vec::new(),
+            first_rank: Arc::new(first_rank.into()),
             family: Family::new(format!("{}={token}", TOKEN_VARIABLE)),
             blames: Blames::listen(&token, job.ranks)?,
             token,
@@ -80,17 +87,33 @@ impl<'a> Workers<'a> {
         })
     }
 
+    /// What only these ranks know, and what leads them to their launcher.
+    pub(super) fn token(&self) -> &str {
+        &self.token
+    }
+
+    pub(super) fn renumber(&self, first_rank: usize) {
+        self.first_rank.store(first_rank, Relaxed);
+    }
+
+    /// Starts a rank, in the place of any that has ended with this local rank.
     pub(super) fn spawn(
         &mut self,
-        rank: usize,
+        local_rank: usize,
         mut command: Command,
         events: &Sender<Event>,
     ) -> io::Result<()> {
+        for old in self.workers.extract_if(.., |worker| worker.local_rank == local_rank) {
+            self.family.kill_session(old.pid);
+        }
         command.env(TOKEN_VARIABLE, &self.token);
-        if rank != 0 {
+        let first_rank = self.first_rank.clone();
+        let rank = move || first_rank.load(Relaxed) + local_rank;
+        if rank() != 0 {
             command.stdin(Stdio::null());
         }
-        let prefix = (self.job.output == Output::Prefixed).then(|| format!("[rank {rank}] "));
+        let prefix = move || format!("[rank {}] ", rank());
+        let prefix = (self.job.output == Output::Prefixed).then_some(prefix);
         // A rank that wrote to the launcher's pipe itself would die with the pipe's reader.
         if prefix.is_some() || can_break(io::stdout()) {
             command.stdout(Stdio::piped());
@@ -103,30 +126,35 @@ impl<'a> Workers<'a> {
         if let Some(stdout) = child.stdout.take() {
             let prefix = prefix.clone();
             let ended = Arc::clone(&self.ended.0);
-            let copy = move || pump(stdout, io::stdout(), prefix.as_deref(), ended);
+            let copy = move || pump(stdout, io::stdout(), prefix, ended);
             self.pumps.push(thread::Builder::new().spawn(copy)?);
         }
         if let Some(stderr) = child.stderr.take() {
             let ended = Arc::clone(&self.ended.0);
-            let copy = move || pump(stderr, io::stderr(), prefix.as_deref(), ended);
+            let copy = move || pump(stderr, io::stderr(), prefix, ended);
             self.pumps.push(thread::Builder::new().spawn(copy)?);
         }
         let events = events.clone();
         thread::Builder::new().spawn(move || {
             let _ = events.send(Event::Exited(pid, wait_without_reaping(pid)));
         })?;
-        let worker = Worker { rank, pid, is_running: true, stopped_since: None, ended_by_us: None };
-        self.workers.push(worker);
+        self.workers.push(Worker {
+            local_rank,
+            pid,
+            is_running: true,
+            stopped_since: None,
+            ended_by_us: None,
+        });
         Ok(())
     }
 
-    /// The report for a process that has ended, if it is a rank of this attempt.
-    pub(super) fn exited(&mut self, pid: Pid, end: End) -> Option<Message> {
+    /// The local rank of a process that has ended and what to report, if it is of this attempt.
+    pub(super) fn exited(&mut self, pid: Pid, end: End) -> Option<(usize, End)> {
         let worker = self.workers.iter_mut().find(|worker| worker.pid == pid)?;
         worker.is_running = false;
         let is_our_doing = matches!(end, End::Killed(libc::SIGTERM | libc::SIGKILL));
         let end = worker.ended_by_us.take().filter(|_| is_our_doing).unwrap_or(end);
-        Some(Message::Ended { rank: worker.rank, end })
+        Some((worker.local_rank, end))
     }
 
     /// Begins to clear the attempt away after a failure.
@@ -178,9 +206,15 @@ impl<'a> Workers<'a> {
         !matches!(self.phase, Phase::Running)
     }
 
-    /// Lets time pass, and says whether the attempt is over on this host.
-    pub(super) fn advance(&mut self, now: Instant) -> bool {
-        let ranks_ended = self.workers.iter().all(|worker| !worker.is_running);
+    /// Lets time pass, and says whether the attempt is over on this host. It is not while a rank
+    /// `may_be_replaced`.
+    pub(super) fn advance(
+        &mut self,
+        now: Instant,
+        may_be_replaced: bool,
+        is_regrouping: bool,
+    ) -> bool {
+        let ranks_ended = !may_be_replaced && self.workers.iter().all(|worker| !worker.is_running);
         if ranks_ended && self.family.is_gone() {
             return true;
         }
@@ -190,7 +224,8 @@ impl<'a> Workers<'a> {
             // What a rank left running may still be writing its output.
             Phase::Running if ranks_ended => self.phase = Phase::Lingering(now),
             Phase::Running if now - self.last_stop_check >= STOP_CHECK_INTERVAL => {
-                self.kill_stopped(now, self.job.heartbeat_limit);
+                let most = if is_regrouping { STOP_LIMIT_IN_REGROUP } else { Duration::MAX };
+                self.kill_stopped(now, self.job.heartbeat_limit.min(most));
             }
             Phase::Lingering(since) if now - since >= LINGER => self.terminate(now),
             Phase::Warned(since) => self.kill_if_overdue(now, since, self.job.grace),
@@ -206,13 +241,13 @@ impl<'a> Workers<'a> {
         false
     }
 
-    /// The last reports of this attempt. Returns once all output has been passed on.
-    pub(super) fn close(mut self) -> Vec<Message> {
+    /// The local ranks that could not be killed, and the ranks' blames. Returns once all output has
+    /// been passed on.
+    pub(super) fn close(mut self) -> (Vec<usize>, Vec<Blame>) {
         drop((self.family, self.ended));
         self.pumps.into_iter().for_each(|pump| drop(pump.join()));
         let unkillable = self.workers.iter().filter(|worker| worker.is_running);
-        let ends = unkillable.map(|worker| Message::Ended { rank: worker.rank, end: End::Cleared });
-        ends.chain([Message::Idle { blames: self.blames.collect() }]).collect()
+        (unkillable.map(|worker| worker.local_rank).collect(), self.blames.collect())
     }
 
     fn kill_if_overdue(&mut self, now: Instant, since: Instant, grace: Duration) {

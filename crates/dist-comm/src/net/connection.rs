@@ -99,6 +99,13 @@ impl Connection {
         _ = self.socket.shutdown(how);
     }
 
+    /// Makes the other end see a reset when this one is dropped, and not the end of the stream.
+    #[cfg(feature = "launch")]
+    pub(crate) fn reset_when_dropped(&self) {
+        // It fails only if the connection has ended already.
+        _ = self.socket.set_linger(Some(std::time::Duration::ZERO));
+    }
+
     /// This end of a TCP connection.
     pub(crate) fn local_address(&self) -> io::Result<SocketAddr> {
         socket::local_address(&self.socket)

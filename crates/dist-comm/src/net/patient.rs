@@ -21,7 +21,6 @@ impl Connection {
     }
 
     /// A stream that blocks until nothing has moved for `limit`.
-    #[cfg(feature = "launch")]
     pub(crate) fn until_silent_for(&self, limit: std::time::Duration) -> Patient<'_> {
         Patient { connection: self, deadline: Deadline::Silence(limit) }
     }

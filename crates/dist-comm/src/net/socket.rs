@@ -16,7 +16,6 @@ pub(super) enum Deadline<'a> {
     /// When this says so. It is asked at every [`TICK`].
     When(&'a dyn Fn() -> bool),
     /// When one wait has lasted this long. The thread sleeps through it, with hardly a wake-up.
-    #[cfg_attr(not(feature = "launch"), expect(dead_code))]
     Silence(Duration),
 }
 

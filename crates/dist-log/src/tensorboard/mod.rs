@@ -45,14 +45,23 @@ impl TensorBoard {
     /// So runs that are to be compared need a folder each. TensorBoard's fast loader, which is its
     /// default on Linux, drops a curve's old points only when that curve gets a new one.
     pub fn open(folder: impl AsRef<Path>, resumed_after: Option<u64>) -> Result<Self> {
-        let folder = folder.as_ref();
+        Self::start(folder.as_ref(), resumed_after, false)
+    }
+
+    /// [`TensorBoard::open`] for rank 0 of a job that has regrouped. It is not refused while the last
+    /// rank 0, which may be stopped, still has the folder.
+    pub fn take_over(folder: impl AsRef<Path>, resumed_after: u64) -> Result<Self> {
+        Self::start(folder.as_ref(), Some(resumed_after), true)
+    }
+
+    fn start(folder: &Path, resumed_after: Option<u64>, is_heir: bool) -> Result<Self> {
         let refuse = |reason| Error::invalid(format_args!("curves {}", folder.display()), reason);
         if folder.exists() && !folder.is_dir() {
             return Err(refuse("it is not a folder"));
         }
         fs::create_dir_all(folder).map_err(at_path(folder))?;
         let lock = File::open(folder).map_err(at_path(folder))?;
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        if matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) && !is_heir {
             return Err(refuse("another job is writing to it, so name another folder"));
         }
         let path = folder.join(next_name(folder).map_err(at_path(folder))?);

@@ -3,20 +3,20 @@
 mod best;
 mod conclusion;
 mod records;
+mod so_far;
+mod start;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
-use dist_comm::{Environment, Group, ReduceOp};
-use dist_core::state::Restore;
+use dist_comm::{Group, ReduceOp};
 use dist_core::{Error, Loss, Result, Trace};
-use dist_nn::Lora;
-use dist_train::{Mesh, Trainer};
+use dist_train::{Keeper, Pair, Trainer};
 
 use self::best::Best;
 use self::records::Records;
+use self::so_far::SoFar;
 use crate::checkpoints::Checkpoints;
-use crate::divergence::Watch;
 use crate::median::Median;
 use crate::outputs::trace;
 use crate::state::RunState;
@@ -28,18 +28,21 @@ const STALE_STEPS_PER_CHECK: u64 = 32;
 
 type Observer<'a> = &'a mut dyn FnMut(&Event) -> Result<()>;
 
-struct Run<'a> {
+type RunKeeper<'a> = Keeper<Pair<RunState<'a>, SoFar>>;
+
+/// A run on one group. Only what it borrows from its keeper outlives that group.
+struct Run<'r, 'a> {
     recipe: &'a Recipe,
-    group: &'a Group,
-    state: RunState<'a>,
+    group: &'r Group,
+    state: &'r mut RunState<'a>,
+    so_far: &'r mut SoFar,
+    /// The last step of the earlier groups, whose running totals this one's go on from.
+    before_regroup: Option<Progress>,
     checkpoints: Checkpoints,
     best: Option<Best>,
-    watch: Watch,
     rates: Median,
     records: Records,
-    /// Whether this process has taken a step.
-    has_stepped: bool,
-    observe: Observer<'a>,
+    observe: Observer<'r>,
     /// The observer's first error. It stops the run as a signal does, after a save.
     observer_error: Option<Error>,
 }
@@ -54,7 +57,35 @@ impl Recipe {
         stop: &AtomicBool,
         observe: &mut dyn FnMut(&Event) -> Result<()>,
     ) -> Result<Report> {
-        run(self, group, stop, observe).inspect_err(|error| {
+        self.run_with(group, &mut Keeper::default(), stop, observe)
+    }
+
+    /// [`Recipe::run`] on all the ranks that a launcher has started, which
+    /// [outlives the loss of some](dist_train::run_elastic) where the launcher allows that.
+    /// `observe` also gets the group, which is another after each regroup.
+    pub fn run_elastic(
+        &self,
+        stop: &AtomicBool,
+        observe: &mut dyn FnMut(&Group, &Event) -> Result<()>,
+    ) -> Result<Report> {
+        dist_train::run_elastic(&self.config.options()?, |group, keeper| {
+            let report = self.run_with(group, keeper, stop, &mut |event| observe(group, event))?;
+            // A run that a signal has stopped goes on if that was meant for another host alone.
+            if !report.interrupted {
+                observe(group, &Event::Finished(report.clone().into()))?;
+            }
+            Ok(report)
+        })
+    }
+
+    fn run_with<'a>(
+        &'a self,
+        group: &Group,
+        keeper: &mut RunKeeper<'a>,
+        stop: &AtomicBool,
+        observe: Observer<'_>,
+    ) -> Result<Report> {
+        run(self, group, keeper, stop, observe).inspect_err(|error| {
             if Diverged::of(error).is_none() {
                 group.abort(error);
             }
@@ -62,18 +93,22 @@ impl Recipe {
     }
 }
 
-fn run(recipe: &Recipe, group: &Group, stop: &AtomicBool, observe: Observer<'_>) -> Result<Report> {
+fn run<'a>(
+    recipe: &'a Recipe,
+    group: &Group,
+    keeper: &mut RunKeeper<'a>,
+    stop: &AtomicBool,
+    observe: Observer<'_>,
+) -> Result<Report> {
     let config = &recipe.config;
-    let mut run = Run::new(recipe, group, observe)?;
-    run.resume()?;
-    // The first release saved weights that had diverged, so an error must not call those sound.
-    let first_step = run.state.trainer.steps();
-    let began_sound = first_step == 0 || run.examine()?.is_none();
+    let mut run = Run::new(recipe, group, keeper, observe)?;
+    let beginning = run.begin()?;
     let symptom = run.train(stop)?;
     let interrupted = !run.is_done();
 
     if let Some(symptom) = symptom.map_or_else(|| run.examine(), |it| Ok(Some(it)))? {
-        let sound_step = run.checkpoints.wait().filter(|&step| began_sound || step > first_step);
+        let sound_step =
+            run.checkpoints.wait().filter(|&step| beginning.is_sound || step > beginning.step);
         let failure = run.records.write_trace(&run.gather_traces()?);
         run.warn_of(failure);
         // Every rank has the same error, and none must lose it to another's leaving.
@@ -81,9 +116,13 @@ fn run(recipe: &Recipe, group: &Group, stop: &AtomicBool, observe: Observer<'_>)
         return Err(Error::external(Diverged::new(symptom, config, sound_step)));
     }
     // If this save fails, an export may still rescue the weights.
-    let saved = run.checkpoints.save(&mut run.state);
-    let report = run.conclude(interrupted, stop);
-    saved.and(report)
+    let saved = run.checkpoints.save(run.state);
+    let ending = run.conclude(interrupted);
+    // The export needs the memory. But a run that may yet regroup needs its state.
+    if group.generation().is_none() {
+        *keeper = Keeper::default();
+    }
+    saved.and(ending.and_then(|ending| ending.carry_out(recipe, group, stop, observe)))
 }
 
 fn is_due(every: Option<u64>, step: u64) -> bool {
@@ -97,78 +136,7 @@ fn probe(trainer: &mut Trainer, recipe: &Recipe) -> Result<Option<f64>> {
     Ok(trainer.evaluate(recipe.data.training(), &samples, recipe.data.loss())?.mean())
 }
 
-impl<'a> Run<'a> {
-    /// Checks all that can be checked, and builds the model with its first weights.
-    fn new(recipe: &'a Recipe, group: &'a Group, observe: Observer<'a>) -> Result<Self> {
-        let config = &recipe.config;
-        config.validate(group.size())?;
-        recipe.check_memory(group.size(), group.resources()?.container_ranks)?;
-        if group.rank() == 0 {
-            recipe.check_outputs()?;
-        }
-        let mesh = Mesh::new(group, &config.resolved())?;
-        let layers = recipe.layers(Some(mesh.tensor_group()))?;
-        let mut state = RunState::new(group, Trainer::new(mesh, layers)?, recipe)?;
-        let checkpoints = Checkpoints::open(config, group)?;
-        if let Some(model) = recipe.data.language().and_then(|it| it.model.pretrained.as_ref()) {
-            // A new adapter keeps the weights that were drawn for it.
-            let is_stored = |name: &str| model.lora().is_some() || !Lora::has(name);
-            state.trainer.load_pretrained(&Restore::new(model), is_stored)?;
-        }
-        let watch = Watch::new(config, recipe.data.classes(), probe(&mut state.trainer, recipe)?);
-        Ok(Self {
-            recipe,
-            group,
-            best: None,
-            state,
-            checkpoints,
-            watch,
-            rates: Median::new(),
-            records: Records::default(),
-            has_stepped: false,
-            observe,
-            observer_error: None,
-        })
-    }
-
-    /// Goes on from the newest checkpoint. With none it saves the first state, so that a folder
-    /// with no room for one shows at once.
-    fn resume(&mut self) -> Result<()> {
-        let config = &self.recipe.config;
-        let resumed = self.checkpoints.resume(&mut self.state)?;
-        for skipped in resumed.iter().flat_map(|resumed| &resumed.skipped) {
-            self.tell(Event::Warning(skipped.to_string()));
-        }
-        let step = self.state.trainer.steps();
-        if let Some(ckpt) = config.ckpt.as_ref().filter(|_| config.keep_best) {
-            let (best, warning) =
-                Best::open(ckpt, config, self.group, resumed.as_ref().map(|_| &self.state))?;
-            self.best = Some(best);
-            self.warn_of(warning);
-        }
-        // A checkpoint that records no schedule gives nothing to hold this one against.
-        let is_comparable = resumed.is_none() || self.state.saved_decay.is_some();
-        if let Some(decay) = self.state.decay.filter(|_| is_comparable && step < config.steps) {
-            decay.check(config, self.state.saved_decay.flatten(), self.state.trainer.updates())?;
-        }
-        if self.group.rank() == 0 {
-            let is_restarted = Environment::detect().map_err(Error::external)?.restarts() > 0;
-            // With stale updates, a step's line has the loss of an earlier step.
-            let loss = self.state.loss.filter(|_| config.train.staleness == 0);
-            let position = (resumed.is_some() || is_restarted).then_some((step, loss));
-            self.records = Records::open(config, position)?;
-        }
-        self.checkpoints.save(&mut self.state)?;
-        let sizes = self.recipe.sizes()?;
-        self.tell(Event::Started {
-            parameters: sizes.trained + sizes.frozen,
-            frozen: sizes.frozen,
-            step,
-        });
-        self.warn_of(self.recipe.doubts(self.group.size()));
-        Ok(())
-    }
-
+impl Run<'_, '_> {
     /// Whether it has taken its last step, or has run out of patience.
     fn is_done(&self) -> bool {
         let config = &self.recipe.config;
@@ -186,11 +154,12 @@ impl<'a> Run<'a> {
         while !self.is_done() {
             let progress = self.step()?;
             let failures = self.records.add_step(&progress);
+            self.so_far.logged = progress.step;
             self.tell(Event::Step(progress));
             self.warn_of(failures);
 
             if config.train.staleness == 0 || progress.step.is_multiple_of(STALE_STEPS_PER_CHECK) {
-                let symptom = self.watch.symptom();
+                let symptom = self.so_far.watch.symptom();
                 let is_stopped = stop.load(Relaxed) || self.observer_error.is_some();
                 let [has_diverged, is_stopped] =
                     self.on_any_rank([symptom.is_some(), is_stopped])?;
@@ -206,7 +175,7 @@ impl<'a> Run<'a> {
                 // Weights that have diverged must not push a sound checkpoint out.
                 let symptom = self.examine()?;
                 if symptom.is_none() {
-                    self.checkpoints.start_saving(&mut self.state)?;
+                    self.checkpoints.start_saving(self.state)?;
                 }
                 let was_saving = std::mem::replace(&mut is_saving, symptom.is_none());
                 let news = symptom.filter(|_| was_saving);
@@ -219,10 +188,10 @@ impl<'a> Run<'a> {
     /// Collective: what is wrong with the present weights, if they have diverged.
     fn examine(&mut self) -> Result<Option<String>> {
         self.state.settle()?;
-        if self.on_any_rank([self.watch.is_stuck()])? == [true] {
+        if self.on_any_rank([self.so_far.watch.is_stuck()])? == [true] {
             return Ok(Some("the gradient was not finite in the last steps in a row".into()));
         }
-        if self.watch.accepts(probe(&mut self.state.trainer, self.recipe)?) {
+        if self.so_far.watch.accepts(probe(&mut self.state.trainer, self.recipe)?) {
             return Ok(None);
         }
         // A few samples can be unlucky, so the held-out data has the last word.
@@ -233,7 +202,7 @@ impl<'a> Run<'a> {
             None => ("training", (data.training(), self.recipe.sampler.batch(step))),
         };
         let loss = self.state.trainer.evaluate(dataset, &samples, data.loss())?.mean();
-        let exploded = loss.filter(|_| !self.watch.accepts(loss));
+        let exploded = loss.filter(|_| !self.so_far.watch.accepts(loss));
         Ok(exploded.map(|loss| format!("the {kind} loss is {loss:.3e} after step {step}")))
     }
 
@@ -271,37 +240,46 @@ impl<'a> Run<'a> {
         let (batch, tokens) = recipe.batch(self.state.trainer.steps())?;
         let step = self.state.trainer.step(recipe.data.training(), &batch, recipe.data.loss())?;
         let tokens_per_s = tokens as f64 / start.elapsed().as_secs_f64();
-        self.has_stepped = true;
         self.rates.add(tokens_per_s);
-        self.watch.record(&step);
+        self.so_far.watch.record(&step);
         self.state.loss = step.loss.mean();
         let number = self.state.trainer.steps();
         let stats = self.state.trainer.stats();
         let epoch = number as f64 / recipe.sampler.steps_per_epoch() as f64;
-        Ok(Progress {
+        let before = self.before_regroup;
+        let mut progress = Progress {
             step: number,
-            seconds: stats.step_time.as_secs_f64(),
+            seconds: before.map_or(0.0, |it| it.seconds) + stats.step_time.as_secs_f64(),
             loss: step.loss.mean(),
             lr: step.lr,
             gradient_norm: step.gradient_norm,
             applied: step.applied,
             tokens_per_s,
-            bytes_sent: stats.bytes_sent,
+            bytes_sent: before.map_or(0, |it| it.bytes_sent) + stats.bytes_sent,
             epoch: recipe.config.epochs.map(|_| epoch),
-            val_loss: if is_due(recipe.config.eval_every, number) {
-                self.validate_on_schedule()?
-            } else {
-                None
-            },
-        })
+            val_loss: None,
+        };
+        // Before any collective, so that a rank which has the step's state has its line too.
+        self.so_far.add(progress);
+        if is_due(recipe.config.eval_every, number) {
+            progress.val_loss = self.validate_on_schedule()?;
+        }
+        Ok(progress)
     }
 
-    /// Collective: a validation that counts for `patience` and `keep-best`.
+    /// Collective: the last step's validation, which counts for `patience` and `keep-best`. It counts
+    /// once, however often a regroup has it asked for.
     fn validate_on_schedule(&mut self) -> Result<Option<f64>> {
-        let Some(loss) = self.validate(self.recipe.data.loss())? else { return Ok(None) };
-        self.state.validations.record(Validated { step: self.state.trainer.steps(), loss });
-        self.best.as_mut().map_or(Ok(()), |best| best.offer(&self.state))?;
-        Ok(Some(loss))
+        let step = self.state.trainer.steps();
+        let mut loss = self.so_far.recent.back().and_then(|progress| progress.val_loss);
+        if loss.is_none() {
+            loss = self.validate(self.recipe.data.loss())?;
+            let Some(loss) = loss else { return Ok(None) };
+            self.state.validations.record(Validated { step, loss });
+            self.so_far.recent.back_mut().into_iter().for_each(|it| it.val_loss = Some(loss));
+        }
+        self.best.as_mut().map_or(Ok(()), |best| best.offer(self.state))?;
+        Ok(loss)
     }
 
     /// Collective: the mean of what `judge` says of the held-out data, if there is any.

@@ -19,10 +19,12 @@ impl<D: Transport> Engine<D> {
         self.progress.steps += 1;
         self.record(&decision);
         if decision.step.applied {
+            self.is_torn = true;
             match self.layout.blocks[0].holding {
                 Holding::Owned => self.update_lent(&mut blocks[0], &decision)?,
                 _ => self.update_held(&decision)?,
             }
+            self.is_torn = false;
         }
         Ok(decision.step)
     }

@@ -33,6 +33,7 @@ pub use self::objective::Objective;
 use self::stages::Stage;
 pub(crate) use self::stages::cut_into_stages;
 use self::stale::Ahead;
+pub(crate) use self::state::saved_steps;
 pub use crate::block::{Block, Borrower, Declaration, Gradients, Holding, Pass};
 use crate::config::{Config, refuse};
 pub use crate::device::{Cpu, CpuBuffer, Device, DeviceBuffer, Sending, Transport, View, ViewMut};
@@ -57,7 +58,8 @@ struct Progress {
 ///
 /// An error from a collective call ends the job on every rank. A step that fails before it has
 /// been decided on changes nothing, so an engine on a new mesh that loads this one's state can
-/// take the step again.
+/// take the step again, as [`run_elastic`](crate::run_elastic) has it do. One that fails while the
+/// weights are being updated leaves a state that refuses to be saved.
 ///
 /// As a [`State`] it saves all that later steps depend on, but for the weights that blocks hold.
 pub struct Engine<D: Transport> {
@@ -75,6 +77,10 @@ pub struct Engine<D: Transport> {
     health: Health,
     /// On a worker that may run ahead of its servers.
     ahead: Option<Ahead<D>>,
+    /// Whether a failure has left the weights between two steps, so that they must not be saved.
+    is_torn: bool,
+    /// Whether the last step's totals said that ranks wait to join the job.
+    must_regroup: bool,
 }
 
 impl<D: Transport> fmt::Debug for Engine<D> {
@@ -114,6 +120,8 @@ impl<D: Transport> Engine<D> {
             scaler: config.loss_scaler()?,
             health: Health::default(),
             ahead: Ahead::new(&mesh, &layout, &device)?,
+            is_torn: false,
+            must_regroup: false,
             mesh,
             device,
             layout,

@@ -106,6 +106,7 @@ impl<D: Transport> Engine<D> {
     /// weights are saved, read or replaced.
     pub fn settle(&mut self, blocks: &mut [impl Block<D>]) -> Result<Option<Step>> {
         let result = self.receive(blocks, 0);
+        self.is_torn |= result.is_err();
         self.or_abort(result)
     }
 

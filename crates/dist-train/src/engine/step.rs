@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use dist_comm::Group;
+use dist_comm::{Generation, Group};
 use dist_core::{Error, Real, Result};
 
 use super::passes::Passes;
@@ -48,6 +48,9 @@ impl<D: Transport> Engine<D> {
         blocks: &mut [impl Block<D>],
         objective: &mut dyn Objective<D>,
     ) -> Result<Step> {
+        if self.must_regroup {
+            return self.or_abort(Err(self.leave_group()));
+        }
         let start = Instant::now();
         let before = self.mesh.groups().map(Group::stats);
         let result = match self.ahead {
@@ -55,11 +58,21 @@ impl<D: Transport> Engine<D> {
             None => self.step_together(blocks, objective),
         };
         let result = self.or_abort(result);
+        // A worker that runs ahead has counted steps whose weights will now never come.
+        self.is_torn |= result.is_err() && self.ahead.is_some();
         if let Some(buckets) = self.sums.buckets().filter(|_| result.is_err()) {
             buckets.abandon_step();
         }
         self.meter.stats.add_step(start.elapsed(), before, self.mesh.groups().map(Group::stats));
         result
+    }
+
+    /// Collective: ends the group, so that the job can take in new ranks. It waits for the next step
+    /// to do so, since by then the loop has logged and saved the last one on every rank.
+    fn leave_group(&self) -> Error {
+        // Workers that run ahead of their servers are already in a later step.
+        let met = if self.mesh.config.staleness == 0 { self.mesh.world.barrier() } else { Ok(()) };
+        met.err().unwrap_or_else(|| self.mesh.world.end_generation()).into()
     }
 
     /// Only the last line changes what a checkpoint holds.
@@ -70,6 +83,7 @@ impl<D: Transport> Engine<D> {
     ) -> Result<Step> {
         let mut work = self.compute_gradients(blocks, objective)?;
         self.add_up(&mut work)?;
+        self.must_regroup = work.totals.asked_to_regroup > 0;
         let decision = self.decide(&work)?;
         self.commit(blocks, decision)
     }
@@ -118,11 +132,10 @@ impl<D: Transport> Engine<D> {
             nominal_weight.to_bits(),
             (lr as f32).to_bits().into(),
         ];
-        Ok(Work {
-            attempt,
-            totals: Totals::of_step(&shared, self.layout.parameters.len()),
-            loss_factor,
-        })
+        let mut totals = Totals::of_step(&shared, self.layout.parameters.len());
+        let generation = self.mesh.world.generation();
+        totals.asked_to_regroup = generation.is_some_and(Generation::is_asked_to_end).into();
+        Ok(Work { attempt, totals, loss_factor })
     }
 
     /// Collective: finishes the gradient's sums, and adds up the step's totals.

@@ -1,16 +1,17 @@
-//! Decides when attempts start and end, and on which hosts. It has no socket and no clock: its
-//! driver feeds it messages and the time, and carries out its [`Action`]s.
+//! What a leader decides: when attempts start and end, when their ranks regroup, and on which
+//! hosts. It has no socket and no clock: it is fed messages and the time, and gives [`Action`]s.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
+mod attempt;
+mod regroup;
+mod start;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use libc::SIGTERM;
-
-use super::cause::Evidence;
-use super::error::{signal_exit_code, signal_name};
-use super::events::asks_to_end;
-use super::protocol::{End, Join, Message, Placement};
+use self::attempt::{Attempt, Stage};
+use super::history::{HostId, View};
+use super::protocol::{End, Join, Message, Placement, Record, State};
 use super::{LaunchError, MAX_RANKS};
 
 #[derive(Clone, Debug)]
@@ -18,17 +19,25 @@ pub(super) struct Rules {
     pub(super) min_hosts: usize,
     pub(super) max_hosts: usize,
     pub(super) encryption: bool,
-    pub(super) max_restarts: usize,
     /// How long ranks have to save and exit after a signal.
     pub(super) grace: Duration,
+    /// How long a host may stay silent.
+    pub(super) heartbeat: Duration,
     /// How long the first attempt waits for more than `min_hosts`.
     pub(super) last_call: Duration,
-    /// How long any attempt waits for `min_hosts`.
+    /// How long any generation waits for enough hosts.
     pub(super) join_timeout: Duration,
 }
 
+impl Rules {
+    /// Whether a job with this record was asked to outlive a failure.
+    pub(super) fn may_regroup(&self, record: &Record) -> bool {
+        self.min_hosts < self.max_hosts || record.max_restarts > 0
+    }
+}
+
 /// Hosts are named by their node rank.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub(super) enum Action {
     Start(Vec<(usize, Placement)>),
     Send(usize, Message),
@@ -36,15 +45,44 @@ pub(super) enum Action {
     Notice(String),
 }
 
+/// Why a host is not admitted.
+#[derive(Debug)]
+pub(super) enum Refusal {
+    /// Another has its node rank.
+    Taken(String),
+    Final(String),
+}
+
+/// A host that follows this leader, or the leader's own.
+struct Member {
+    id: HostId,
+    address: SocketAddr,
+    ranks: usize,
+    state: State,
+    /// It takes part in no later generation.
+    is_leaving: bool,
+    /// The generation of a `Start` that it has not answered. Until it has, its state is out of date.
+    unanswered: Option<u64>,
+}
+
 pub(super) struct Coordinator {
     rules: Rules,
-    /// The number of ranks on each host that can take part in the next attempt.
-    members: BTreeMap<usize, usize>,
+    /// The leader's node rank.
+    own: usize,
+    pub(super) record: Record,
+    /// The record as the members last heard it.
+    announced: Record,
+    members: BTreeMap<usize, Member>,
+    /// This leader's last proposal, until all its hosts have accepted it. With those that have not.
+    proposal: Option<(View, BTreeSet<HostId>)>,
+    /// Hosts that this launcher has lost, and so does not wait for.
+    lost: BTreeSet<HostId>,
     phase: Phase,
-    restarts: usize,
     /// Set when the job must not start again.
     last_signal: Option<i32>,
     actions: VecDeque<Action>,
+    /// When this launcher began to lead.
+    began: Instant,
     /// The time of the last poll.
     now: Instant,
 }
@@ -55,232 +93,222 @@ enum Phase {
     Finished,
 }
 
-struct Attempt {
-    /// The ranks of each host that is not idle yet.
-    busy: BTreeMap<usize, Range<usize>>,
-    evidence: Evidence,
-    aborted: bool,
-    /// A host that is leaving because of a signal.
-    leaver: Option<usize>,
-    /// When the ranks of any host last got SIGUSR1, and SIGUSR2.
-    warnings: BTreeMap<i32, Instant>,
-}
-
-impl Attempt {
-    /// The warning that a rank's `end` answers, if any. A program may also handle one and go on,
-    /// and its crash after that is a failure like any other.
-    fn warning_behind(&self, end: &End, now: Instant, grace: Duration) -> Option<i32> {
-        let names =
-            |signal| [End::Killed(signal), End::Exited(signal_exit_code(signal))].contains(end);
-        let is_prompt = |at: Instant| matches!(end, End::Exited(1..=128)) && now - at <= grace;
-        let mut warnings = self.warnings.iter();
-        // A rank that saves because its peers do may not know which signal they had.
-        let found =
-            warnings.find(|&(&signal, &at)| names(signal) || names(SIGTERM) || is_prompt(at));
-        found.map(|(&signal, _)| signal)
-    }
-}
-
 impl Coordinator {
-    pub(super) fn new(rules: Rules, own_ranks: usize, now: Instant) -> Self {
-        Self {
+    /// For the host that `own` describes, which has been without a generation `since` then.
+    pub(super) fn new(rules: Rules, own: Join, address: SocketAddr, since: Instant) -> Self {
+        let phase = match own.record.is_elastic {
+            true => Phase::Running(Attempt::taken_over(since)),
+            false => Phase::Gathering { since, enough_since: None },
+        };
+        let mut coordinator = Self {
             rules,
-            members: BTreeMap::from([(0, own_ranks)]),
-            phase: Phase::Gathering { since: now, enough_since: None },
-            restarts: 0,
+            own: own.node_rank,
+            record: own.record.clone(),
+            announced: own.record.clone(),
+            members: BTreeMap::new(),
+            proposal: None,
+            lost: BTreeSet::new(),
+            phase,
             last_signal: None,
             actions: VecDeque::new(),
-            now,
-        }
+            began: since,
+            now: since,
+        };
+        coordinator.admit(own, address);
+        coordinator
     }
 
-    /// Admits a host, or says why not. One that comes during an attempt joins the next.
-    pub(super) fn join(&mut self, join: &Join) -> Result<(), String> {
+    /// Admits a host whose launcher listens at `address`, or says why not.
+    pub(super) fn join(&mut self, join: Join, address: SocketAddr) -> Result<(), Refusal> {
         let Rules { min_hosts, max_hosts, .. } = self.rules;
+        let own = self.own;
         let node = join.node_rank;
-        let still_busy = matches!(&self.phase, Phase::Running(now) if now.busy.contains_key(&node));
+        let ranks: usize = self.members.values().map(|member| member.ranks).sum();
         if (join.min_hosts, join.max_hosts) != (min_hosts, max_hosts) || node >= max_hosts {
-            return Err(format!(
-                "node {node} expects {}:{} hosts, but node 0 expects {min_hosts}:{max_hosts}",
+            return Err(Refusal::Final(format!(
+                "node {node} expects {}:{} hosts, but node {own} expects {min_hosts}:{max_hosts}",
                 join.min_hosts, join.max_hosts
-            ));
+            )));
         } else if join.encryption != self.rules.encryption {
-            let (on, off) = if join.encryption { (node, 0) } else { (0, node) };
-            return Err(format!(
+            let (on, off) = if join.encryption { (node, own) } else { (own, node) };
+            return Err(Refusal::Final(format!(
                 "node {on} has encryption on, but node {off} has it off: give --no-encryption or \
                  DISTKIT_ENCRYPTION=0 to all hosts or to none"
-            ));
-        } else if self.members.contains_key(&node) || still_busy {
-            return Err(format!("another launcher has already joined as node {node}"));
-        } else if !(1..=MAX_RANKS - self.members.values().sum::<usize>()).contains(&join.ranks) {
-            return Err(format!("node {node}'s {} ranks do not fit in the job", join.ranks));
+            )));
+        } else if self.members.contains_key(&node) {
+            let why = format!("another launcher has already joined as node {node}");
+            let may_be_freed = self.rules.may_regroup(&self.record);
+            return Err(if may_be_freed { Refusal::Taken(why) } else { Refusal::Final(why) });
+        } else if !(1..=MAX_RANKS - ranks).contains(&join.ranks) {
+            let why = format!("node {node}'s {} ranks do not fit in the job", join.ranks);
+            return Err(Refusal::Final(why));
         }
-        match self.phase {
-            Phase::Finished => return Err("the job has ended".into()),
-            Phase::Running(_) => self.notice(format!("node {node} will join at the next restart")),
-            Phase::Gathering { .. } => {}
+        match &self.phase {
+            Phase::Finished => return Err(Refusal::Final("the job has ended".into())),
+            Phase::Running(attempt) if attempt.stage == Stage::Fixed => {
+                self.notice(format!("node {node} will join at the next restart"));
+            }
+            _ => {}
         }
-        self.members.insert(node, join.ranks);
+        self.record.merge(join.record.clone());
+        self.send(node, Message::Record(self.record.clone().into()));
+        self.admit(join, address);
         Ok(())
+    }
+
+    fn admit(&mut self, join: Join, address: SocketAddr) {
+        let Join { id, node_rank: node, ranks, state, .. } = join;
+        if state != State::Idle {
+            let latest = self.record.history.latest();
+            let host = latest.and_then(|view| view.hosts.get(view.position(id)?));
+            match &mut self.phase {
+                Phase::Running(attempt) if attempt.stage != Stage::Fixed => {
+                    let is_awaited = matches!(attempt.stage, Stage::Regrouping { .. });
+                    let awaited = host.filter(|_| is_awaited);
+                    attempt.busy.extend(awaited.map(|host| (node, host.ranks.clone())));
+                }
+                _ => self.send(node, Message::Abort),
+            }
+        }
+        let member = Member { id, address, ranks, state, is_leaving: false, unanswered: None };
+        self.members.insert(node, member);
+    }
+
+    /// Notes where other hosts reach this one.
+    pub(super) fn set_own_address(&mut self, address: SocketAddr) {
+        self.members.entry(self.own).and_modify(|own| own.address = address);
     }
 
     pub(super) fn receive(&mut self, node: usize, message: Message) {
         match (message, &mut self.phase) {
+            (Message::State(state), _) => self.note_state(node, state),
+            (Message::Accepted(generation), _) => self.note_acceptance(node, generation),
+            (Message::Elastic, _) => self.note_elastic(),
+            (Message::Quit, Phase::Running(attempt)) if attempt.busy.contains_key(&node) => {
+                self.disband();
+            }
             (Message::Signalled(signal), _) => self.signalled(node, signal),
             (Message::Warned(signal), Phase::Running(attempt)) => {
                 attempt.warnings.insert(signal, self.now);
             }
             (Message::Ended { rank, end }, _) => self.ended(node, rank, end),
-            (Message::Idle { blames }, Phase::Running(attempt)) => {
-                attempt.busy.remove(&node);
-                attempt.evidence.blames.extend(blames);
+            (Message::Blames(blames), Phase::Running(attempt)) => {
+                let is_of_attempt = attempt.busy.contains_key(&node);
+                attempt.evidence.blames.extend(blames.into_iter().filter(|_| is_of_attempt));
             }
             _ => {}
         }
     }
 
-    /// The link to `node` has closed or fallen silent.
-    pub(super) fn lose(&mut self, node: usize, reason: String) {
-        let was_member = self.members.remove(&node).is_some();
-        let error = LaunchError::HostLost { node, reason };
-        let Phase::Running(attempt) = &mut self.phase else {
-            if was_member && !matches!(self.phase, Phase::Finished) {
-                self.notice(error.to_string());
-            }
+    fn note_state(&mut self, node: usize, state: State) {
+        let Some(member) = self.members.get_mut(&node).filter(|it| it.unanswered.is_none()) else {
             return;
         };
-        for rank in attempt.busy.get(&node).cloned().unwrap_or_default() {
-            self.ended(node, rank, End::Unknown(error.clone()));
+        member.state = state;
+        if member.state == State::Idle {
+            self.drop_from_attempt(node);
         }
-        self.receive(node, Message::Idle { blames: Vec::new() });
+    }
+
+    /// The link to `node` has closed or fallen silent. `has_ended` says that its launcher is known
+    /// to have exited.
+    pub(super) fn lose(&mut self, node: usize, reason: String, has_ended: bool) {
+        let Some(member) = self.members.remove(&node) else { return };
+        self.give_up_on(member.id);
+        if has_ended {
+            self.record.history.note_ended(member.id);
+        }
+        let error = LaunchError::HostLost { node, reason };
+        match &self.phase {
+            Phase::Running(attempt) if attempt.stage == Stage::Fixed => {
+                for rank in attempt.busy.get(&node).cloned().unwrap_or_default() {
+                    self.ended(node, rank, End::Unknown(error.clone()));
+                }
+            }
+            Phase::Finished => {}
+            _ if member.is_leaving => {}
+            _ => self.notice(error.to_string()),
+        }
+        self.drop_from_attempt(node);
+    }
+
+    /// Lets the next generation start without a wait for this host.
+    pub(super) fn give_up_on(&mut self, id: HostId) {
+        let history = &self.record.history;
+        self.lost.retain(|&lost| history.hosts().any(|host| host.id == lost));
+        self.lost.insert(id);
     }
 
     /// The next thing to do. Call it until it gives `None`, after each input and as time passes.
     pub(super) fn poll(&mut self, now: Instant) -> Option<Action> {
         self.now = now;
-        if matches!(&self.phase, Phase::Running(attempt) if attempt.busy.is_empty()) {
-            self.close_attempt(now);
+        if self.actions.is_empty() {
+            self.tend_elastic_attempt();
+            self.close_attempt();
+            self.gather();
+            self.announce();
         }
-        self.gather(now);
         self.actions.pop_front()
     }
 
-    fn ended(&mut self, node: usize, rank: usize, end: End) {
-        let Phase::Running(attempt) = &mut self.phase else { return };
-        let is_its_rank = attempt.busy.get(&node).is_some_and(|ranks| ranks.contains(&rank));
-        if !is_its_rank || attempt.evidence.end_of(rank).is_some() {
-            return;
-        }
-        // After a signal, the other ranks keep their whole grace period.
-        if end != End::SUCCESS && !attempt.aborted && attempt.evidence.signal.is_none() {
-            let warning = attempt.warning_behind(&end, self.now, self.rules.grace);
-            attempt.aborted = warning.is_none();
-            attempt.evidence.signal = warning;
-            self.last_signal = self.last_signal.or(warning);
-            let message = warning.map_or(Message::Abort, Message::PassOn);
-            self.actions
-                .extend(attempt.busy.keys().map(|&node| Action::Send(node, message.clone())));
-        }
-        attempt.evidence.ends.push((rank, end));
-    }
-
-    fn signalled(&mut self, node: usize, signal: i32) {
-        if node == 0 {
-            self.last_signal = Some(signal);
-        } else {
-            self.members.remove(&node);
-            self.notice(format!("node {node} got {} and leaves", signal_name(signal)));
-        }
-        let Phase::Running(attempt) = &mut self.phase else { return };
-        if node != 0 && !attempt.busy.contains_key(&node) {
-            return;
-        }
-        if node != 0 && self.members.len() < self.rules.min_hosts {
-            self.last_signal = Some(signal);
-        }
-        if !attempt.aborted && !attempt.evidence.signal.is_some_and(asks_to_end) {
-            (attempt.evidence.signal, attempt.leaver) = (Some(signal), Some(node));
-            let pass_on = |&node| Action::Send(node, Message::PassOn(signal));
-            self.actions.extend(attempt.busy.keys().map(pass_on));
+    /// Whether it needs hosts that it does not have, and would follow another leader.
+    pub(super) fn is_between_generations(&self) -> bool {
+        match &self.phase {
+            Phase::Gathering { .. } => true,
+            Phase::Running(attempt) => matches!(attempt.stage, Stage::Regrouping { .. }),
+            Phase::Finished => false,
         }
     }
 
-    fn close_attempt(&mut self, now: Instant) {
-        let next = Phase::Gathering { since: now, enough_since: None };
-        let Phase::Running(attempt) = std::mem::replace(&mut self.phase, next) else { return };
-        let verdict = attempt.evidence.verdict();
-        let reason = match (&verdict, attempt.leaver) {
-            _ if self.last_signal.is_some() || self.restarts == self.rules.max_restarts => None,
-            // A program that is not there will not be there next time.
-            (Err(LaunchError::Start(_)), _) => None,
-            (_, Some(node)) => Some(format!("node {node} has left")),
-            (Err(error), None) => Some(error.to_string()),
-            (Ok(()), None) => None,
-        };
-        let Some(reason) = reason else { return self.finish(verdict) };
-        self.restarts += 1;
-        self.notice(format!("{reason}; restart {} of {}", self.restarts, self.rules.max_restarts));
-        if self.members.len() < self.rules.min_hosts {
-            self.notice(format!("waiting for {}", self.missing()));
-        }
+    /// Whether this launcher will lead no later generation.
+    pub(super) fn is_ending(&self) -> bool {
+        let is_leaving = self.members.get(&self.own).is_some_and(|own| own.is_leaving);
+        is_leaving || self.last_signal.is_some() || matches!(self.phase, Phase::Finished)
     }
 
-    fn gather(&mut self, now: Instant) {
-        let Phase::Gathering { since, enough_since } = &mut self.phase else { return };
-        let (hosts, rules) = (self.members.len(), &self.rules);
-        *enough_since = (hosts >= rules.min_hosts).then(|| enough_since.unwrap_or(now));
-        let no_more_to_come = hosts == rules.max_hosts || self.restarts > 0;
-        match (self.last_signal, *enough_since) {
-            (Some(signal), _) => self.finish(Err(LaunchError::Interrupted { signal })),
-            (None, Some(enough)) if no_more_to_come || now - enough >= rules.last_call => {
-                self.start();
-            }
-            (None, None) if now - *since >= rules.join_timeout => {
-                let (missing, limit) = (self.missing(), self.rules.join_timeout);
-                self.finish(Err(LaunchError::Start(format!(
-                    "{missing} did not join in {limit:?}"
-                ))));
-            }
-            _ => {}
-        }
+    pub(super) fn id_of(&self, node: usize) -> Option<HostId> {
+        self.members.get(&node).map(|member| member.id)
     }
 
-    fn start(&mut self) {
-        let (size, nodes) = (self.members.values().sum(), self.members.len());
-        if nodes < self.rules.max_hosts {
-            self.notice(format!("going on without {}", self.missing()));
-        }
-        let (restarts, max_restarts) = (self.restarts, self.rules.max_restarts);
-        let (mut busy, mut placements, mut first_rank) = (BTreeMap::new(), Vec::new(), 0);
-        for (node, (&node_rank, &ranks)) in self.members.iter().enumerate() {
-            let placement = Placement { first_rank, size, node, nodes, restarts, max_restarts };
-            placements.push((node_rank, placement));
-            busy.insert(node_rank, first_rank..first_rank + ranks);
-            first_rank += ranks;
-        }
-        self.actions.push_back(Action::Start(placements));
-        let evidence = Evidence::default();
-        let warnings = BTreeMap::new();
-        self.phase =
-            Phase::Running(Attempt { busy, evidence, aborted: false, leaver: None, warnings });
-    }
-
-    /// Ends the job. No host may be busy.
+    /// Ends the job.
     pub(super) fn finish(&mut self, outcome: Result<(), LaunchError>) {
         self.phase = Phase::Finished;
-        let finish = |&node| Action::Send(node, Message::Finish(outcome.clone()));
-        self.actions.extend(self.members.keys().map(finish));
+        let told = self.members.iter().filter(|&(&node, it)| node == self.own || !it.is_leaving);
+        self.actions
+            .extend(told.map(|(&node, _)| Action::Send(node, Message::Finish(outcome.clone()))));
     }
 
-    fn missing(&self) -> String {
-        const LISTED: usize = 16;
-        let count = self.rules.max_hosts - self.members.len();
-        let absent = (0..self.rules.max_hosts).filter(|node| !self.members.contains_key(node));
-        let list = absent.take(LISTED).map(|node| node.to_string()).collect::<Vec<_>>().join(", ");
-        match count {
-            1 => format!("node {list}"),
-            ..=LISTED => format!("nodes {list}"),
-            _ => format!("nodes {list} and {} more", count - LISTED),
+    /// Lets this launcher exit. Its followers then go on under another leader.
+    fn part(&mut self) {
+        self.phase = Phase::Finished;
+        self.send(self.own, Message::Part);
+    }
+
+    /// The members that can take part in the next generation.
+    fn staying(&self) -> impl Iterator<Item = (usize, &Member)> {
+        self.members.iter().filter(|(_, it)| !it.is_leaving).map(|(&node, member)| (node, member))
+    }
+
+    fn announce(&mut self) {
+        if self.announced != self.record {
+            self.announced = self.record.clone();
+            self.send_to_all(&Message::Record(self.record.clone().into()));
+        }
+    }
+
+    fn send(&mut self, node: usize, message: Message) {
+        self.actions.push_back(Action::Send(node, message));
+    }
+
+    fn send_to_all(&mut self, message: &Message) {
+        self.actions.extend(self.members.keys().map(|&node| Action::Send(node, message.clone())));
+    }
+
+    /// Sends `message` to each host that has ranks in the attempt.
+    fn send_to_busy(&mut self, message: &Message) {
+        if let Phase::Running(attempt) = &self.phase {
+            let sends = attempt.busy.keys().map(|&node| Action::Send(node, message.clone()));
+            self.actions.extend(sends);
         }
     }
 

@@ -1,8 +1,28 @@
 //! The coordinator in virtual time.
 
-use libc::SIGUSR1;
+use std::net::{IpAddr, Ipv4Addr};
+
+use libc::{SIGTERM, SIGUSR1};
 
 use super::*;
+use crate::launch::error::signal_exit_code;
+use crate::launch::protocol::Casualty;
+
+const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 1);
+
+fn card(node_rank: usize, rules: &Rules) -> Join {
+    Join {
+        id: node_rank as HostId,
+        node_rank,
+        ranks: 2,
+        min_hosts: rules.min_hosts,
+        max_hosts: rules.max_hosts,
+        encryption: true,
+        port: 1,
+        state: State::Idle,
+        record: Record::default(),
+    }
+}
 
 /// A job of two ranks a host.
 struct Simulation {
@@ -14,17 +34,20 @@ impl Simulation {
     fn new(min_hosts: usize, max_hosts: usize, max_restarts: usize) -> Self {
         let (last_call, join_timeout) = (Duration::from_secs(30), Duration::from_secs(300));
         let grace = Duration::from_secs(120);
+        let heartbeat = Duration::from_secs(30);
         let rules = Rules {
             min_hosts,
             max_hosts,
             encryption: true,
-            max_restarts,
             grace,
+            heartbeat,
             last_call,
             join_timeout,
         };
         let now = Instant::now();
-        Self { coordinator: Coordinator::new(rules, 2, now), now }
+        let mut own = card(0, &rules);
+        own.record.max_restarts = max_restarts;
+        Self { coordinator: Coordinator::new(rules, own, ADDRESS, now), now }
     }
 
     /// With all hosts there and the first attempt running.
@@ -35,33 +58,58 @@ impl Simulation {
         job
     }
 
-    fn join(&mut self, node_rank: usize) -> Result<(), String> {
-        let Rules { min_hosts, max_hosts, .. } = self.coordinator.rules;
-        self.coordinator.join(&Join { node_rank, ranks: 2, min_hosts, max_hosts, encryption: true })
+    /// With ranks that can regroup.
+    fn elastic(min_hosts: usize, max_hosts: usize, max_restarts: usize) -> Self {
+        let mut job = Self::running(min_hosts, max_hosts, max_restarts);
+        job.coordinator.receive(0, Message::Elastic);
+        job
+    }
+
+    fn join(&mut self, node_rank: usize) -> Result<(), Refusal> {
+        self.coordinator.join(card(node_rank, &self.coordinator.rules), ADDRESS)
+    }
+
+    fn wait(&mut self, nodes: &[usize], is_done: bool) {
+        for &node in nodes {
+            self.coordinator.receive(node, Message::State(State::Waiting { is_done }));
+        }
+    }
+
+    fn damage(&mut self, node: usize, end: End, is_unfit: bool) {
+        let casualty = Casualty { rank: 2 * node, end, is_unfit };
+        self.coordinator.receive(node, Message::State(State::Damaged(casualty)));
     }
 
     fn exit(&mut self, node: usize, first_rank: usize, code: u8) {
         for rank in [first_rank, first_rank + 1] {
             self.coordinator.receive(node, Message::Ended { rank, end: End::Exited(code) });
         }
-        self.coordinator.receive(node, Message::Idle { blames: Vec::new() });
+        self.coordinator.receive(node, Message::State(State::Idle));
     }
 
     /// What the coordinator does once `seconds` have passed.
     fn after(&mut self, seconds: u64) -> String {
         self.now += Duration::from_secs(seconds);
-        let describe = |action| match action {
-            Action::Notice(text) => text,
-            Action::Send(node, Message::Finish(Err(error))) => format!("{node} fails: {error}"),
-            Action::Send(node, message) => format!("{node} {message:?}"),
-            Action::Start(hosts) => {
-                let Placement { restarts, size, .. } = hosts[0].1;
-                let firsts: Vec<_> = hosts.iter().map(|(node, at)| (node, at.first_rank)).collect();
-                format!("start {restarts}: {firsts:?} of {size}")
-            }
-        };
-        let actions = std::iter::from_fn(|| self.coordinator.poll(self.now));
-        actions.map(describe).collect::<Vec<_>>().join(" | ")
+        let mut said = Vec::new();
+        while let Some(action) = self.coordinator.poll(self.now) {
+            said.push(match action {
+                Action::Notice(text) => text,
+                Action::Send(_, Message::Record(_)) => continue,
+                Action::Send(node, Message::Prepare(_)) => format!("{node} Prepare"),
+                Action::Send(node, Message::Finish(Err(error))) => format!("{node} fails: {error}"),
+                Action::Send(node, message) => format!("{node} {message:?}"),
+                Action::Start(hosts) => {
+                    let Placement { generation, size, .. } = &hosts[0].1;
+                    for (node, _) in &hosts {
+                        self.coordinator.receive(*node, Message::Accepted(generation.number));
+                    }
+                    let firsts =
+                        Vec::from_iter(hosts.iter().map(|(node, at)| (node, at.first_rank)));
+                    format!("start {}: {firsts:?} of {size}", generation.restarts)
+                }
+            });
+        }
+        said.join(" | ")
     }
 }
 
@@ -88,9 +136,11 @@ fn the_timeout_lists_the_missing_hosts() {
 #[test]
 fn a_taken_node_rank_and_another_host_count_are_refused() {
     let mut job = Simulation::running(2, 2, 0);
-    assert!(job.join(1).unwrap_err().contains("already joined as node 1"));
-    let join = Join { node_rank: 2, ranks: 1, min_hosts: 3, max_hosts: 3, encryption: true };
-    assert!(job.coordinator.join(&join).unwrap_err().contains("node 0 expects 2:2"));
+    let is_final =
+        |refusal, part| matches!(refusal, Err(Refusal::Final(why)) if why.contains(part));
+    assert!(is_final(job.join(1), "already joined as node 1"));
+    let join = Join { min_hosts: 3, max_hosts: 3, ..card(2, &job.coordinator.rules) };
+    assert!(is_final(job.coordinator.join(join, ADDRESS), "node 0 expects 2:2"));
 }
 
 #[test]
@@ -122,14 +172,14 @@ fn a_restart_waits_until_every_host_is_idle_and_the_budget_ends_it() {
 #[test]
 fn the_hosts_that_are_left_go_on() {
     let mut job = Simulation::running(2, 3, 2);
-    job.coordinator.lose(1, "silent".into());
+    job.coordinator.lose(1, "silent".into(), false);
     job.exit(0, 0, 1);
     job.exit(2, 4, 1);
     let expected = "lost node 1: silent; restart 1 of 2 | going on without node 1 | \
         start 1: [(0, 0), (2, 2)] of 4";
     assert!(job.after(0).ends_with(expected));
 
-    job.coordinator.lose(2, "silent".into());
+    job.coordinator.lose(2, "silent".into(), false);
     job.exit(0, 0, 1);
     assert!(job.after(0).ends_with("restart 2 of 2 | waiting for nodes 1, 2"));
     job.join(1).unwrap();
@@ -140,7 +190,7 @@ fn the_hosts_that_are_left_go_on() {
 fn losing_a_host_whose_ranks_have_succeeded_is_no_failure() {
     let mut job = Simulation::running(2, 2, 0);
     job.exit(1, 2, 0);
-    job.coordinator.lose(1, "closed".into());
+    job.coordinator.lose(1, "closed".into(), false);
     job.exit(0, 0, 0);
     assert_eq!(job.after(0), "0 Finish(Ok(()))");
 }
@@ -187,3 +237,5 @@ fn ranks_that_end_on_a_warning_are_not_restarted_but_a_later_failure_is() {
     let out_of_memory = 137;
     assert!(after_warning(1, out_of_memory).ends_with("start 1: [(0, 0), (1, 2)] of 4"));
 }
+
+mod elastic;
