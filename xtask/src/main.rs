@@ -16,7 +16,7 @@ usage: cargo xtask test                   the tests that need only Rust and a C 
        cargo xtask test --sanitizer       those that reach `unsafe` code, under ASan and TSan
        cargo xtask test --gpu             those that need a GPU, as one program that can be carried
        cargo xtask test --packages        the last commit's crates, used from outside the checkout
-       cargo xtask soak [FAULTS [SEED]]   random faults on random layouts (500), and a long run
+       cargo xtask soak [FAULTS [SEED]]   random faults in elastic jobs (2000), in others, and a long run
        cargo xtask fuzz [NAME [SECONDS]]  each parser, or one, under a memory cap (600 s)
        cargo xtask lint                   rustfmt, module cycles, clippy, rustdoc, cargo-deny; ruff, mypy
        cargo xtask bench [FILTER]         the criterion benchmarks
@@ -86,10 +86,13 @@ fn test(features: &str, filter: &str) -> Outcome {
 }
 
 fn soak(faults: &str, seed: &str, steps: &str) -> Outcome {
+    let count: u64 = faults.parse().map_err(|_| format!("`{faults}` is not a number of faults"))?;
     // Nothing runs beside it, since it compares the machine's shared memory before and after.
     let mut command =
         tests(FEATURES, "--test launch -- soak:: --ignored --nocapture --test-threads 1");
-    run(command.env("SOAK_FAULTS", faults).env("SOAK_SEED", seed).env("SOAK_STEPS", steps))
+    // A job that cannot regroup must be started again after each fault, which takes longer.
+    command.env("SOAK_REGROUP_FAULTS", faults).env("SOAK_FAULTS", count.div_ceil(4).to_string());
+    run(command.env("SOAK_SEED", seed).env("SOAK_STEPS", steps))
 }
 
 /// Gloo's interface changed in 2025, so its tests run again on one that is newer than the system's.
@@ -114,7 +117,7 @@ fn system_tests() -> Outcome {
         "--test ckpt --test recipes --test hf --test hub --test data --test tensorboard \
          --test candle -- --ignored",
     )?;
-    soak("12", "0", "500")
+    soak("48", "0", "500")
 }
 
 fn deny() -> Outcome {
@@ -185,7 +188,7 @@ fn main() -> ExitCode {
         ["test", "--sanitizer"] => sanitizer::test(),
         ["test", "--gpu"] => gpu::test(),
         ["test", "--packages"] => packages::check(),
-        ["soak"] => soak("500", "0", "20000"),
+        ["soak"] => soak("2000", "0", "20000"),
         ["soak", faults] => soak(faults, "0", "20000"),
         ["soak", faults, seed] => soak(faults, seed, "20000"),
         ["fuzz"] => fuzz::fuzz(None, "600"),

@@ -3,6 +3,7 @@
 
 mod bench;
 mod containers;
+mod elastic;
 mod harness;
 mod launchers;
 mod left_out;

@@ -104,14 +104,27 @@ fn a_silent_host_is_named() {
 }
 
 #[test]
-fn no_host_outlives_node_zero() {
+fn with_no_restart_left_no_host_outlives_node_zero() {
     let master = Master::new();
-    let options = "-n 1 --nodes 1:2 --max-restarts 1 --last-call 1000";
+    let options = "-n 1 --nodes 1:2 --last-call 1000";
     let [first, second] = [0, 1].map(|node| master.start(node, options, WAIT_THEN_REPORT));
     let rank = second.pids(1)[0];
     send(first.pid(), Signal::KILL);
     second.finish().failed(1, "lost node 0: its launcher has ended");
     assert_eq!(state(rank), None);
+}
+
+#[test]
+fn a_program_that_cannot_regroup_is_restarted_without_node_zero() {
+    let master = Master::new();
+    let options = "-n 1 --nodes 2:3 --max-restarts 1 --last-call 1000";
+    let [first, second, third] =
+        [0, 1, 2].map(|node| master.start(node, options, WAIT_THEN_REPORT));
+    let pids = [&first, &second, &third].map(|host| host.pids(1)[0]);
+    send(first.pid(), Signal::KILL);
+    let [second, third] = [second, third].map(|host| host.finish().succeeded());
+    assert!(second.stdout.ends_with("as 0/2\n") && third.stdout.ends_with("as 1/2\n"));
+    assert_eq!(pids.map(state), [None; 3]);
 }
 
 #[test]

@@ -74,18 +74,17 @@ fn a_cut_link_gives_named_errors_on_both_hosts() {
 fn survives(lose_second_host: impl FnOnce(&Network, &Running)) {
     let network = Network::new();
     let expected = undisturbed_hash(network.folder.path(), 250);
-    let launch = "--nodes 1:2 --max-restarts 1 --heartbeat 4";
+    let launch = "--nodes 1:2 --heartbeat 4 --join-timeout 15";
     let [first, second] = start(&network, launch, "--steps 250 --ckpt saved --ckpt-every 10");
     wait_for_steps(&network, 25);
     lose_second_host(&network, &second);
     let first = first.finish().succeeded();
-    assert!(first.stderr.contains("going on without node 1"), "{first:#?}");
+    assert!(first.stderr.contains("regrouping on node 0"), "{first:#?}");
     let report = first.json();
-    assert_eq!((&report["weights_hash"], &report["restarts"]), (&expected, &1.into()));
+    assert_eq!((&report["weights_hash"], &report["restarts"]), (&expected, &0.into()));
     assert_ne!(second.finish().code, Some(0));
-    // Starting again from nothing would give the same hash, and log these steps twice.
     let log = std::fs::read_to_string(network.folder.path().join("log")).unwrap();
-    assert!(log.lines().count() < 270, "{} steps were run", log.lines().count());
+    assert_eq!(log.lines().count(), 250);
 }
 
 #[test]

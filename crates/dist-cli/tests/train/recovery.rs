@@ -52,16 +52,17 @@ fn ranks_killed_at_random_moments_lose_nothing() {
     let mut dead = Vec::new();
     let mut reached = Vec::new();
     for kill in 0..KILLS {
-        wait_until("new ranks start", || {
+        wait_until("a new rank starts", || {
             running.ranks().iter().filter(|pid| !dead.contains(*pid)).count() == 3
         });
-        // One kill comes while the ranks still start and resume.
+        // One kill comes while the ranks still regroup and resume.
         let logged =
             place.logged() + if kill == 2 { 0 } else { 1 + key.at(0).below(kill, 4) as usize };
         wait_until("they take a few steps", || place.logged() >= logged);
         std::thread::sleep(Duration::from_micros(key.at(1).below(kill, 5000)));
-        dead = running.ranks();
-        signal(dead[key.at(2).below(kill, 3) as usize], Signal::KILL);
+        let victim = running.ranks()[key.at(2).below(kill, 3) as usize];
+        signal(victim, Signal::KILL);
+        dead.push(victim);
         reached.push(place.logged());
     }
     let ended = running.wait();
@@ -102,9 +103,10 @@ fn a_resume_leaves_the_lines_of_another_run() {
 }
 
 #[test]
-fn a_rank_that_hangs_is_named_and_replaced() {
+fn a_rank_that_hangs_is_named_and_replaced_with_no_checkpoint() {
     let place = Workplace::new();
-    let running = place.start("--json --steps 150 --ranks 2 --ckpt run --ckpt-every 2 --max-restarts 3 --heartbeat 2 --log log");
+    let running =
+        place.start("--json --steps 150 --ranks 2 --max-restarts 3 --heartbeat 2 --log log");
     wait_until("it trains", || place.logged() >= 3);
     signal(running.ranks()[1], Signal::STOP);
     let ended = running.wait();
@@ -114,6 +116,7 @@ fn a_rank_that_hangs_is_named_and_replaced() {
         ended.stderr
     );
     assert!(ended.report()["restarts"].as_u64() >= Some(1));
+    assert!(ended.stderr.contains("going on after step"), "{}", ended.stderr);
     assert_eq!(ended.report()["weights_hash"], place.hash("--steps 150"));
 }
 

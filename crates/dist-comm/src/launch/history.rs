@@ -76,7 +76,7 @@ impl History {
             let voters = view.hosts.iter().filter(|host| !self.ended.contains(&host.id));
             let votes = Vec::from_iter(voters.map(|host| present.contains(&host.id)));
             let twice_the_ayes = 2 * votes.iter().filter(|&&vote| vote).count();
-            let wins_a_tie = votes.first() != Some(&false);
+            let wins_a_tie = votes.first() == Some(&true);
             twice_the_ayes + usize::from(wins_a_tie) <= votes.len()
         })
     }
@@ -149,6 +149,13 @@ mod tests {
         assert!(!allows(&history, &[3]));
         history.note_ended(5);
         assert!(allows(&history, &[3]) && !allows(&history, &[8]));
+    }
+
+    #[test]
+    fn nobody_follows_a_view_whose_hosts_have_all_ended() {
+        let mut history = agreed(&[5]);
+        history.note_ended(5);
+        assert!(!allows(&history, &[3]));
     }
 
     #[test]

@@ -124,7 +124,7 @@ pub struct Config {
     pub ckpt_every: Option<u64>,
     /// How many checkpoints to keep: 2.
     pub ckpt_keep: usize,
-    /// How often the ranks are started again after one dies or hangs: 0.
+    /// How often a rank that dies or hangs is replaced: 0.
     pub max_restarts: usize,
     /// The file to write a Perfetto trace of all ranks to.
     pub trace: Option<PathBuf>,

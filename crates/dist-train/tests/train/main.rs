@@ -1,6 +1,7 @@
 //! dist-train through its public API, with ranks as threads.
 
 mod device;
+mod elastic;
 mod fronts;
 mod frozen;
 mod harness;

@@ -2,6 +2,7 @@
 
 mod draw;
 mod processes;
+mod regroup;
 mod steady;
 
 use std::path::Path;
@@ -11,7 +12,8 @@ use dist_ckpt::{Checkpoint, Directory};
 use rustix::process::Signal;
 
 use self::draw::{Draws, Fault};
-use self::processes::{MARK, Processes};
+pub(crate) use self::processes::MARK;
+use self::processes::Processes;
 use crate::harness::{DISTKIT, Running, distkit, finish, wait_until};
 use crate::network::{ADDRESSES, Network};
 use crate::training::write_text;

@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::process::{Pid, Signal, kill_process};
 
 /// A variable that holds a run's folder, which every process of the run inherits.
-pub(super) const MARK: &str = "SOAK_RUN";
+pub(crate) const MARK: &str = "SOAK_RUN";
 
 /// Finds the processes that this test started for one run, those that lost their parent too.
 pub(super) struct Processes(String);

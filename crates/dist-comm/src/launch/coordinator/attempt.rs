@@ -104,7 +104,8 @@ impl Coordinator {
 
     pub(super) fn signalled(&mut self, node: usize, signal: i32) {
         let is_elastic = matches!(&self.phase, Phase::Running(it) if it.stage != Stage::Fixed);
-        let is_needed = self.staying().filter(|it| it.0 != node).count() < self.rules.min_hosts;
+        let is_needed = self.staying().filter(|it| it.0 != node).count() < self.rules.min_hosts
+            || (is_elastic && !self.has_survivor_beside(node));
         // Ctrl-C where the progress is shown means the job. Other signals may mean only the host.
         if node == self.own && (!is_elastic || is_needed || signal == SIGINT) {
             self.last_signal = Some(signal);

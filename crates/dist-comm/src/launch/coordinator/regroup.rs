@@ -34,6 +34,12 @@ impl Coordinator {
         }
     }
 
+    /// Whether the job's state would outlive the host `node`. A host that waits to join has none.
+    pub(super) fn has_survivor_beside(&self, node: usize) -> bool {
+        let Phase::Running(attempt) = &self.phase else { return false };
+        self.staying().any(|(other, _)| other != node && attempt.busy.contains_key(&other))
+    }
+
     /// Ends the group of elastic ranks.
     fn interrupt(&mut self) {
         if let Phase::Running(attempt) = &mut self.phase
@@ -104,8 +110,8 @@ impl Coordinator {
         let Phase::Running(attempt) = &self.phase else { return };
         let is_inside = attempt.busy.contains_key(&node);
         let is_warned = attempt.warning_behind(&end, self.now, self.rules.grace).is_some();
-        let is_dispensable =
-            self.staying().count() > 1 && (is_unfit || self.rules.min_hosts < self.rules.max_hosts);
+        let is_dispensable = self.has_survivor_beside(node)
+            && (is_unfit || self.rules.min_hosts < self.rules.max_hosts);
         let evidence = Evidence { ends: vec![(rank, end.clone())], ..Evidence::default() };
         let error = evidence.verdict().err().unwrap_or_else(|| {
             LaunchError::Start(format!("rank {rank} exited before it had joined the job"))

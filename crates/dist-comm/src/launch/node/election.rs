@@ -3,13 +3,16 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{Action, Ends, Leader, LinkId, Node, Role, node_of};
 use crate::launch::LaunchError;
 use crate::launch::coordinator::{Coordinator, Refusal};
 use crate::launch::history::HostId;
 use crate::launch::protocol::{Join, Message, Record, Standing, Status};
+
+/// How long after the heartbeat limit a launcher still asks for a node rank that is taken.
+const TAKEN_LIMIT: Duration = Duration::from_secs(5);
 
 impl Node {
     /// Whether it would follow a leader of higher standing.
@@ -194,7 +197,7 @@ impl Node {
         let link = leader.link;
         match message {
             // The other launcher's link would have fallen silent by now, if it were dead.
-            Message::Taken(error) if now - self.since > 2 * self.rules.heartbeat => {
+            Message::Taken(error) if now - self.since > self.rules.heartbeat + TAKEN_LIMIT => {
                 self.finish(error);
             }
             Message::Taken(error) => {

@@ -64,6 +64,6 @@ impl Search {
     }
 
     pub(super) fn has_tried_every_seed(&self) -> bool {
-        self.seeds.iter().all(|seed| self.retries.contains_key(seed))
+        self.seeds.iter().all(|seed| self.retries.contains_key(seed) || self.own.contains(seed))
     }
 }

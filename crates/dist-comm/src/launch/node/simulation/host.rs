@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use crate::launch::node::Node;
-use crate::launch::protocol::{Message, State};
+use crate::launch::protocol::{End, Message, State};
 
 pub(super) struct Host {
     pub(super) node: Node,
@@ -77,6 +77,14 @@ impl Host {
     pub(super) fn terminate(&mut self, then: Instant) {
         self.node.report(Message::Signalled(libc::SIGTERM));
         self.stop(then, State::Idle);
+    }
+
+    /// Has a rank fail if the ranks cannot regroup, since only a restart takes a host in then.
+    pub(super) fn force_restart(&mut self, now: Instant) {
+        if self.is_training && !self.is_elastic {
+            self.node.report(Message::Ended { rank: self.node_rank, end: End::Exited(1) });
+            self.stop(now, State::Idle);
+        }
     }
 
     fn stop(&mut self, then: Instant, state: State) {

@@ -47,7 +47,11 @@ impl World {
     /// Runs until every living host trains in one generation.
     #[track_caller]
     fn settle(&mut self, seed: u64) {
-        for _ in 0..20 * TICKS_PER_SECOND {
+        for tick in 1..20 * TICKS_PER_SECOND {
+            if tick % (3 * TICKS_PER_SECOND) == 0 {
+                let living = self.hosts.iter_mut().filter(|host| host.is_alive);
+                living.for_each(|host| host.force_restart(self.now));
+            }
             self.run(1, seed);
             let living = self.living();
             let has_all = |&number: &usize| self.proposals[number].hosts.len() == living.len();

@@ -36,7 +36,7 @@ pub(super) struct World {
     is_elastic: bool,
     key: RandomKey,
     drawn: u64,
-    now: Instant,
+    pub(super) now: Instant,
     /// Every launcher that there has been. Its place here is its id.
     pub(super) hosts: Vec<Host>,
     pub(super) proposals: Vec<Proposal>,
