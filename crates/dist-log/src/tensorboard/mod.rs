@@ -55,6 +55,7 @@ impl TensorBoard {
     }
 
     fn start(folder: &Path, resumed_after: Option<u64>, is_heir: bool) -> Result<Self> {
+        dist_core::paths::require_local("the folder for curves", folder)?;
         let refuse = |reason| Error::invalid(format_args!("curves {}", folder.display()), reason);
         if folder.exists() && !folder.is_dir() {
             return Err(refuse("it is not a folder"));
