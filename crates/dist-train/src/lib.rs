@@ -84,7 +84,10 @@ pub use dist_core::Sampler;
 pub use dist_pipeline::ScheduleKind;
 pub use elastic::{Keeper, Pair, run_elastic};
 pub use engine::Step;
-pub use fronts::{Backward, DataParallel, MicroBatch, Segment, Segmented, Task, Trainer};
+pub use fronts::{
+    Backward, DataParallel, DeviceBackward, DeviceSegment, GradientSink, MicroBatch, Segment,
+    Segmented, Task, Trainer, WeightCopy,
+};
 pub use mesh::Mesh;
 pub use rules::{AdamW, Muon, Rule, Sgd, StateSpec, Update, UpdateRule};
 pub use stats::Stats;
