@@ -58,9 +58,9 @@ pub use device::gpu;
 pub use dist_comm::{Group, Options, StopSignal};
 pub use dist_core::Role;
 pub use dist_train::{
-    Batch, Batches, Compression, Config, DataParallel, Decay, LrSchedule, Mesh, Optimizer,
-    ParameterGroup, Precision, Rule, Sampler, ScheduleKind, Segmented, StateSpec, Step, Update,
-    UpdateRule,
+    Batch, Batches, Compression, Config, DataParallel, Decay, Keeper, LrSchedule, Mesh, Optimizer,
+    Pair, ParameterGroup, Precision, Rule, Sampler, ScheduleKind, Segmented, StateSpec, Step,
+    Update, UpdateRule, run_elastic,
 };
 pub use loss::MeanLoss;
 pub use model::Model;

@@ -75,9 +75,9 @@ pub use device::device;
 pub use dist_comm::{Backend, Group, Options, StopSignal};
 pub use dist_core::Role;
 pub use dist_train::{
-    Batch, Batches, Compression, Config, DataParallel, Decay, LrSchedule, Mesh, Optimizer,
-    ParameterGroup, Precision, Rule, Sampler, ScheduleKind, Segmented, StateSpec, Step, Update,
-    UpdateRule,
+    Batch, Batches, Compression, Config, DataParallel, Decay, Keeper, LrSchedule, Mesh, Optimizer,
+    Pair, ParameterGroup, Precision, Rule, Sampler, ScheduleKind, Segmented, StateSpec, Step,
+    Update, UpdateRule, run_elastic,
 };
 pub use lora::Lora;
 pub use loss::MeanLoss;

@@ -113,12 +113,16 @@ impl Directory {
     /// The checkpoints of all the ranks of `group`, to each of which `path` must be the same folder.
     ///
     /// This call is collective. It makes a group of its own, so that the traffic of a background
-    /// save cannot cross the caller's.
+    /// save cannot cross the caller's. In an elastic job it has the group's
+    /// [generation](Directory::with_generation).
     #[cfg(feature = "comm")]
     pub fn shared(path: impl Into<PathBuf>, group: &dist_comm::Group) -> Result<Self> {
         let mut directory = Self::new(path);
         directory.setup.team = Team::Group(group.split(0, 0)?);
-        Ok(directory)
+        Ok(match group.generation() {
+            Some(generation) => directory.with_generation(generation.job, generation.number),
+            None => directory,
+        })
     }
 
     /// After each save commits, removes all earlier steps but the last `count - 1`. While a

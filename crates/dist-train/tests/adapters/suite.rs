@@ -9,7 +9,9 @@ use dist_ckpt::{Checkpoint, Directory};
 use dist_comm::{Group, Options, run_ranks};
 use dist_core::state::{Placement, Restore};
 use dist_core::{BoxError, LossSum, Parameters, RandomKey, Result, Role};
-use dist_train::{Config, DataParallel, Mesh, MicroBatch, Sampler, Segment, Segmented, Task};
+use dist_train::{
+    Config, DataParallel, Keeper, Mesh, MicroBatch, Sampler, Segment, Segmented, Task,
+};
 
 use crate::processes;
 
@@ -194,6 +196,45 @@ pub(crate) fn same_bits_on_any_ranks<N: Net>() {
     }
 }
 
+/// Ranks 0 and 1 take four steps. Then rank 0 is lost, and the rest go on with ranks that are new.
+pub(crate) fn a_keeper_carries_it_to_other_ranks<N: Net>() {
+    let alone = whole::<N>(1, "", STEPS, None);
+    let (in_segments, _) = segmented::<N>(1, "", None);
+    let carried = run_ranks(4, &options(), |world| -> Result<_> {
+        let rank = world.rank();
+        let mut whole = Keeper::default();
+        let mut cut = Keeper::default();
+        let mut outcomes = None;
+        for (is_member, steps) in [(rank < 2, 0..4), (rank > 0, 4..STEPS)] {
+            let group = &world.split(is_member.into(), 0)?;
+            if !is_member {
+                continue;
+            }
+            // Other first weights, so that only the state can bring the right ones.
+            let seed = group.rank() + steps.start as usize;
+            let (net, model) = seeded::<N>(seed, false);
+            let trainer = DataParallel::new(Mesh::new(group, &config(""))?, model)?;
+            let trainer = whole.keep(group, trainer)?;
+            let (cut_net, model) = seeded::<N>(seed, false);
+            let (segments, task) = cut_net.cut(&model)?;
+            let segmented = Segmented::new(Mesh::new(group, &config(""))?, model, segments)?;
+            let segmented = cut.keep(group, segmented)?;
+            assert_eq!([trainer.steps(), segmented.steps()], [steps.start; 2]);
+            let mut losses = Vec::new();
+            for step in steps {
+                trainer.step(&batch(step), |model, micro| net.pass(model, micro))?;
+                losses.extend(segmented.step(&batch(step), &task)?.loss.mean());
+            }
+            outcomes = Some((values(trainer.model(), false), losses));
+        }
+        Ok(outcomes)
+    });
+    for (weights, losses) in carried.unwrap().into_iter().skip(1).map(Option::unwrap) {
+        assert!(weights == alone.weights, "the weights differ");
+        assert_eq!(losses, in_segments.losses[4..]);
+    }
+}
+
 pub(crate) fn close_to_the_frameworks_own_loop<N: Net>() {
     let (net, model) = seeded::<N>(0, false);
     let (losses, mut model) = net.own_loop(model);
@@ -368,13 +409,15 @@ fn worker<N: Net>(group: &Group, folder: &str, fatal_step: Option<u64>) -> Resul
 /// host or, if so marked, on the network's device.
 macro_rules! adapter_tests {
     ($name:ident, $net:ty) => {
-        adapter_tests!($name, $net: same_bits_on_any_ranks close_to_the_frameworks_own_loop
+        adapter_tests!($name, $net: a_keeper_carries_it_to_other_ranks
+            same_bits_on_any_ranks close_to_the_frameworks_own_loop
             compressed_gradients_keep_the_replicas_equal segments_give_the_same_bits_on_any_layout
             a_group_freezes_weights_at_rank_0s_values weights_are_updated_where_they_lie
             resumes_exactly_after_a_kill);
     };
     ($name:ident, $net:ty, on its device) => {
-        adapter_tests!($name, $net: same_bits_on_any_ranks close_to_the_frameworks_own_loop
+        adapter_tests!($name, $net: a_keeper_carries_it_to_other_ranks
+            same_bits_on_any_ranks close_to_the_frameworks_own_loop
             compressed_gradients_keep_the_replicas_equal segments_give_the_same_bits_on_any_layout
             a_group_freezes_weights_at_rank_0s_values
             a_step_moves_only_scalars_and_exchanged_shards_to_the_host);

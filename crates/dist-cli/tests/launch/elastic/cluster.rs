@@ -28,6 +28,7 @@ impl Cluster {
     pub(crate) fn new(place: Place, launch: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         write_text(folder.path());
+        std::fs::write(folder.path().join("held-out"), "2001 squared is 4004001.\n").unwrap();
         Self { place, folder, launch: launch.into() }
     }
 

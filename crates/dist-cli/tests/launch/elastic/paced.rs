@@ -22,7 +22,7 @@ const SETTINGS: &str = "PACED_SETTINGS";
 pub(crate) const FAIL_AT: &str = "PACED_FAIL_AT";
 const PAUSE: Duration = Duration::from_millis(40);
 const MODEL: &str = "data=text layers=2 width=8 heads=2 context=8 batch=6 micro-batch=1 dropout=0.1 \
-    threads=1 sample-tokens=0 val-share=0.002";
+    threads=1 sample-tokens=0 val-data=held-out";
 
 /// The rank, with settings given as `key=value` words.
 pub(crate) fn program(words: &str) -> Command {
