@@ -55,3 +55,20 @@ fn a_master_whose_name_means_loopback_there_is_reached_or_says_why_not() {
     first.finish().failed(1, "head means 127.0.1.1 here");
     second.finish().failed(1, "set DISTKIT_SECRET");
 }
+
+#[test]
+#[ignore = "system: needs root and iproute2"]
+fn node_0_waits_for_its_own_name_when_another_in_the_list_comes_first() {
+    let network = Network::new();
+    let hosts = [0, 1].map(|host| {
+        let options =
+            format!("--nodes 2 --max-restarts 1 --node-rank {host} --master head:29501,n02:29501");
+        let run = distkit(&format!("run -n 1 --no-prefix {options} -- {DISTKIT} {BENCH}"));
+        Running::start(&mut network.on(host, &run))
+    });
+    std::thread::sleep(Duration::from_secs(2));
+    (0..2).for_each(|host| network.add_name(host, &format!("{} head", ADDRESSES[0])));
+    let [first, second] = hosts;
+    met(first.finish(), 2, "tcp");
+    second.finish().succeeded();
+}

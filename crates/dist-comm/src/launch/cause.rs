@@ -1,6 +1,6 @@
 //! Finds the root cause among the failures of one attempt.
 
-use libc::SIGKILL;
+use libc::{SIGKILL, SIGTERM};
 
 use super::error::{signal_exit_code, signal_name};
 use super::protocol::End;
@@ -63,7 +63,9 @@ impl Evidence {
 
     fn is_by_signal(&self, end: &End) -> bool {
         self.signal.is_some_and(|signal| {
-            [End::Killed(signal), End::Exited(signal_exit_code(signal)), End::Cleared].contains(end)
+            // A rank that stops because its peers do may not know which signal they had.
+            let codes = [signal, SIGTERM].map(|signal| End::Exited(signal_exit_code(signal)));
+            codes.contains(end) || [End::Killed(signal), End::Cleared].contains(end)
         })
     }
 
@@ -88,7 +90,7 @@ impl Evidence {
 
 #[cfg(test)]
 mod tests {
-    use libc::{SIGABRT, SIGTERM};
+    use libc::{SIGABRT, SIGINT};
 
     use super::End::{Cleared, Exited, Killed, Stopped};
     use super::*;
@@ -136,6 +138,8 @@ mod tests {
         let ends = [(0, Killed(SIGTERM)), (1, Exited(1)), (2, Exited(143))];
         assert_eq!(verdict(&ends, &[(1, 0)], Some(SIGTERM)), "143: ended by SIGTERM");
         assert_eq!(verdict(&ends, &[], Some(SIGTERM)), "1: rank 1 exited with code 1");
+        let heard_of_it = [(1, Exited(143)), (0, Exited(130))];
+        assert_eq!(verdict(&heard_of_it, &[], Some(SIGINT)), "130: ended by SIGINT");
         assert_eq!(verdict(&[(0, Exited(0))], &[], Some(SIGTERM)), "ok");
     }
 }

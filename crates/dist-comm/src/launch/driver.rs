@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -137,16 +137,48 @@ impl<'a> Driver<'a> {
                 let is_final = matches!(error.kind(), InvalidData | NotFound | PermissionDenied);
                 self.node.unreachable(address, error.to_string(), is_final, now);
             }
-            Event::Received(id, message) => self.node.receive(id, message, now),
-            Event::Closed { id, reason, is_orderly } => {
-                let has_ended =
-                    is_orderly && self.node.listener_of(id).is_some_and(link::is_deserted);
+            Event::Received(id, message) => {
+                // Only a leader sends this, and only the end of a leader can decide a tie.
+                if let (Message::Record(_), Some(link)) = (&message, self.links.get_mut(&id)) {
+                    link.secure(&self.settings);
+                }
+                self.node.receive(id, message, now);
+            }
+            Event::Closed { id, reason, kind } => {
+                let has_ended = self.has_ended(id, kind);
                 self.node.closed(id, reason, has_ended, now);
             }
             Event::LookedUp(addresses) => {
                 self.looked_up = Some(now);
-                addresses.into_iter().for_each(|addresses| self.node.set_seeds(addresses));
+                if let Some(addresses) = addresses {
+                    self.found_late(&addresses);
+                    self.node.set_seeds(addresses);
+                }
             }
+        }
+    }
+
+    /// Whether the launcher at the other end of a link that has ended in this way has exited.
+    fn has_ended(&self, id: LinkId, kind: ErrorKind) -> bool {
+        let Some((link, listener)) = self.links.get(&id).zip(self.node.listener_of(id)) else {
+            return false;
+        };
+        let is_orderly = match kind {
+            ErrorKind::UnexpectedEof => true,
+            ErrorKind::ConnectionReset => link.has_lost_its_lifeline(),
+            _ => false,
+        };
+        is_orderly && link::is_deserted(listener)
+    }
+
+    /// Has a node 0 that has found no job listen at last. Its own name may come later than others'.
+    fn found_late(&mut self, addresses: &[SocketAddr]) {
+        if let Some(hosts) = self.hosts.filter(|hosts| hosts.node_rank == 0)
+            && self.node.knows_no_job()
+            && let Ok(doors) = Doors::at_master(hosts, addresses, &self.settings)
+        {
+            self.node.set_port(self.doors.insert(doors).address.port());
+            self.node.lead(None);
         }
     }
 

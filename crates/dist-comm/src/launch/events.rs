@@ -29,11 +29,11 @@ pub(super) enum Event {
     /// A dial has failed.
     Unreachable(SocketAddr, io::Error),
     Received(LinkId, Message),
-    /// A link has ended for `reason`. `is_orderly` says that the other side closed it.
+    /// A link has ended for `reason`. The `kind` of an orderly end is `UnexpectedEof`.
     Closed {
         id: LinkId,
         reason: String,
-        is_orderly: bool,
+        kind: io::ErrorKind,
     },
     /// The master's addresses, if it has any now.
     LookedUp(Option<Vec<SocketAddr>>),

@@ -1,12 +1,16 @@
 //! How `cargo xtask fuzz` reaches the launchers' messages. No user's build has this module.
 #![cfg_attr(not(fuzzing), allow(unreachable_pub))]
 
+use super::link::Opening;
 use super::protocol::{End, Join, Message, Record, State};
-use super::{Blame, LaunchError, control, read_as};
+use super::{Blame, LaunchError, Order, Report, control, read_as};
 
-/// Takes `bytes` for what another launcher sends.
+/// Takes `bytes` for what another launcher sends, and for what a launcher and its ranks say.
 pub fn message(bytes: &[u8]) {
+    read_as::<Opening>(bytes);
     read_as::<Message>(bytes);
+    read_as::<Order>(bytes);
+    read_as::<Report>(bytes);
 }
 
 /// Sound inputs of [`message`].

@@ -1,7 +1,7 @@
 //! Connections between launchers. Threads do the blocking, so a cut link holds up nothing else.
 //!
-//! A launcher that gives a link up resets it. So the orderly end of a link that was in use means that
-//! the other launcher has exited, and that all it sent has arrived.
+//! A launcher that gives a link up resets it. So the orderly end of a link that was in use, or of
+//! its lifeline, means that the other launcher has exited while it still counted on this one.
 
 use std::io::{self, ErrorKind};
 use std::net::{Shutdown, SocketAddr};
@@ -11,9 +11,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
+use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
 use super::events::Event;
+use super::lifeline::{Lifeline, Lifelines};
 use super::node::{Ends, LinkId};
 use super::protocol::Message;
 use super::{Acceptor, Connection, Credentials, HANDSHAKE_LIMIT, connect, control};
@@ -36,12 +38,20 @@ pub(super) struct Settings {
     pub(super) heartbeat_limit: Duration,
     pub(super) events: Sender<Event>,
     pub(super) next_id: Arc<AtomicU64>,
+    pub(super) lifelines: Lifelines,
 }
 
 impl Settings {
     fn credentials(&self) -> Credentials {
         Credentials::new(self.secret.clone(), PURPOSE.into(), self.encryption)
     }
+}
+
+/// What the launcher that has dialled says first. A link and its lifeline have the same token.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Opening {
+    Link(u64),
+    Lifeline(u64),
 }
 
 /// An authenticated connection. Its events carry its `id`. Dropping it closes it, once what was
@@ -52,12 +62,34 @@ pub(super) struct Link {
     outbox: Sender<Message>,
     /// Disconnects when the reader has seen the end.
     reading: Receiver<()>,
+    lifeline: Lifeline,
+    has_lifeline: bool,
 }
 
 impl Link {
     /// A failure shows as [`Event::Closed`].
     pub(super) fn send(&self, message: Message) {
         _ = self.outbox.send(message);
+    }
+
+    /// Gives a link that was dialled its lifeline, in the background, unless it has one.
+    pub(super) fn secure(&mut self, settings: &Settings) {
+        if std::mem::replace(&mut self.has_lifeline, true) {
+            return;
+        }
+        let address = self.ends.remote;
+        let token = self.lifeline.token;
+        let settings = settings.clone();
+        // Without one, the link's own end is all that there is to go by.
+        _ = thread::Builder::new().spawn(move || {
+            let opened = open(address, &Opening::Lifeline(token), &settings);
+            opened.map(|connection| settings.lifelines.attach(token, connection))
+        });
+    }
+
+    /// After the link has been reset, whether the other launcher has exited without giving it up.
+    pub(super) fn has_lost_its_lifeline(&self) -> bool {
+        self.lifeline.has_ended(PROBE_LIMIT)
     }
 }
 
@@ -73,9 +105,15 @@ pub(super) fn leave(links: impl Iterator<Item = Link>) {
 /// Accepts launchers until the result is dropped.
 pub(super) fn accept(listener: Socket, settings: Settings) -> crate::Result<Acceptor> {
     let credentials = settings.credentials();
-    let welcome = move |connection: Connection, _: &dyn Fn() -> bool| {
+    let welcome = move |connection: Connection, give_up: &dyn Fn() -> bool| {
         let settings = settings.clone();
-        thread::Builder::new().spawn(move || serve(connection, None, &settings)).map(drop)
+        match control::read(&mut connection.until(give_up))? {
+            Opening::Lifeline(token) => settings.lifelines.attach(token, connection),
+            Opening::Link(token) => {
+                thread::Builder::new().spawn(move || serve(connection, token, None, &settings))?;
+            }
+        }
+        Ok(())
     };
     Acceptor::start(vec![listener], credentials, Box::new(welcome))
 }
@@ -85,13 +123,11 @@ pub(super) fn dial(address: SocketAddr, settings: &Settings) {
     let dialling = {
         let settings = settings.clone();
         move || {
-            let start = Instant::now();
-            let served = connect(&address.into(), &|| start.elapsed() > CONNECT_LIMIT)
-                .and_then(|socket| {
-                    let give_up = &|| start.elapsed() > HANDSHAKE_LIMIT;
-                    Connection::dial(socket, &settings.credentials(), give_up)
-                })
-                .and_then(|connection| serve(connection, Some(address), &settings));
+            let token = getrandom::u64().map_err(|error| io::Error::other(error.to_string()));
+            let served = token.and_then(|token| {
+                let connection = open(address, &Opening::Link(token), &settings)?;
+                serve(connection, token, Some(address), &settings)
+            });
             if let Err(error) = served {
                 _ = settings.events.send(Event::Unreachable(address, error));
             }
@@ -100,6 +136,15 @@ pub(super) fn dial(address: SocketAddr, settings: &Settings) {
     if let Err(error) = thread::Builder::new().spawn(dialling) {
         _ = settings.events.send(Event::Unreachable(address, error));
     }
+}
+
+fn open(address: SocketAddr, opening: &Opening, settings: &Settings) -> io::Result<Connection> {
+    let start = Instant::now();
+    let socket = connect(&address.into(), &|| start.elapsed() > CONNECT_LIMIT)?;
+    let give_up = &|| start.elapsed() > HANDSHAKE_LIMIT;
+    let connection = Connection::dial(socket, &settings.credentials(), give_up)?;
+    control::write(&mut connection.until(give_up), opening)?;
+    Ok(connection)
 }
 
 /// Whether nothing listens at `address` any more. A proxy between two living launchers may end their
@@ -119,6 +164,7 @@ pub(super) fn is_deserted(address: SocketAddr) -> bool {
 /// Announces the link, and reads from it until it ends.
 fn serve(
     connection: Connection,
+    token: u64,
     dialled: Option<SocketAddr>,
     settings: &Settings,
 ) -> io::Result<()> {
@@ -147,7 +193,9 @@ fn serve(
         }
     };
     thread::Builder::new().spawn(write)?;
-    _ = settings.events.send(Event::Connected(Link { id, ends, outbox, reading }));
+    let lifeline = settings.lifelines.expect(token);
+    let link = Link { id, ends, outbox, reading, lifeline, has_lifeline: false };
+    _ = settings.events.send(Event::Connected(link));
 
     let error = loop {
         match control::read(&mut connection.until_silent_for(limit)) {
@@ -166,12 +214,12 @@ fn serve(
         ErrorKind::ConnectionReset => "its launcher has ended, or has given the link up".into(),
         _ => error.to_string(),
     };
-    let is_orderly = error.kind() == ErrorKind::UnexpectedEof;
-    if !is_orderly {
+    let kind = error.kind();
+    if kind != ErrorKind::UnexpectedEof {
         connection.reset_when_dropped();
         is_given_up.store(true, SeqCst);
     }
-    _ = settings.events.send(Event::Closed { id, reason, is_orderly });
+    _ = settings.events.send(Event::Closed { id, reason, kind });
     Ok(())
 }
 

@@ -34,6 +34,7 @@ pub mod fuzzing;
 mod fuzzing;
 mod history;
 mod hosts;
+mod lifeline;
 mod link;
 mod node;
 mod output;
@@ -221,6 +222,7 @@ impl Job {
             heartbeat_limit: self.heartbeat_limit,
             events: sender,
             next_id: Default::default(),
+            lifelines: Default::default(),
         };
         driver::run(self, hosts.as_ref(), settings, &events)
     }

@@ -46,6 +46,20 @@ fn of_two_hosts_that_are_split_the_first_goes_on_and_the_second_gives_up() {
 
 #[test]
 #[ignore = "system: needs root and iproute2"]
+fn a_host_that_was_left_behind_does_not_go_on_when_it_finds_its_old_leader_dead() {
+    let cluster = cluster(2, "--join-timeout 3");
+    let program = paced::program("steps=1000000");
+    let [first, second] = [0, 1].map(|node| cluster.start(node, &program));
+    cluster.wait_for_steps(&[&first]);
+    send(second.pid(), Signal::STOP);
+    first.wait_for(1, "regrouping on node 0");
+    drop(first);
+    send(second.pid(), Signal::CONT);
+    second.finish().failed(1, "the job may be going on elsewhere");
+}
+
+#[test]
+#[ignore = "system: needs root and iproute2"]
 fn a_new_host_finds_the_job_at_any_host_once_the_master_is_gone() {
     let cluster = cluster(3, "");
     let program = paced::program("steps=1000000");

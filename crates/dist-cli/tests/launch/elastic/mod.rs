@@ -69,6 +69,21 @@ fn when_rank_0_is_lost_at_the_very_end_another_exports_and_reports() {
 }
 
 #[test]
+fn the_last_of_two_hosts_goes_on_when_it_sees_the_other_exit() {
+    let cluster = Cluster::on_loopback("-n 1 --nodes 1:2");
+    let program = paced::program("steps=1000000");
+    let [master, heir] = [0, 1].map(|node| cluster.start(node, &program));
+    cluster.wait_for_steps(&[&master]);
+    // A launcher that is stopped leaves heartbeats unread, so its kernel will reset the link.
+    send(master.pid(), Signal::STOP);
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    send(master.pid(), Signal::KILL);
+    heir.wait_for(1, "regrouping on node 1");
+    cluster.wait_for_steps(&[&heir]);
+    stop_and_compare(&cluster, vec![heir], "");
+}
+
+#[test]
 fn a_new_node_0_joins_the_job_and_starts_no_second_one() {
     let cluster = Cluster::on_loopback("-n 1 --nodes 1:3");
     let program = paced::program("steps=1000000");

@@ -1,6 +1,7 @@
 //! What a leader decides: when attempts start and end, when their ranks regroup, and on which
 //! hosts. It has no socket and no clock: it is fed messages and the time, and gives [`Action`]s.
 
+mod admission;
 mod attempt;
 mod regroup;
 mod start;
@@ -9,10 +10,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+pub(super) use self::admission::Refusal;
 use self::attempt::{Attempt, Stage};
+use super::LaunchError;
 use super::history::{HostId, View};
 use super::protocol::{End, Join, Message, Placement, Record, State};
-use super::{LaunchError, MAX_RANKS};
 
 #[derive(Clone, Debug)]
 pub(super) struct Rules {
@@ -45,14 +47,6 @@ pub(super) enum Action {
     Notice(String),
 }
 
-/// Why a host is not admitted.
-#[derive(Debug)]
-pub(super) enum Refusal {
-    /// Another has its node rank.
-    Taken(String),
-    Final(String),
-}
-
 /// A host that follows this leader, or the leader's own.
 struct Member {
     id: HostId,
@@ -78,6 +72,7 @@ pub(super) struct Coordinator {
     /// Hosts that this launcher has lost, and so does not wait for.
     lost: BTreeSet<HostId>,
     phase: Phase,
+    has_explained_wait: bool,
     /// Set when the job must not start again.
     last_signal: Option<i32>,
     actions: VecDeque<Action>,
@@ -109,6 +104,7 @@ impl Coordinator {
             proposal: None,
             lost: BTreeSet::new(),
             phase,
+            has_explained_wait: false,
             last_signal: None,
             actions: VecDeque::new(),
             began: since,
@@ -116,67 +112,6 @@ impl Coordinator {
         };
         coordinator.admit(own, address);
         coordinator
-    }
-
-    /// Admits a host whose launcher listens at `address`, or says why not.
-    pub(super) fn join(&mut self, join: Join, address: SocketAddr) -> Result<(), Refusal> {
-        let Rules { min_hosts, max_hosts, .. } = self.rules;
-        let own = self.own;
-        let node = join.node_rank;
-        let ranks: usize = self.members.values().map(|member| member.ranks).sum();
-        if (join.min_hosts, join.max_hosts) != (min_hosts, max_hosts) || node >= max_hosts {
-            return Err(Refusal::Final(format!(
-                "node {node} expects {}:{} hosts, but node {own} expects {min_hosts}:{max_hosts}",
-                join.min_hosts, join.max_hosts
-            )));
-        } else if join.encryption != self.rules.encryption {
-            let (on, off) = if join.encryption { (node, own) } else { (own, node) };
-            return Err(Refusal::Final(format!(
-                "node {on} has encryption on, but node {off} has it off: give --no-encryption or \
-                 DISTKIT_ENCRYPTION=0 to all hosts or to none"
-            )));
-        } else if self.members.contains_key(&node) {
-            let why = format!("another launcher has already joined as node {node}");
-            let may_be_freed = self.rules.may_regroup(&self.record);
-            return Err(if may_be_freed { Refusal::Taken(why) } else { Refusal::Final(why) });
-        } else if !(1..=MAX_RANKS - ranks).contains(&join.ranks) {
-            let why = format!("node {node}'s {} ranks do not fit in the job", join.ranks);
-            return Err(Refusal::Final(why));
-        }
-        match &self.phase {
-            Phase::Finished => return Err(Refusal::Final("the job has ended".into())),
-            Phase::Running(attempt) if attempt.stage == Stage::Fixed => {
-                self.notice(format!("node {node} will join at the next restart"));
-            }
-            _ => {}
-        }
-        self.record.merge(join.record.clone());
-        self.send(node, Message::Record(self.record.clone().into()));
-        self.admit(join, address);
-        Ok(())
-    }
-
-    fn admit(&mut self, join: Join, address: SocketAddr) {
-        let Join { id, node_rank: node, ranks, state, .. } = join;
-        if state != State::Idle {
-            let latest = self.record.history.latest();
-            let host = latest.and_then(|view| view.hosts.get(view.position(id)?));
-            match &mut self.phase {
-                Phase::Running(attempt) if attempt.stage != Stage::Fixed => {
-                    let is_awaited = matches!(attempt.stage, Stage::Regrouping { .. });
-                    let awaited = host.filter(|_| is_awaited);
-                    attempt.busy.extend(awaited.map(|host| (node, host.ranks.clone())));
-                }
-                _ => self.send(node, Message::Abort),
-            }
-        }
-        let member = Member { id, address, ranks, state, is_leaving: false, unanswered: None };
-        self.members.insert(node, member);
-    }
-
-    /// Notes where other hosts reach this one.
-    pub(super) fn set_own_address(&mut self, address: SocketAddr) {
-        self.members.entry(self.own).and_modify(|own| own.address = address);
     }
 
     pub(super) fn receive(&mut self, node: usize, message: Message) {

@@ -1,10 +1,15 @@
 //! How an attempt of elastic ranks goes on when it loses a rank or a host, or gains a host.
 
+use std::time::Duration;
+
 use super::attempt::Stage;
 use super::{Coordinator, Member, Phase};
 use crate::launch::LaunchError;
 use crate::launch::cause::Evidence;
 use crate::launch::protocol::{Casualty, Message, State};
+
+/// A regroup that takes longer than this is explained to the user.
+const QUIET_WAIT: Duration = Duration::from_secs(3);
 
 fn is_waiting(member: &Member) -> bool {
     matches!(member.state, State::Waiting { .. })
@@ -152,7 +157,7 @@ impl Coordinator {
     }
 
     /// Starts the next generation once it can, for ranks that have been without one for `waited`.
-    fn regroup(&mut self, waited: std::time::Duration) {
+    fn regroup(&mut self, waited: Duration) {
         let Phase::Running(attempt) = &self.phase else { return };
         if self.members[&self.own].is_leaving {
             return;
@@ -172,6 +177,13 @@ impl Coordinator {
             None if self.expects_more_survivors() => {}
             None => self.start(is_waiting, true),
             Some(obstacle) if waited >= self.rules.join_timeout => self.give_up(&obstacle),
+            Some(obstacle) if waited >= QUIET_WAIT && !self.has_explained_wait => {
+                self.has_explained_wait = true;
+                self.notice(format!(
+                    "{obstacle} so far; waiting up to {:?}",
+                    self.rules.join_timeout
+                ));
+            }
             Some(_) => {}
         }
     }

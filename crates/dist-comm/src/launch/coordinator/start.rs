@@ -128,6 +128,7 @@ impl Coordinator {
             attempt.warnings = std::mem::take(&mut last.warnings);
         }
         self.phase = Phase::Running(attempt);
+        self.has_explained_wait = false;
         let unanswered = view.hosts.iter().map(|host| host.id).collect();
         self.proposal = Some((view, unanswered));
     }

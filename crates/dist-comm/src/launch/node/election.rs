@@ -122,6 +122,7 @@ impl Node {
     }
 
     fn follow(&mut self, link: LinkId, other: &Status) {
+        self.has_followed = true;
         let leader = Leader {
             link,
             id: other.id,
@@ -143,7 +144,7 @@ impl Node {
     }
 
     /// Leads, at first only itself. `lost` is the leader that it has just lost.
-    pub(super) fn lead(&mut self, lost: Option<HostId>) {
+    pub(in crate::launch) fn lead(&mut self, lost: Option<HostId>) {
         let own = self.own.record.history.hosts().find(|host| host.id == self.own.id);
         let unknown = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), self.own.port);
         let address = own.map_or(unknown, |host| host.address);
@@ -259,7 +260,7 @@ impl Node {
     }
 
     /// A link has ended for `reason`. `has_ended` says that the other launcher has exited without
-    /// first giving the link up, and so that all it ever sent has arrived.
+    /// first giving the link up.
     pub(in crate::launch) fn closed(
         &mut self,
         link: LinkId,

@@ -60,6 +60,7 @@ pub(super) struct Node {
     obstacle: String,
     /// What it has failed to do if it never finds a leader, such as "join node 0".
     goal: String,
+    has_followed: bool,
     /// Its ranks are ending for good, so it looks for no other leader.
     is_ending: bool,
     actions: VecDeque<Action>,
@@ -105,6 +106,7 @@ impl Node {
             since: now,
             obstacle: "it has not answered yet".into(),
             goal,
+            has_followed: false,
             is_ending: false,
             actions: VecDeque::new(),
         };
@@ -129,6 +131,11 @@ impl Node {
             Role::Leading(coordinator, _) => &coordinator.record,
             _ => &self.own.record,
         }
+    }
+
+    /// Whether it has yet to hear of a job, or of a launcher that is about to start one.
+    pub(super) fn knows_no_job(&self) -> bool {
+        matches!(self.role, Role::Searching) && !self.has_followed
     }
 
     /// Where its leader listens.

@@ -38,7 +38,7 @@ fn a_minority_never_goes_on() {
     job.coordinator.lose(1, "silent".into(), false);
     job.coordinator.lose(2, "silent".into(), false);
     job.wait(&[0], false);
-    assert!(job.after(299).ends_with("lost node 2: silent"));
+    assert!(job.after(299).ends_with("nodes 1, 2 did not answer so far; waiting up to 300s"));
     let error = "the job may be going on elsewhere: nodes 1, 2 did not answer in 300s";
     assert_eq!(job.after(1), format!("0 fails: {error}"));
 }
