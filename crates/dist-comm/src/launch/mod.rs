@@ -211,7 +211,7 @@ impl Job {
             }
             None => Hosts::from_env(hosts::JOIN_TIMEOUT)?,
         };
-        allow_files_for(self.ranks);
+        allow_files_for(self.ranks + hosts.as_ref().map_or(0, |hosts| *hosts.count.end()));
         let (sender, events) = crossbeam_channel::unbounded();
         let _signals = SignalWatch::start(sender.clone())
             .map_err(|error| LaunchError::cannot("watch for signals", error))?;

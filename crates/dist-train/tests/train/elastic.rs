@@ -115,7 +115,7 @@ fn error_feedback_stays_with_its_process_and_a_newcomer_has_none() {
         let own = snapshot.tensors().filter(|(name, _)| name.starts_with("compression.residual"));
         Ok(Vec::from_iter(own.flat_map(|(_, tensor)| tensor.parts[0].1.to_vec())))
     };
-    let job = Processes::new("compress=topk:0.1");
+    let job = Processes::new(r#"compress=topk:0.1 compression={"warmup-steps":0}"#);
     let before =
         job.regroup(&[0, 1, 2], |it| it, |_, it| train(it, 0..2).and_then(|_| residuals(it)));
     let before = before.unwrap();
@@ -164,6 +164,8 @@ impl ProcessGroup for Failing {
         self.inner.collective(call)?;
         let is_rank_1 = self.topology().job_rank(self.topology().rank()) == 1;
         if is_rank_1 && self.left.fetch_sub(1, Relaxed) == 1 {
+            // So that the others get as far as they can without it.
+            std::thread::sleep(std::time::Duration::from_millis(50));
             Err(Error::Regrouping)
         } else {
             Ok(())
@@ -203,7 +205,7 @@ fn a_failure_in_any_collective_of_a_step_changes_no_bit() {
     // Where rank 1 alone fails in the last, the others have applied the step, and it gets that.
     let found = found_after_each_failure("overlap=false", 2..3);
     assert!(
-        found.first() == Some(&2) && found.iter().all(|step| (2..=3).contains(step)),
+        found.first() == Some(&2) && found.is_sorted() && found.last() == Some(&3),
         "{found:?}"
     );
     // A shard that has been updated and not gathered, or whose rank is a step behind, is of no use.
