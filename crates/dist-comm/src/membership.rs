@@ -155,6 +155,8 @@ impl Membership {
     pub fn quit(&mut self, has_trained: bool) {
         self.blame();
         self.tell(Report::Quit { has_trained });
+        // The launcher must have heard this by the time that it sees the process exit.
+        self.orders.changed.wait_while(&mut self.orders.heard.lock(), |it| !it.has_ended);
     }
 
     fn meet(&self, invitation: &Invitation) -> Result<Job> {

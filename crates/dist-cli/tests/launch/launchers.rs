@@ -5,8 +5,9 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::harness::{DISTKIT, Finished, Running, distkit, finish, wait_until};
+use crate::harness::{DISTKIT, Finished, Running, distkit, finish, send, wait_until};
 use crate::network::{ADDRESSES, Network};
+use crate::training::{TRAIN, undisturbed_hash};
 
 pub(crate) const BENCH: &str = "bench --bytes 100KiB --iterations 3 --json";
 
@@ -166,6 +167,32 @@ fn srun_works_on_one_node_and_on_two() {
         let has_met = matches!(reports[..], [only] if only.contains(&format!("\"ranks\":{ranks}")));
         assert!(has_met, "{line}: {job:#?}");
     }
+
+    the_manuals_script_outlives_node_0(&network, |command| slurm(0, command));
+}
+
+fn the_manuals_script_outlives_node_0(network: &Network, slurm: impl Fn(&Command) -> Command) {
+    let folder = network.folder.path();
+    let manual = include_str!("../../../../docs/elastic.md");
+    let script = manual.split("```bash\n").nth(1).unwrap().split("```").next().unwrap();
+    std::fs::write(folder.join("elastic.sh"), script).unwrap();
+    let expected = undisturbed_hash(folder, 600);
+
+    let rank = format!("echo $PPID >launcher-$RANK; exec distkit {TRAIN} --steps 600 --log log");
+    let mut batch = Command::new("sbatch");
+    batch.args(["--wait", "-N", "2", "-o", "elastic.out", "elastic.sh", "sh", "-c", &rank]);
+    let programs = std::path::Path::new(DISTKIT).parent().unwrap().display();
+    let path = format!("{programs}:{}", std::env::var("PATH").unwrap());
+    let job = Running::start(slurm(&batch).env("PATH", path).env("RANKS_PER_NODE", "1"));
+    let read = |name: &str| std::fs::read_to_string(folder.join(name)).unwrap_or_default();
+    wait_until(|| job.output() + &read("elastic.out"), || !read("log").is_empty());
+    send(read("launcher-0").trim().parse().unwrap(), rustix::process::Signal::KILL);
+    job.finish();
+
+    let output = read("elastic.out");
+    assert!(output.contains("regrouping on node 1"), "{output}");
+    assert!(output.contains(&format!(r#""weights_hash":{expected}"#)), "{output}");
+    assert_eq!(read("log").lines().count(), 600);
 }
 
 #[test]

@@ -23,7 +23,7 @@ pub(crate) enum Report {
     Waiting {
         is_done: bool,
     },
-    /// The program has failed by itself, and will enter no other group.
+    /// The program has failed by itself, and will enter no other group. The answer is `End`.
     Quit {
         has_trained: bool,
     },

@@ -166,7 +166,11 @@ impl<'a> Rendezvous<'a> {
                 guests.insert(join.rank, (connection, join.card));
                 continue;
             }
-            if Instant::now() >= deadline || (self.is_cancelled)() {
+            // The guests get this error too, perhaps before their own launchers have told them.
+            if (self.is_cancelled)() {
+                return Err(Error::Regrouping);
+            }
+            if Instant::now() >= deadline {
                 let missing = (1..self.size).filter(|rank| !guests.contains_key(rank)).collect();
                 let note = match acceptor.strangers() {
                     0 if self.master.is_hidden_at(address.ip())

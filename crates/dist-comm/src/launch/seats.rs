@@ -133,6 +133,7 @@ impl Seats {
             }
             News::Reported(Report::Quit { has_trained }) => {
                 seat.has_joined &= has_trained;
+                seat.tell(&Order::End);
                 return seat.has_joined || !seat.is_late;
             }
         }

@@ -217,8 +217,8 @@ impl Job {
             "{description}"
         );
         // All ranks starting again would hide a lost state behind the same hash.
-        let replaced = ended.iter().map(|host| host.stderr.matches("exited with code").count());
-        assert_eq!(replaced.sum::<usize>(), 0, "{description}");
+        let failed = ended.iter().find(|host| host.stderr.contains("exited with code"));
+        assert!(failed.is_none(), "{description}\n{ended:#?}");
         cluster.assert_same_log();
         self.check_witness();
         let directory = Directory::new(cluster.path("run"));
