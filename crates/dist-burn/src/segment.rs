@@ -87,6 +87,10 @@ impl<S: Module + 'static, I: Boundary, O: Boundary> DeviceSegment for Piece<S, I
         WeightCopy::Releasable
     }
 
+    fn is_on_accelerator(&self) -> bool {
+        crate::device::is_accelerator(&self.device)
+    }
+
     fn load_elements(&mut self, values: Vec<Option<Elements<'_>>>) -> Result<()> {
         let given = self.order.iter().zip(values).filter_map(|(&id, values)| Some((id, values?)));
         let (module, outcome) = weights::load(self.module.clone(), &self.table, given.collect());

@@ -137,6 +137,10 @@ where
         if self.model.is_releasable() { WeightCopy::Refillable } else { WeightCopy::InModel }
     }
 
+    fn is_on_accelerator(&self) -> bool {
+        !self.device.is_cpu()
+    }
+
     fn set_trained(&mut self, trained: &[bool]) {
         let chosen = self.own.iter().zip(trained).filter(|(_, is_trained)| **is_trained);
         self.trained = chosen.map(|(&number, _)| number).collect();

@@ -29,20 +29,16 @@ pub(crate) type Draw = Box<dyn Fn() -> candle_core::Result<Tensor> + Send + Sync
 /// single element, as FSDP does. Views of it and graphs that use it share that storage, and work again
 /// once it has been refilled. Until then nothing may compute with it, since candle would read past
 /// its end: that is why no user ever gets such a variable outside a pass.
-pub(crate) struct Tenancy {
-    draw: Draw,
-    state: Mutex<State>,
-}
+pub(crate) struct Tenancy(Mutex<State>);
 
 struct State {
     has_memory: bool,
     values: Values,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum Values {
-    /// They are still the first ones, which can be drawn again.
-    First,
+    /// They are still the first ones, which can be drawn again. That keeps their source alive.
+    First(Draw),
     /// In the variable.
     Here,
     /// With a trainer. The variable may have a copy, for the passes.
@@ -52,11 +48,11 @@ enum Values {
 impl Tenancy {
     /// For a variable that has just been drawn.
     pub(crate) fn new(draw: Draw) -> Self {
-        Self { draw, state: Mutex::new(State { has_memory: true, values: Values::First }) }
+        Self(Mutex::new(State { has_memory: true, values: Values::First(draw) }))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -96,7 +92,9 @@ impl Variable {
     }
 
     fn note(&self, values: Values) {
-        self.tenancy.iter().for_each(|tenancy| tenancy.state().values = values);
+        if let Some(tenancy) = &self.tenancy {
+            tenancy.state().values = values;
+        }
     }
 
     /// Overwrites the values.
@@ -123,24 +121,23 @@ impl Variable {
 
     /// Gives it its first values again, if it has let them go.
     pub(crate) fn redraw(&self) -> Result<()> {
-        let Some(tenancy) = self.tenancy.as_ref().filter(|it| !it.state().has_memory) else {
-            return Ok(());
+        let Some(tenancy) = &self.tenancy else { return Ok(()) };
+        let first = match &*tenancy.state() {
+            State { has_memory: false, values: Values::First(draw) } => draw().external()?,
+            _ => return Ok(()),
         };
         self.resize(true)?;
-        (tenancy.draw)().and_then(|first| self.var.set(&first)).external()
+        self.var.set(&first).external()
     }
 
     /// Fails unless the variable has its values, or can draw them. It then keeps them.
     pub(crate) fn require_values(&self) -> Result<()> {
-        match self.tenancy.as_ref().map(|tenancy| tenancy.state().values) {
-            None | Some(Values::Here) => Ok(()),
-            Some(Values::First) => self.redraw().map(|()| self.note(Values::Here)),
-            Some(Values::Taken) => {
-                let reason = "the trainer holds it; use the model that `Segmented::model` returns, \
-                              before the next step";
-                Err(Error::invalid(format_args!("variable `{}`", self.name), reason))
-            }
+        if self.tenancy.as_ref().is_some_and(|it| matches!(it.state().values, Values::Taken)) {
+            let reason = "the trainer holds it; use the model that `Segmented::model` returns, \
+                          before the next step";
+            return Err(Error::invalid(format_args!("variable `{}`", self.name), reason));
         }
+        self.redraw().map(|()| self.note(Values::Here))
     }
 
     /// Gives the values to a trainer.

@@ -97,11 +97,17 @@ impl Layout<'_> {
     }
 
     /// Removes what failed, killed and replaced saves left. No save may be under way.
-    pub(crate) fn tidy(&self) -> Result<()> {
-        self.steps()?.into_iter().try_for_each(|(step, committed)| self.tidy_step(step, committed))
+    pub(crate) fn tidy(&self, confirm: Confirm<'_>) -> Result<()> {
+        let mut steps = self.steps()?.into_iter();
+        steps.try_for_each(|(step, committed)| self.tidy_step(step, committed, confirm))
     }
 
-    pub(crate) fn tidy_step(&self, step: u64, is_committed: bool) -> Result<()> {
+    pub(crate) fn tidy_step(
+        &self,
+        step: u64,
+        is_committed: bool,
+        confirm: Confirm<'_>,
+    ) -> Result<()> {
         let folder = self.folder(step);
         let mut names = self.storage.list(&folder)?;
         let saves: BTreeSet<u64> = names.iter().filter_map(|name| save_of_shard(name)).collect();
@@ -119,6 +125,7 @@ impl Layout<'_> {
             is_temporary(name) || save_of_shard(name).is_some_and(|id| Some(id) != current)
         });
         if !names.is_empty() {
+            confirm()?;
             // Or a loss of power could bring back a manifest that needs these.
             self.storage.sync_folder(&folder)?;
         }
@@ -128,6 +135,10 @@ impl Layout<'_> {
 
     pub(crate) fn remove(&self, step: u64) -> Result<()> {
         self.storage.remove(&self.manifest(step))?;
-        self.tidy_step(step, false)
+        self.tidy_step(step, false, &|| Ok(()))
     }
 }
+
+/// Fails unless the directory is still this job's. It comes between listing files and removing them:
+/// a rank that was stopped in between would otherwise take its successor's shards for leftovers.
+pub(crate) type Confirm<'a> = &'a dyn Fn() -> Result<()>;

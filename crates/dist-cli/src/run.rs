@@ -38,8 +38,8 @@ pub(crate) struct Args {
     /// With MIN:MAX, how long the first attempt then waits for more.
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
     last_call: Duration,
-    /// Start a rank again, at most this often, after it dies or hangs. Unless the program is elastic,
-    /// as `distkit train` is, all ranks start again with it.
+    /// Start a rank again, at most this often, after it dies or hangs. All ranks start again with it
+    /// after a hang, and unless the program is elastic, as `distkit train` is.
     #[arg(long, value_name = "R", default_value_t = 0)]
     max_restarts: usize,
     /// How long the ranks have to save and exit after a signal, such as SIGTERM or Ctrl-C.

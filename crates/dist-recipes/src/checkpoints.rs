@@ -21,16 +21,21 @@ pub(crate) struct Checkpoints {
 }
 
 impl Checkpoints {
-    /// Takes the folder for this job, and fails if another job has it.
-    pub(crate) fn open(config: &Config, group: &Group) -> Result<Self> {
+    /// Takes the folder for this job, and fails if another job has it. A run that `is_under_way`
+    /// only warns then, as of a failed save, and each save tries again.
+    pub(crate) fn open(config: &Config, group: &Group, is_under_way: bool) -> Result<Self> {
         let (sender, failures) = channel();
         let mut checkpoints = Self { directory: None, saved: None, saving: None, failures };
         let Some(path) = &config.ckpt else { return Ok(checkpoints) };
+        let warnings = sender.clone();
         let report = move |step, error: &_| {
             _ = sender.send(format!("step {step} was not saved, and training goes on: {error}"));
         };
         let directory = Directory::shared(path, group)?.keep_last(config.ckpt_keep);
-        checkpoints.directory.insert(directory.with_failure_report(report)).claim()?;
+        match checkpoints.directory.insert(directory.with_failure_report(report)).claim() {
+            Err(error) if is_under_way => _ = warnings.send(format!("{error}; training goes on")),
+            claimed => claimed?,
+        }
         Ok(checkpoints)
     }
 

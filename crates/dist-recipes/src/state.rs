@@ -75,7 +75,7 @@ impl<'a> RunState<'a> {
 }
 
 /// What the ranks of a run must share, though a resumed run may change it.
-fn plan(config: &Config) -> [(&'static str, String); 9] {
+fn plan(config: &Config) -> [(&'static str, String); 10] {
     fn shown(value: Option<impl ToString>) -> String {
         value.map_or("absent".into(), |value| value.to_string())
     }
@@ -90,6 +90,7 @@ fn plan(config: &Config) -> [(&'static str, String); 9] {
         // Hosts may mount one folder in different places.
         ("ckpt", shown(config.ckpt.as_ref().map(|_| "given"))),
         ("export", shown(config.export.as_ref().map(|_| "given"))),
+        ("trace", shown(config.trace.as_ref().map(|_| "given"))),
     ]
 }
 

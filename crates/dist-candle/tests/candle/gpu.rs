@@ -73,8 +73,10 @@ fn trains_alike(device: &str, backend: &str) {
                 assert!(!has_links || rank["downloaded"] == 128, "{words}: {}", rank["downloaded"]);
             }
         }
+        // The segments have dropout, whose masks are others on the CPU.
+        let reference = if is_cut { device } else { "cpu" };
         let on_host =
-            reports(1, json!({"device": "cpu", "host": true, "words": "", "cut": is_cut}));
+            reports(1, json!({"device": reference, "host": true, "words": "", "cut": is_cut}));
         let [ours, hosts] = [&alone, &on_host[0]].map(|it| it["weights"].as_array().unwrap());
         let gaps =
             ours.iter().zip(hosts).map(|(a, b)| (a.as_f64().unwrap() - b.as_f64().unwrap()).abs());

@@ -80,6 +80,19 @@ impl Setup {
         Ok(())
     }
 
+    /// Fails if another has taken the directory over. Unlike [`Setup::claim`], it never takes it back.
+    pub(super) fn require_claim(&self) -> Result<()> {
+        let is_held =
+            self.ownership.0.lock().claim.as_ref().map(|claim| claim.is_held()).transpose();
+        if is_held.map_err(Error::io("read the claim on", &self.root))? == Some(true) {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            format_args!("saving in {}", self.root.display()),
+            "another job has taken it over",
+        ))
+    }
+
     /// The newest goes last, since it is the one that tells a resume to pass over the others.
     pub(super) fn remove_disowned(&self) -> Result<()> {
         let mut known = self.ownership.0.lock();

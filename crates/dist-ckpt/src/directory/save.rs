@@ -123,7 +123,7 @@ impl Setup {
     fn prepare(&self, step: u64) -> Result<u64> {
         let layout = self.layout();
         self.remove_disowned()?;
-        layout.tidy()?;
+        layout.tidy(&|| self.require_claim())?;
         self.options.storage.create_folders(&layout.folder(step))?;
         new_save_id()
     }
@@ -131,7 +131,7 @@ impl Setup {
     /// Gives back the room of a save that will not commit. The next save does it if this cannot.
     fn abandon(&self) {
         if self.claim().is_ok() {
-            self.layout().tidy().ok();
+            self.layout().tidy(&|| self.require_claim()).ok();
         }
     }
 
@@ -202,7 +202,7 @@ impl Setup {
         manifest.inspect_err(|_| self.abandon())?.commit()?;
         let layout = self.layout();
         self.ownership.saw(layout.committed_steps()?);
-        layout.tidy_step(step, true)?;
+        layout.tidy_step(step, true, &|| self.require_claim())?;
         self.keep.map_or(Ok(()), |keep| layout.prune(step, keep, &self.damaged))
     }
 

@@ -195,7 +195,7 @@ pub(crate) struct Args {
     #[arg(long, help_heading = "Checkpoints")]
     #[serde(skip_serializing_if = "is_off")]
     keep_best: bool,
-    /// Replace a rank that dies or hangs, this often; the others go on [default: 0]
+    /// Replace a rank that dies or is stopped, this often; the others go on [default: 0]
     #[arg(long, value_name = "N", help_heading = "Checkpoints")]
     max_restarts: Option<usize>,
 

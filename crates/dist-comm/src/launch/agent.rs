@@ -201,6 +201,10 @@ impl<'a> Agent<'a> {
             Some(signal) if self.evidence.ends.is_empty() => {
                 Err(LaunchError::Interrupted { signal })
             }
+            // An elastic job's ranks may be done while its rank 0 is not, so their success says nothing.
+            Some(signal) if self.is_elastic => {
+                self.evidence.verdict().and(Err(LaunchError::Interrupted { signal }))
+            }
             _ => self.evidence.verdict(),
         }))
     }

@@ -32,13 +32,14 @@ impl<'r, 'a> Run<'r, 'a> {
         if !has_regrouped(group) {
             recipe.check_memory(group.size(), container_ranks)?;
         }
-        if group.rank() == 0 {
+        // A disk that is full for a while must not cost a run that is under way its state.
+        if group.rank() == 0 && !has_regrouped(group) {
             recipe.check_outputs()?;
         }
         let mesh = Mesh::new(group, &config.resolved())?;
         let layers = recipe.layers(Some(mesh.tensor_group()))?;
         let mut state = RunState::new(group, Trainer::new(mesh, layers)?, recipe)?;
-        let checkpoints = Checkpoints::open(config, group)?;
+        let checkpoints = Checkpoints::open(config, group, has_regrouped(group))?;
         if let Some(model) = recipe.data.language().and_then(|it| it.model.pretrained.as_ref()) {
             // A new adapter keeps the weights that were drawn for it.
             let is_stored = |name: &str| model.lora().is_some() || !Lora::has(name);

@@ -25,13 +25,26 @@ pub struct Keeper<S> {
     is_torn: bool,
     /// The steps that the state had when it was last put aside.
     steps: u64,
+    /// The step that the live state was given, if the ranks had one.
+    carried_step: Option<u64>,
+    /// Whether this process has begun the training, or has finished one of its steps.
+    has_trained: bool,
     /// How often in a row it was put aside with no other step than the last time.
     pub(super) idle_groups: usize,
 }
 
 impl<S> Default for Keeper<S> {
     fn default() -> Self {
-        Self { live: None, held: None, lineage: 0, is_torn: false, steps: 0, idle_groups: 0 }
+        Self {
+            live: None,
+            held: None,
+            lineage: 0,
+            is_torn: false,
+            steps: 0,
+            carried_step: None,
+            has_trained: false,
+            idle_groups: 0,
+        }
     }
 }
 
@@ -65,18 +78,23 @@ impl<S: State> Keeper<S> {
         if let Some(live) = self.live.take() {
             self.held = Snapshot::of(&live).ok().as_ref().and_then(Held::copy_of);
             self.is_torn = self.held.is_none();
+            self.has_trained |= self.held.as_ref().map(|held| held.steps) != self.carried_step;
         }
         let steps = self.held.as_ref().map_or(self.steps, |held| held.steps);
         self.idle_groups = if steps == self.steps { self.idle_groups + 1 } else { 0 };
         self.steps = steps;
     }
 
-    pub(super) fn has_kept(&self) -> bool {
-        self.lineage > 0
+    /// Whether this process has trained, in this group or in an earlier one.
+    pub(super) fn has_trained(&self) -> bool {
+        self.has_trained || !self.is_before_first_step()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.live.is_none()
+    /// Whether this group has done nothing yet that its predecessor had not.
+    pub(super) fn is_before_first_step(&self) -> bool {
+        let Some(live) = &self.live else { return true };
+        let steps = Snapshot::of(live).ok().as_ref().and_then(saved_steps);
+        steps.is_some() && steps == self.carried_step
     }
 
     fn restore(&mut self, group: &Group, state: &mut S) -> Result<()> {
@@ -88,7 +106,9 @@ impl<S: State> Keeper<S> {
         let steps = Vec::from_iter(offers.iter().map(|it| if is_current(it) { it[1] } else { 0 }));
         let newest = steps.iter().copied().max().unwrap_or(0);
 
-        if newest > 0 && self.carry(group, state, &steps, newest)? {
+        self.carried_step =
+            if newest > 0 { self.carry(group, state, &steps, newest)? } else { None };
+        if self.carried_step.is_some() {
             self.lineage = lineage;
             return Ok(());
         }
@@ -103,12 +123,19 @@ impl<S: State> Keeper<S> {
             return Err(Error::invalid("keeping a state", "it holds no trainer"));
         }
         self.lineage = group.generation().map_or(0, |it| it.number).max(lineage + 1);
+        self.has_trained = true;
         Ok(())
     }
 
-    /// Collective: loads the `newest` step or the one before it, and returns false if neither is
+    /// Collective: loads the `newest` step or the one before it, and returns which, if either is
     /// whole. `steps` has what each rank holds. A failure leaves some ranks a step ahead of others.
-    fn carry(&self, group: &Group, state: &mut S, steps: &[u64], newest: u64) -> Result<bool> {
+    fn carry(
+        &self,
+        group: &Group,
+        state: &mut S,
+        steps: &[u64],
+        newest: u64,
+    ) -> Result<Option<u64>> {
         let fresh = Snapshot::of(state)?;
         let held = self.held.as_ref().map(|held| held.catalogue.clone());
         let own = Listing { held: held.unwrap_or_default(), wanted: Catalogue::of(&fresh) };
@@ -120,14 +147,14 @@ impl<S: State> Keeper<S> {
         let candidates = [newest, newest - 1].into_iter().filter(|&step| step > 0);
         let mut plans = candidates.filter_map(|step| {
             let holders = Vec::from_iter((0..steps.len()).filter(|&rank| steps[rank] == step));
-            Plan::new(&listings, holders)
+            Some((step, Plan::new(&listings, holders)?))
         });
-        let Some(plan) = plans.next() else { return Ok(false) };
+        let Some((step, plan)) = plans.next() else { return Ok(None) };
         let gathered = exchange(group, &plan, self.held.as_ref(), &fresh)?;
         drop(fresh);
         state.load(&Restore::new(&gathered))?;
         // Until every rank has loaded its part, the old parts are the only whole copy.
         group.barrier()?;
-        Ok(true)
+        Ok(Some(step))
     }
 }

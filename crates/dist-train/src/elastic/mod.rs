@@ -72,14 +72,14 @@ pub fn run_elastic<S: State, R, E: From<Error>>(
     while membership.wait(outcome.is_ok()) {
         keeper.put_aside();
         if keeper.idle_groups > MAX_IDLE_GROUPS && outcome.is_err() {
-            membership.quit(keeper.has_kept());
+            membership.quit(keeper.has_trained());
             break;
         }
         outcome = membership.connect().map_err(failed).and_then(|group| train(&group, &mut keeper));
-        // Building the trainer has worked before, so its failure is likely to be a newcomer's fault.
-        let is_set_up_again = keeper.has_kept() && keeper.is_empty();
-        if outcome.is_err() && !membership.has_lost_its_group() && !is_set_up_again {
-            membership.quit(keeper.has_kept());
+        // All that has worked before, so a failure before a new step is likely a newcomer's fault.
+        let may_be_anothers = || keeper.has_trained() && keeper.is_before_first_step();
+        if outcome.is_err() && !membership.has_lost_its_group() && !may_be_anothers() {
+            membership.quit(keeper.has_trained());
             break;
         }
     }

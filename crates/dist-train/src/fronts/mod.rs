@@ -4,6 +4,7 @@
 mod boundary;
 mod data_parallel;
 mod gather;
+mod holding;
 mod layers;
 mod lone_collective;
 mod mirror;

@@ -28,8 +28,9 @@ impl Repeats {
     pub(super) fn forget(&mut self) {
         match self {
             Self::OnHost(hashes) => hashes.clear(),
-            Self::OnDevice(first) => *first = None,
-            Self::Checked => {}
+            // No second pass has come, as for a segment before the first that is trained.
+            Self::OnDevice(Some(_)) => *self = Self::Checked,
+            Self::OnDevice(None) | Self::Checked => {}
         }
     }
 

@@ -96,7 +96,12 @@ pub trait DeviceSegment: Send {
     /// How it keeps its copy of them.
     fn weight_copy(&self) -> WeightCopy;
 
-    /// Says for each of them whether it is trained. It comes once, before the first load.
+    /// Whether its passes run on a device such as a GPU, wherever the trainer's state is.
+    fn is_on_accelerator(&self) -> bool {
+        false
+    }
+
+    /// Says for each of its weights whether it is trained. It comes once, before the first load.
     fn set_trained(&mut self, trained: &[bool]) {
         let _ = trained;
     }

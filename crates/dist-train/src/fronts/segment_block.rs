@@ -20,6 +20,7 @@ pub(super) struct SegmentBlock {
     /// If the weights are borrowed, the segment has a copy only for the length of a pass.
     pub(super) holding: Holding,
     pub(super) precision: Precision,
+    pub(super) is_on_accelerator: bool,
     /// If its forward pass is computed again for the backward pass.
     pub(super) repeats: Option<Repeats>,
 }

@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
 use dist_core::device::{Elements, Value};
@@ -7,15 +7,15 @@ use dist_core::{BoxError, DType, Error, LossSum, Parameters, Result, Role};
 use parking_lot::Mutex;
 
 use super::engine_methods;
+use super::holding::{ModelKeeps, blocks};
 use super::mirror::Mirror;
 use super::repeats::Repeats;
-use super::segment::{DeviceSegment, Segment, WeightCopy};
+use super::segment::{Segment, WeightCopy};
 use super::segment_block::SegmentBlock;
 use super::task::{Measure, Task, TaskObjective};
-use crate::config::Config;
 use crate::data::{Batch, Batches};
 use crate::device::ModelDevice;
-use crate::engine::{Engine, Holding, Step};
+use crate::engine::{Engine, Step};
 use crate::layout::parameter_error;
 use crate::mesh::Mesh;
 use crate::storage::{ALL, STATISTICS, Storage, UPDATED, WEIGHTS};
@@ -41,19 +41,6 @@ pub struct Segmented<M> {
     keeps: ModelKeeps,
     /// If the segments compute in the model's own memory.
     mirror: Option<Mirror>,
-}
-
-/// Which weights are left to the model. The engine holds the others.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum ModelKeeps {
-    /// It has released them all.
-    Nothing,
-    /// It has been given them all back, until the next pass.
-    Returned,
-    /// It has them all, but only the frozen ones count.
-    Frozen,
-    /// It has them all, and none counts.
-    Copies,
 }
 
 impl<M> fmt::Debug for Segmented<M> {
@@ -211,7 +198,7 @@ impl<M: Parameters> Segmented<M> {
         let objective = &mut TaskObjective { task, batch, measure: None, precision };
         let downloaded = self.storage.get_mut().device.downloaded_bytes();
         let step = self.with_passes(|Self { engine, blocks, storage, .. }| {
-            let step = on_threads(engine, storage, |engine| engine.step(blocks, objective));
+            let step = on_threads(engine, blocks, |engine, blocks| engine.step(blocks, objective));
             storage.get_mut().after_step(engine.world(), step)
         });
         self.engine.count_downloads(self.storage.get_mut().device.downloaded_bytes() - downloaded);
@@ -248,14 +235,15 @@ impl<M: Parameters> Segmented<M> {
         let precision = self.engine.config().precision;
         let objective = &mut TaskObjective { task, batch, measure, precision };
         self.with_passes(|Self { engine, blocks, storage, .. }| {
-            let sums =
-                on_threads(engine, storage, |engine| engine.evaluate(blocks, objective, count))?;
+            let sums = on_threads(engine, blocks, |engine, blocks| {
+                engine.evaluate(blocks, objective, count)
+            })?;
             storage.get_mut().after_evaluation(engine.world()).map(|()| sums)
         })
     }
 
     /// Waits until the servers have applied this worker's every step, and returns the last if it
-    /// had to. Only a run with a [staleness](Config::staleness) needs it, before it is saved.
+    /// had to. Only a run with a [staleness](crate::Config::staleness) needs it, before it is saved.
     pub fn settle(&mut self) -> Result<Option<Step>> {
         match self.engine.config().staleness {
             0 => Ok(None),
@@ -328,64 +316,15 @@ impl<M: Parameters> Segmented<M> {
 
 /// Runs `work` on the engine's compute threads, unless the model is on an accelerator, where
 /// another thread may mean another stream.
-fn on_threads<M, R: Send>(
+fn on_threads<R: Send>(
     engine: &mut Engine<ModelDevice>,
-    storage: &mut Mutex<Storage<M, f32>>,
-    work: impl FnOnce(&mut Engine<ModelDevice>) -> R + Send,
+    blocks: &mut [SegmentBlock],
+    work: impl FnOnce(&mut Engine<ModelDevice>, &mut [SegmentBlock]) -> R + Send,
 ) -> R {
-    if storage.get_mut().device.is_accelerator() { work(engine) } else { engine.on_threads(work) }
-}
-
-/// A block for each segment. Together they must declare every weight.
-fn blocks<M: Parameters>(
-    config: &Config,
-    storage: &Storage<M, f32>,
-    segments: Vec<Box<dyn DeviceSegment>>,
-    keeps: ModelKeeps,
-) -> Result<Vec<SegmentBlock>> {
-    let known: BTreeMap<_, _> =
-        storage.entries(WEIGHTS).map(|entry| (&entry.spec.name, entry)).collect();
-    let mut unused: BTreeSet<_> = known.keys().copied().collect();
-    // A second forward pass would move running statistics again.
-    let can_recompute = storage.entries(STATISTICS).next().is_none();
-    let mut blocks = Vec::new();
-    for (index, mut segment) in segments.into_iter().enumerate() {
-        let entries = segment.weight_names().into_iter().map(|name| {
-            unused.remove(&name);
-            let unknown = || {
-                parameter_error(
-                    &name,
-                    format_args!("segment {index} names it, but the model has no such weight"),
-                )
-            };
-            known.get(&name).copied().ok_or_else(unknown)
-        });
-        let entries = entries.collect::<Result<Vec<_>>>()?;
-        segment.set_trained(&Vec::from_iter(entries.iter().map(|it| it.role != Role::Frozen)));
-        let specs =
-            entries.iter().map(|it| it.spec.clone().with_frozen_storage(it.dtype)).collect();
-        let copy = segment.weight_copy();
-        let is_borrowed = keeps == ModelKeeps::Returned
-            && config.zero == 3
-            && (copy == WeightCopy::Refillable || copy == WeightCopy::Releasable && can_recompute);
-        let holding = match keeps {
-            ModelKeeps::Frozen => Holding::CopiedIfTrained,
-            _ if is_borrowed => Holding::Borrowed,
-            _ => Holding::Copied,
-        };
-        let is_recomputed = config.recompute || is_borrowed && copy == WeightCopy::Releasable;
-        let repeats = is_recomputed.then(|| Repeats::new(storage.device.is_accelerator()));
-        blocks.push(SegmentBlock {
-            segment,
-            device: storage.device.clone(),
-            index,
-            specs,
-            holding,
-            precision: config.precision,
-            repeats,
-        });
+    match blocks.iter().any(|block| block.is_on_accelerator) {
+        true => work(engine, blocks),
+        false => engine.on_threads(|engine| work(engine, blocks)),
     }
-    unused.first().map_or(Ok(blocks), |name| Err(parameter_error(name, "no segment has it")))
 }
 
 impl<M: Parameters> State for Segmented<M> {

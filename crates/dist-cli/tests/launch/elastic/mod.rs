@@ -152,8 +152,11 @@ fn a_newcomer_with_other_settings_is_turned_away_and_the_job_goes_on() {
     let [master, other, lost] = [0, 1, 2].map(|node| cluster.start(node, &program));
     cluster.wait_for_steps(&[&master]);
     drop(lost);
-    for (words, reason) in [("seed=1", "`seed` is 0"), ("data=absent", "absent")] {
-        let newcomer = cluster.start(2, &paced::program(&format!("steps=1000000 {words}")));
+    let mistakes =
+        [("seed=1", "`seed` is 0"), ("data=absent", "absent"), ("", "cannot read its data")];
+    for (words, reason) in mistakes {
+        let mut program = paced::program(&format!("steps=1000000 {words}"));
+        let newcomer = cluster.start(2, program.env(paced::FAIL_AT, "joining"));
         let newcomer = newcomer.finish().failed(1, "rank 2 exited with code 1");
         assert!(newcomer.stderr.contains(reason), "{newcomer:#?}");
         cluster.wait_for_steps(&[&master]);

@@ -19,6 +19,7 @@ use crate::harness::{distkit, finish};
 
 const SETTINGS: &str = "PACED_SETTINGS";
 /// The last rank fails in the step of this number, as a program's own mistake would make it.
+/// With `joining`, a rank fails once it has its peers' state, before its first step.
 pub(crate) const FAIL_AT: &str = "PACED_FAIL_AT";
 const PAUSE: Duration = Duration::from_millis(40);
 const MODEL: &str = "data=text layers=2 width=8 heads=2 context=8 batch=6 micro-batch=1 dropout=0.1 \
@@ -61,6 +62,9 @@ fn observe(group: &Group, event: &Event, stop: &StopSignal) -> Result<()> {
             }
             stop.flag().fetch_or(Path::new("stop").exists(), SeqCst);
             std::thread::sleep(PAUSE);
+        }
+        Event::Regrouped { .. } if std::env::var(FAIL_AT).is_ok_and(|at| at == "joining") => {
+            group.abort("it cannot read its data");
         }
         // The first rank 0 to finish waits to be killed, if the test has asked for that.
         Event::Finished(_) if group.rank() == 0 && std::fs::remove_file("hold").is_ok() => {
