@@ -59,12 +59,14 @@ def train(name: str, settings: str) -> None:
         replica_id=name,
         hostname="127.0.0.1",
     )
-    parallel = torchft.DistributedDataParallel(manager, model)
     optimizer = torchft.Optimizer(manager, adamw)
     while True:
         step = manager.current_step()
         optimizer.zero_grad()
-        parallel(torch.randn(32, 128)).square().mean().backward()
+        model(torch.randn(32, 128)).square().mean().backward()
+        # The hook of torchft 0.2.0's DistributedDataParallel fails an assertion after some kills.
+        for work in [manager.allreduce(weight.grad) for weight in model.parameters()]:
+            work.wait()
         optimizer.step()
         if manager.current_step() != step:
             print("step", flush=True)

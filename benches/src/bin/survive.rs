@@ -50,7 +50,7 @@ impl Job {
         let mut command = distkit()?;
         let program = command.get_program().to_owned();
         let launch = format!(
-            "run -n 1 --nodes 2:{HOSTS} --node-rank {node} --master 127.0.0.1:{} --",
+            "run -n 1 --no-prefix --nodes 2:{HOSTS} --node-rank {node} --master 127.0.0.1:{} --",
             self.port
         );
         command.args(launch.split(' ')).arg(program);
