@@ -90,11 +90,17 @@ pub(crate) fn test() -> Outcome {
     let arguments = format!("{TESTS} --ignored --nocapture --test-threads 1");
     let programs = [("comm", &arguments[..]), ("candle", &arguments), ("candle_gpu", "")];
     if !succeeds("nvidia-smi", "--list-gpus") {
+        let archive = target().join("gpu.tar.gz");
+        run(command("tar", "--create --gzip --file")
+            .arg(&archive)
+            .arg("-C")
+            .arg(&folder)
+            .arg("."))?;
         let lines = programs.map(|(name, arguments)| format!("\n    ./{name} {arguments}"));
         return Err(format!(
-            "no test ran, since nvidia-smi finds no GPU here. Copy {} to a machine that has one, with \
+            "no test ran, since nvidia-smi finds no GPU here. Unpack {} on a machine that has one, with \
              CUDA 13's libraries, NCCL and PyTorch, and run there:{}",
-            folder.display(),
+            archive.display(),
             lines.concat(),
         ));
     }
