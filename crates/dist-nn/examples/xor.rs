@@ -16,12 +16,14 @@ fn main() -> Result<()> {
     }
     let mut gradients = weights.clone();
 
-    let (buffers, threads) = (BufferPool::default(), ThreadPool::new(1)?);
+    let buffers = BufferPool::default();
+    let threads = ThreadPool::new(1)?;
     let context = Context::new(Mode::Train, &buffers, &threads);
     let labels = [Tensor::from_slice(&buffers, &[4], &[0u32, 1, 1, 0])?];
     for step in 0..=200 {
         let inputs = Tensor::from_slice(&buffers, &[4, 2], &[0.0f32, 0., 0., 1., 1., 0., 1., 1.])?;
-        let (lent, mut stash) = (Vec::from_iter(weights.iter().map(Vec::as_slice)), Stash::new());
+        let lent = Vec::from_iter(weights.iter().map(Vec::as_slice));
+        let mut stash = Stash::new();
         let logits = model.forward(&context, &lent, vec![inputs], &mut stash)?;
         let (loss, slopes) = CrossEntropy.evaluate(&context, logits, &labels, 0.25f32)?;
         let mut overwritten = Vec::from_iter(gradients.iter_mut().map(Vec::as_mut_slice));

@@ -5,10 +5,12 @@
 //! use dist_core::{BufferPool, Context, Layer, Mode, Stash, Tensor, ThreadPool};
 //! use dist_nn::Linear;
 //!
-//! let (buffers, threads) = (BufferPool::default(), ThreadPool::new(1)?);
+//! let buffers = BufferPool::default();
+//! let threads = ThreadPool::new(1)?;
 //! let context = Context::new(Mode::Evaluate, &buffers, &threads);
 //! let input = Tensor::from_slice(&buffers, &[1, 2], &[1.0f32, 2.0])?;
-//! let (weight, bias) = ([3.0f32, 4.0], [0.5]);
+//! let weight = [3.0f32, 4.0];
+//! let bias = [0.5];
 //! let layer = Linear::new("fc", 2, 1);
 //! let output = layer.forward(&context, &[&weight, &bias], vec![input], &mut Stash::new())?;
 //! assert_eq!(output[0].as_slice::<f32>()?, [11.5]);

@@ -9,12 +9,15 @@ fn only_target<'a>(loss: &str, targets: &'a [Tensor]) -> Result<&'a Tensor> {
     Ok(&targets[0])
 }
 
-/// Softmax cross-entropy of logits `[.., classes]` against `u32` labels `[..]`. Each label weighs 1.
+/// The softmax cross-entropy of logits `[.., classes]` against `u32` labels `[..]`, like PyTorch's
+/// `nn.CrossEntropyLoss`. Each label has a weight of 1 in the mean. A label that is neither a class
+/// nor [`CrossEntropy::IGNORE`] is an error.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CrossEntropy;
 
 impl CrossEntropy {
-    /// The label of padding, which adds nothing to the loss, its weight or the gradient.
+    /// The label of padding, like PyTorch's `ignore_index`. It adds nothing to the loss, the loss's
+    /// weight or the gradient.
     pub const IGNORE: u32 = u32::MAX;
 }
 
@@ -99,7 +102,8 @@ impl<T: Real> Loss<T> for OwnLoss {
     }
 }
 
-/// The squared difference from a target of the same shape. Each element weighs 1.
+/// The squared difference between the output and a target of the same shape, like PyTorch's
+/// `nn.MSELoss`. Each element has a weight of 1 in the mean.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MeanSquaredError;
 

@@ -7,15 +7,16 @@ use crate::math::exp;
 /// Elements per task.
 const BLOCK: usize = 1 << 14;
 
-/// `max(x, 0)`. NaN stays NaN.
+/// The activation `max(x, 0)`, like PyTorch's `nn.ReLU`. NaN stays NaN.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Relu;
 
-/// GELU in its tanh form, as in GPT-2.
+/// The GELU activation in its tanh form, as in GPT-2 and PyTorch's `nn.GELU(approximate="tanh")`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Gelu;
 
-/// GELU in its erf form, `x·Φ(x)`, with Φ good to 10⁻⁷.
+/// The GELU activation in its erf form, `x·Φ(x)`, like PyTorch's default `nn.GELU`. The normal
+/// distribution function Φ is accurate to 10⁻⁷.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ErfGelu;
 

@@ -5,7 +5,7 @@ use dist_core::{Context, Error, Layer, ParameterSpec, Real, Result, Stash, Tenso
 
 use crate::arguments::only;
 
-/// Layers run one after another, as one layer.
+/// A layer that runs other layers one after another, like PyTorch's `nn.Sequential`.
 #[derive(Default)]
 pub struct Sequential<T = f32> {
     /// Each layer, and where its parameters lie among all of them.
@@ -19,12 +19,12 @@ impl<T> fmt::Debug for Sequential<T> {
 }
 
 impl<T: Real> Sequential<T> {
-    /// No layers yet.
+    /// Creates an empty sequence of layers, which passes its inputs through unchanged.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The same with one more layer at the end.
+    /// Appends `layer` to the end of the sequence.
     pub fn then(self, layer: impl Layer<T> + 'static) -> Self {
         self.then_boxed(Box::new(layer))
     }
@@ -136,7 +136,8 @@ impl<T: Real> Layer<T> for Sequential<T> {
     }
 }
 
-/// `input + inner(input)`.
+/// A residual connection around a layer: it computes `input + inner(input)`. The forward pass fails
+/// unless the inner layer takes one tensor and returns one of the same shape.
 #[derive(Clone, Debug)]
 pub struct Residual<L>(pub L);
 

@@ -21,23 +21,26 @@ pub struct Conv2d {
 }
 
 impl Conv2d {
-    /// A layer with a stride of 1, no padding, Xavier weights and a bias of zeros.
+    /// Creates a convolution from `inputs` to `outputs` channels with a `kernel` × `kernel` window,
+    /// whose parameters are `NAME.weight` and `NAME.bias`. It has a stride of 1, no padding, Xavier
+    /// initial weights and an initial bias of zeros.
     pub fn new(name: impl Into<String>, inputs: usize, outputs: usize, kernel: usize) -> Self {
         let window = Window { size: kernel, stride: 1, padding: 0 };
         Self { name: name.into(), inputs, outputs, window, bias: true }
     }
 
-    /// The same with another stride.
+    /// Sets the convolution's stride along both axes, in pixels. The default is 1, and with 0 the
+    /// forward pass fails.
     pub fn with_stride(self, stride: usize) -> Self {
         Self { window: Window { stride, ..self.window }, ..self }
     }
 
-    /// The same with this many zeros on every side of the image.
+    /// Pads every side of the input image with `padding` pixels of zeros. The default is 0.
     pub fn with_padding(self, padding: usize) -> Self {
         Self { window: Window { padding, ..self.window }, ..self }
     }
 
-    /// The same with no bias.
+    /// Removes the convolution's bias, like `bias=False` in PyTorch.
     pub fn without_bias(self) -> Self {
         Self { bias: false, ..self }
     }

@@ -3,16 +3,18 @@ use dist_core::{Context, Error, Layer, Mode, RandomKey, Real, Result, Stash, Ten
 
 use crate::arguments::only;
 
-/// Zeroes each element with some probability while training, and scales up the rest. The mask
-/// depends on the context's key and on each sample's position in the global batch, so it is the
-/// same however the batch is cut, and is drawn again instead of being kept.
+/// A layer that zeroes each element with some probability while training and scales up the rest,
+/// like PyTorch's `nn.Dropout`. The mask depends on the context's random key and on each sample's
+/// position in the global batch, so it is the same however the batch is split. The backward pass
+/// draws it again instead of storing it.
 #[derive(Clone, Copy, Debug)]
 pub struct Dropout {
     probability: f64,
 }
 
 impl Dropout {
-    /// Dropout with a probability of at least 0 and below 1.
+    /// Creates a layer that zeroes elements with this `probability`. It fails unless that is at
+    /// least 0 and below 1.
     pub fn new(probability: f64) -> Result<Self> {
         if !(0.0..1.0).contains(&probability) {
             return Err(Error::mismatch("dropout", "at least 0 and below 1", probability));

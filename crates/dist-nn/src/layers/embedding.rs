@@ -2,8 +2,9 @@ use dist_core::{Context, Error, Init, Layer, ParameterSpec, Real, Result, Stash,
 
 use crate::arguments::{check_gradient, check_gradient_slices, check_slices, extents, only};
 
-/// Looks up `u32` tokens of shape `[samples, length]` in `NAME.weight`, which is
-/// `[vocabulary, width]`, and optionally adds a learned vector per position.
+/// An embedding table, like PyTorch's `nn.Embedding`. It looks up `u32` tokens of shape
+/// `[samples, length]` in `NAME.weight`, which is `[vocabulary, width]`, and optionally adds a
+/// learned vector per position. The forward pass fails on a token outside the vocabulary.
 #[derive(Clone, Debug)]
 pub struct Embedding {
     name: String,
@@ -14,12 +15,14 @@ pub struct Embedding {
 }
 
 impl Embedding {
-    /// A table drawn with `init`.
+    /// Creates an embedding of `vocabulary` vectors of `width` values, whose initial weights are
+    /// drawn with `init`.
     pub fn new(name: impl Into<String>, vocabulary: usize, width: usize, init: Init) -> Self {
         Self { name: name.into(), vocabulary, width, init, positions: None }
     }
 
-    /// The same with a second table, `name.weight`, for sequences of up to `context` tokens.
+    /// Adds learned position embeddings: a second table, `name.weight`, of shape
+    /// `[context, width]`. The forward pass then fails on sequences of more than `context` tokens.
     pub fn with_positions(self, name: impl Into<String>, context: usize) -> Self {
         Self { positions: Some((name.into(), context)), ..self }
     }

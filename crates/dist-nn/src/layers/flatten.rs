@@ -2,7 +2,8 @@ use dist_core::{Context, Error, Layer, Real, Result, Stash, Tensor, element_coun
 
 use crate::arguments::only;
 
-/// Reshapes `[samples, ..]` to `[samples, everything else]`.
+/// A layer that reshapes `[samples, ..]` to `[samples, everything else]`, like PyTorch's
+/// `nn.Flatten`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Flatten;
 

@@ -12,7 +12,9 @@ use crate::arguments::{
 use crate::math::sum_rows;
 use crate::matmul::{Start, product_with_weights, threaded_product};
 
-/// `input × weight + bias` over the last axis. `NAME.weight` is `[inputs, outputs]`, as in GPT-2.
+/// A fully connected layer, which computes `input × weight + bias` over the last axis.
+/// `NAME.weight` is `[inputs, outputs]`, as in GPT-2; [`Linear::transposed`] gives the layout of
+/// PyTorch's `nn.Linear`.
 #[derive(Clone, Debug)]
 pub struct Linear {
     name: String,
@@ -27,7 +29,8 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// A layer with Xavier weights and a bias of zeros.
+    /// Creates a layer from `inputs` to `outputs` features, whose parameters are `NAME.weight` and
+    /// `NAME.bias`. The initial weights are Xavier, and the initial bias is zero.
     pub fn new(name: impl Into<String>, inputs: usize, outputs: usize) -> Self {
         let init = Init::Xavier { fan_in: inputs, fan_out: outputs };
         Self {
@@ -42,38 +45,46 @@ impl Linear {
         }
     }
 
-    /// The same with other first weights.
+    /// Sets how the initial weights are drawn, in place of Xavier. The bias still starts at zero.
     pub fn with_init(self, init: Init) -> Self {
         Self { init, ..self }
     }
 
-    /// The same with no bias.
+    /// Removes the layer's bias, like `bias=False` in PyTorch.
     pub fn without_bias(self) -> Self {
         Self { bias: false, ..self }
     }
 
-    /// The same with its weight stored as `[outputs, inputs]`, as in PyTorch. Under the name of an
-    /// [`Embedding`](crate::Embedding), that ties the two.
+    /// Stores the weight as `[outputs, inputs]`, as PyTorch's `nn.Linear` does. If the layer also
+    /// has the name of an [`Embedding`](crate::Embedding), the two share their weight.
     pub fn transposed(self) -> Self {
         Self { transposed: true, ..self }
     }
 
-    /// The same with a low-rank adapter, whatever the targets of `lora` are. It freezes nothing.
+    /// Adds a LoRA adapter to this layer, whatever the targets of `lora` are, and freezes nothing.
+    /// It fails if [`Lora::validate`] does.
     pub fn with_lora(self, lora: &Lora) -> Result<Self> {
         Ok(Self { adapter: Some(Adapter::new(lora)?), ..self })
     }
 
-    /// The same with its outputs split among `group`, for tensor parallelism. Every rank takes the
-    /// whole input, and gives its part of each of the `runs` equal runs of the outputs: one, or
-    /// three for fused queries, keys and values.
+    /// Splits the layer's outputs among the ranks of `group`, like PyTorch's `ColwiseParallel`.
+    /// Every rank takes the whole input, and gives its part of each of the `runs` equal runs of the
+    /// outputs: one, or three for fused queries, keys and values.
+    ///
+    /// It fails if the layer is already split, or unless `runs` × the number of ranks divides the
+    /// number of outputs.
     #[cfg(feature = "comm")]
     pub fn split_columns(self, group: &dist_comm::Group, runs: usize) -> Result<Self> {
         let outputs = self.cut.divide(&self.name, self.outputs, runs, group)?;
         Ok(Self { outputs, cut: Cut::Columns { group: group.clone(), runs }, ..self })
     }
 
-    /// The same with its inputs split among `group`. Every rank takes its part of the input, as
-    /// [`Linear::split_columns`] leaves it, and gives the whole output.
+    /// Splits the layer's inputs among the ranks of `group`, like PyTorch's `RowwiseParallel`.
+    /// Every rank takes its part of the input, as [`Linear::split_columns`] leaves it, and gives
+    /// the whole output.
+    ///
+    /// It fails if the layer is already split, or unless the number of ranks divides the number of
+    /// inputs.
     #[cfg(feature = "comm")]
     pub fn split_rows(self, group: &dist_comm::Group) -> Result<Self> {
         let inputs = self.cut.divide(&self.name, self.inputs, 1, group)?;

@@ -18,24 +18,29 @@ const MAX_RANK: usize = 1 << 16;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Lora {
-    /// The width between the two matrices.
+    /// The adapter's rank, which is the width between its two matrices (`r` in PEFT). It must be 1
+    /// to 65,536.
     pub rank: usize,
-    /// Divided by the rank, it is what the adapter's output is multiplied by.
+    /// The scale of the adapter, whose output is multiplied by `alpha ÷ rank` (`lora_alpha` in
+    /// PEFT). The default is twice the rank.
     pub alpha: f64,
-    /// Dropout on the adapter's input.
+    /// The probability of dropout on the adapter's input. The default is 0.
     pub dropout: f64,
-    /// Which of a model's linear layers get an adapter: those with one of these names, or whose
-    /// names end with a dot and one of them. With none, it is every one but the head.
+    /// Which of a model's linear layers get an adapter (`target_modules` in PEFT): those with one
+    /// of these names, or whose names end with a dot and one of them. If the list is empty, as by
+    /// default, every one but the head does.
     pub targets: Vec<String>,
 }
 
 impl Lora {
-    /// Adapters on every linear layer but the head, with an alpha of twice the rank and no dropout.
+    /// Creates settings for adapters of this `rank` on every linear layer but the head, with an
+    /// alpha of twice the rank and no dropout.
     pub fn new(rank: usize) -> Self {
         Self { rank, alpha: 2.0 * rank as f64, dropout: 0.0, targets: Vec::new() }
     }
 
-    /// Checks the numbers.
+    /// Fails unless the rank is 1 to 65,536, alpha is finite and above 0, and the dropout is at
+    /// least 0 and below 1.
     pub fn validate(&self) -> Result<()> {
         if !(1..=MAX_RANK).contains(&self.rank) {
             return Err(Error::mismatch(
@@ -53,7 +58,8 @@ impl Lora {
         Ok(())
     }
 
-    /// Whether the parameter of this name is one of an adapter's.
+    /// Returns whether `parameter` names one of an adapter's matrices, which is so if it ends with
+    /// `.lora_A.weight` or `.lora_B.weight`.
     pub fn has(parameter: &str) -> bool {
         parameter.ends_with(".lora_A.weight") || parameter.ends_with(".lora_B.weight")
     }

@@ -7,7 +7,8 @@ use crate::math::{dot, sum};
 /// Rows per task, and per partial sum of the weights' gradients.
 const ROWS: usize = 64;
 
-/// Layer normalisation over the last axis, with `NAME.weight` and `NAME.bias`.
+/// Layer normalisation over the last axis, like PyTorch's `nn.LayerNorm`. Its parameters are
+/// `NAME.weight` and `NAME.bias`.
 #[derive(Clone, Debug)]
 pub struct LayerNorm {
     name: String,
@@ -16,12 +17,13 @@ pub struct LayerNorm {
 }
 
 impl LayerNorm {
-    /// A layer that adds 10⁻⁵ to the variance.
+    /// Creates a norm over a last axis of `width` values, with an epsilon of 10⁻⁵. The weight
+    /// starts at 1 and the bias at 0.
     pub fn new(name: impl Into<String>, width: usize) -> Self {
         Self { name: name.into(), width, epsilon: 1e-5 }
     }
 
-    /// The same with another addition to the variance.
+    /// Sets the number that is added to the variance (`eps` in PyTorch). The default is 10⁻⁵.
     pub fn with_epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }

@@ -5,7 +5,8 @@ use crate::arguments::{check_gradient, extents, only};
 
 const NAME: &str = "Pool2d";
 
-/// The maximum or the mean of each square window of `[samples, channels, height, width]`.
+/// A pooling layer, which takes the maximum or the mean of each square window of
+/// `[samples, channels, height, width]`. It adds no padding.
 #[derive(Clone, Copy, Debug)]
 pub struct Pool2d {
     window: Window,
@@ -13,17 +14,20 @@ pub struct Pool2d {
 }
 
 impl Pool2d {
-    /// The maximum of windows that do not overlap. NaN wins; in a tie, the first does.
+    /// Creates max pooling over `size` × `size` windows that do not overlap, like PyTorch's
+    /// `nn.MaxPool2d`. A NaN counts as the maximum, and in a tie the first element gets the
+    /// gradient. The forward pass fails unless `size` is 1 to 255.
     pub fn max(size: usize) -> Self {
         Self { window: Window { size, stride: size, padding: 0 }, takes_maximum: true }
     }
 
-    /// The mean of windows that do not overlap.
+    /// Creates average pooling over `size` × `size` windows that do not overlap, like PyTorch's
+    /// `nn.AvgPool2d`.
     pub fn mean(size: usize) -> Self {
         Self { takes_maximum: false, ..Self::max(size) }
     }
 
-    /// The same with another stride.
+    /// Sets the distance between pooling windows, in pixels. The default is the window's size.
     pub fn with_stride(self, stride: usize) -> Self {
         Self { window: Window { stride, ..self.window }, ..self }
     }

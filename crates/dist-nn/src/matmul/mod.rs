@@ -35,12 +35,14 @@ pub(crate) enum Start<'a, T> {
     Keep,
 }
 
-/// Overwrites `c` with `a` × `b`. The views may have any strides.
+/// Overwrites `c` with the matrix product `a` × `b`. The views may have any strides. It fails if
+/// the three shapes do not agree.
 ///
 /// ```
 /// use dist_core::ndarray::{Array2, array};
 ///
-/// let (a, mut c) = (array![[1.0f32, 2.0], [3.0, 4.0]], Array2::zeros((2, 2)));
+/// let a = array![[1.0f32, 2.0], [3.0, 4.0]];
+/// let mut c = Array2::zeros((2, 2));
 /// dist_nn::matmul(&dist_core::ThreadPool::new(2)?, a.view(), a.t(), c.view_mut())?;
 /// assert_eq!(c, array![[5.0, 11.0], [11.0, 25.0]]);
 /// # Ok::<(), dist_core::Error>(())

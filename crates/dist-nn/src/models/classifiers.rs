@@ -2,7 +2,8 @@ use dist_core::{Error, Layer, Real, Result};
 
 use crate::{Conv2d, Flatten, Linear, Pool2d, Relu, Sequential};
 
-/// A classifier with hidden layers of 256 and 128, for samples of `features` values in any shape.
+/// Builds the layers of a multilayer perceptron with hidden widths of 256 and 128. It takes samples
+/// of `features` values in any shape, and gives `classes` logits for each.
 pub fn mlp<T: Real>(features: usize, classes: usize) -> Vec<Box<dyn Layer<T>>> {
     vec![
         Box::new(
@@ -13,8 +14,9 @@ pub fn mlp<T: Real>(features: usize, classes: usize) -> Vec<Box<dyn Layer<T>>> {
     ]
 }
 
-/// A classifier for images of `[channels, height, width]`, at least 4 × 4: two rounds of 3 × 3
-/// convolution (32 and 64 channels) and 2 × 2 max pooling, then a hidden layer of 128.
+/// Builds the layers of a convolutional classifier for images of `[channels, height, width]`: two
+/// rounds of 3 × 3 convolution (32 and 64 channels) and 2 × 2 max pooling, then a hidden layer
+/// of 128. It fails if the images are smaller than 4 × 4.
 pub fn cnn<T: Real>(image: [usize; 3], classes: usize) -> Result<Vec<Box<dyn Layer<T>>>> {
     let [channels, height, width] = image;
     if height < 4 || width < 4 {

@@ -15,9 +15,9 @@ const MAX_TOKENS: usize = 512;
 
 type WithWeights<'a, T> = (Box<dyn Layer<T>>, Vec<Weights<'a, T>>);
 
-/// Runs a [`Gpt`] or a [`Llama`] over one growing sequence, to write text. It keeps each block's
-/// keys and values, so a token is computed once. Its logits have the bits that the model's layers
-/// give on the whole sequence.
+/// Runs a [`Gpt`] or a [`Llama`] over one growing sequence, to generate text. It caches each
+/// block's keys and values, so a token is computed once. Its logits are bit for bit those that the
+/// model's layers give on the whole sequence.
 pub struct Decoder<'a, T: Real = f32> {
     /// `None` for a Llama, whose layers are told the positions.
     gpt: Option<Gpt>,
@@ -34,14 +34,16 @@ impl<T: Real> fmt::Debug for Decoder<'_, T> {
 }
 
 impl<'a, T: Real> Decoder<'a, T> {
-    /// A decoder at the start of a sequence. `weights` has every parameter under its name.
+    /// Creates a decoder for `gpt` at the start of a sequence. `weights` has every parameter under
+    /// its name; one that is missing or of the wrong size is an error.
     pub fn new(gpt: &Gpt, weights: &'a BTreeMap<String, Vec<T>>) -> Result<Self> {
         let find = |name: &str| Some(Weights::Full(&weights.get(name)?[..]));
         Self::of_gpt(gpt, &ModelOptions::default(), find)
     }
 
-    /// The same for a GPT that may have adapters. `find` gives a parameter's weights by its name.
-    /// Those in 16 bits are widened for every token, so it is better to give them in full.
+    /// Creates a decoder for a GPT that may have LoRA adapters. `find` gives a parameter's weights
+    /// by its name; one that is missing or of the wrong size is an error. Weights in 16 bits are
+    /// widened for every token, so it is faster to give them in full precision.
     pub fn of_gpt(
         gpt: &Gpt,
         options: &ModelOptions,
@@ -50,7 +52,9 @@ impl<'a, T: Real> Decoder<'a, T> {
         Self::over(gpt.build(options, CachedAttention::<T>::new)?, Some(*gpt), gpt.context, find)
     }
 
-    /// The same for a Llama, which reads 16-bit weights as they are.
+    /// Creates a decoder for a Llama that may have LoRA adapters. `find` gives a parameter's
+    /// weights by its name; one that is missing or of the wrong size is an error. Weights in 16
+    /// bits are read as they are.
     pub fn of_llama(
         llama: &Llama,
         options: &ModelOptions,
@@ -80,12 +84,13 @@ impl<'a, T: Real> Decoder<'a, T> {
         Ok(Self { gpt, layers, position: 0, context, buffers: BufferPool::new(256 << 20) })
     }
 
-    /// How many more tokens fit the model's context.
+    /// Returns how many more tokens fit in the model's context.
     pub fn room(&self) -> usize {
         self.context - self.position
     }
 
-    /// Appends `tokens`, and returns the logits of the token after them.
+    /// Appends `tokens` to the sequence, and returns the logits for the token after them. It fails
+    /// if `tokens` is empty, is longer than [`Decoder::room`], or has one outside the vocabulary.
     pub fn feed(&mut self, threads: &ThreadPool, tokens: &[u32]) -> Result<Vec<T>> {
         let room = self.room();
         if !(1..=room).contains(&tokens.len()) {

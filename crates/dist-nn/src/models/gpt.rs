@@ -6,19 +6,20 @@ use crate::{
     Sequential,
 };
 
-/// What a [`Gpt`] has between the two halves of a feed-forward layer.
+/// The activation function in the feed-forward layers of a [`Gpt`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Activation {
-    /// [`Gelu`].
+    /// GELU in its tanh form, as in GPT-2: the layer [`Gelu`].
     Gelu,
-    /// [`ErfGelu`].
+    /// GELU in its erf form, which is PyTorch's default: the layer [`ErfGelu`].
     ErfGelu,
-    /// [`Relu`].
+    /// `max(x, 0)`: the layer [`Relu`].
     Relu,
 }
 
-/// The sizes of a GPT-2, whose parameters have the names and layouts of Hugging Face's.
+/// The configuration of a GPT-2, like `GPT2Config` in `transformers`. The model's parameters have
+/// the names and layouts of Hugging Face's. Start from [`Gpt::tiny`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Gpt {
@@ -26,33 +27,35 @@ pub struct Gpt {
     pub vocabulary: usize,
     /// The number of transformer blocks.
     pub blocks: usize,
-    /// Attention heads per block.
+    /// The number of attention heads in each block, which must divide `width`.
     pub heads: usize,
-    /// The width of the residual stream.
+    /// The width of the residual stream (`n_embd` in `transformers`).
     pub width: usize,
-    /// The longest sequence.
+    /// The length of the longest sequence, in tokens (`n_positions` in `transformers`).
     pub context: usize,
-    /// The width inside a feed-forward layer, if not 4 × `width`.
+    /// The width inside each feed-forward layer. `None` means 4 × `width`.
     pub hidden: Option<usize>,
-    /// The activation there.
+    /// The activation function inside each feed-forward layer.
     pub activation: Activation,
-    /// What the norms add to the variance.
+    /// The number that the layer norms add to the variance.
     pub epsilon: f64,
-    /// Whether the head's weight is the embedding's. If not, it is `lm_head.weight`.
+    /// Whether the output head shares the token embedding's weight. If not, its weight is
+    /// `lm_head.weight`.
     pub tied: bool,
-    /// The standard deviation of the first weights. At 0 none are drawn, which saves time if they
+    /// The standard deviation of the initial weights. At 0 none are drawn, which saves time if they
     /// will be loaded.
     pub deviation: f64,
-    /// Dropout at the end of each residual branch.
+    /// The probability of dropout at the end of each residual branch.
     pub dropout: f64,
-    /// Dropout after the embedding, if not `dropout`.
+    /// The probability of dropout after the embedding. `None` means the value of `dropout`.
     pub embedding_dropout: Option<f64>,
-    /// Dropout on the attention probabilities.
+    /// The probability of dropout on the attention probabilities.
     pub attention_dropout: f64,
 }
 
 impl Gpt {
-    /// `gpt-tiny`: a GPT over bytes with 834,304 parameters.
+    /// Returns the configuration of `gpt-tiny`, a GPT over bytes with 834,304 parameters: 4 blocks,
+    /// 4 heads, a width of 128, a context of 64 and no dropout.
     pub fn tiny() -> Self {
         Self {
             vocabulary: 256,
@@ -71,19 +74,22 @@ impl Gpt {
         }
     }
 
-    /// The model, from `u32` tokens `[samples, length]` to logits `[samples, length, vocabulary]`:
-    /// the embedding, two layers per block, and the head.
+    /// Builds the model, from `u32` tokens `[samples, length]` to logits
+    /// `[samples, length, vocabulary]`: the embedding, two layers per block, and the head. It fails
+    /// if [`Gpt::validate`] does.
     pub fn layers<T: Real>(&self) -> Result<Vec<Box<dyn Layer<T>>>> {
         self.layers_with(&ModelOptions::default())
     }
 
-    /// [`Gpt::layers`] with adapters, or split among ranks.
+    /// Builds the layers as [`Gpt::layers`] does, with the LoRA adapters or the tensor parallelism
+    /// that `options` asks for. A LoRA target that names no linear layer is an error.
     pub fn layers_with<T: Real>(&self, options: &ModelOptions) -> Result<Vec<Box<dyn Layer<T>>>> {
         self.build(options, |attention| attention)
     }
 
-    /// [`Gpt::layers`] with each block split among `group`: attention by heads, and the
-    /// feed-forward layer by hidden units. The embedding, the norms and the head are replicated.
+    /// Builds this rank's layers with each block split among `group` for tensor parallelism:
+    /// attention by heads, and the feed-forward layer by hidden units. The embedding, the norms and
+    /// the head are replicated. It fails unless the group's size divides both numbers.
     #[cfg(feature = "comm")]
     pub fn split_layers<T: Real>(
         &self,
@@ -152,7 +158,8 @@ impl Gpt {
         options.finish(layers)
     }
 
-    /// Checks the settings, and that this many tensor-parallel ranks can share the blocks.
+    /// Fails if a setting is out of range, or unless `ranks`, the number of tensor-parallel ranks,
+    /// divides both the number of heads and the feed-forward width.
     pub fn validate(&self, ranks: usize) -> Result<()> {
         require_sizes(&[
             ("vocabulary", self.vocabulary, 1 << 24),

@@ -12,8 +12,8 @@ use crate::losses::CrossEntropy;
 
 const EMBEDDING: &str = "model.embed_tokens";
 
-/// A model of Llama's kind, which Mistral, Qwen2, Qwen3 and SmolLM2 are too. Its parameters have
-/// the names and layouts of Hugging Face's.
+/// The configuration of a model with Llama's architecture, which Mistral, Qwen2, Qwen3 and SmolLM2
+/// have too. Its parameters have the names and layouts of Hugging Face's.
 ///
 /// Its [layers](Llama::layers) take what [`Llama::inputs`] makes, and end with the loss, which
 /// [`OwnLoss`](crate::OwnLoss) passes to a trainer. So the logits of a whole micro-batch need never
@@ -25,46 +25,51 @@ pub struct Llama {
     pub vocabulary: usize,
     /// The number of transformer blocks.
     pub blocks: usize,
-    /// The width of the residual stream.
+    /// The width of the residual stream (`hidden_size` in `transformers`).
     pub width: usize,
-    /// The width inside a feed-forward layer.
+    /// The width inside each feed-forward layer (`intermediate_size` in `transformers`).
     pub hidden: usize,
-    /// Query heads per block.
+    /// The number of query heads in each block.
     pub heads: usize,
-    /// Heads of keys and values per block. Each serves an equal share of the query heads.
+    /// The number of key and value heads in each block, for grouped-query attention. It must divide
+    /// `heads`.
     pub key_value_heads: usize,
-    /// The width of each head, which is even.
+    /// The width of each attention head, which must be even (`head_dim` in `transformers`).
     pub head_width: usize,
-    /// The longest sequence.
+    /// The length of the longest sequence, in tokens (`max_position_embeddings` in `transformers`).
     pub context: usize,
-    /// How queries and keys are rotated.
+    /// The rotary position embedding (RoPE) of queries and keys.
     pub rope: Rope,
-    /// For each block from the first, how many tokens a token sees, itself included. With `None`,
-    /// and in the blocks past the end of this list, it sees all before it.
+    /// The sliding attention window of each block from the first: how many tokens a token sees,
+    /// itself included. With `None`, and in the blocks past the end of this list, it sees all
+    /// before it.
     pub windows: Vec<Option<usize>>,
     /// Whether the projections to queries, keys and values have biases.
     pub query_key_value_bias: bool,
-    /// Whether the projection from the heads has a bias.
+    /// Whether attention's output projection, `o_proj`, has a bias.
     pub output_bias: bool,
     /// Whether the feed-forward layers have biases.
     pub feed_forward_bias: bool,
     /// Whether each head's queries and keys are normalised before they are rotated.
     pub query_key_norms: bool,
-    /// What the norms add to the mean square.
+    /// The number that the RMS norms add to the mean square (`rms_norm_eps` in `transformers`).
     pub epsilon: f64,
-    /// Whether the head's weight is the embedding's. If not, it is `lm_head.weight`.
+    /// Whether the output head shares the token embedding's weight. If not, its weight is
+    /// `lm_head.weight`.
     pub tied: bool,
-    /// A token whose embedding gets no gradient from being looked up, as with PyTorch's `padding_idx`.
+    /// A token whose embedding gets no gradient from being looked up, as with PyTorch's
+    /// `padding_idx`.
     pub padding: Option<u32>,
-    /// Dropout on the attention probabilities.
+    /// The probability of dropout on the attention probabilities.
     pub attention_dropout: f64,
-    /// The standard deviation of the first weights. At 0 none are drawn, which saves time if they
+    /// The standard deviation of the initial weights. At 0 none are drawn, which saves time if they
     /// will be loaded.
     pub deviation: f64,
 }
 
 impl Llama {
-    /// A Llama over bytes with 106,816 parameters, to change into the one that is wanted.
+    /// Returns the configuration of a Llama over bytes with 106,816 parameters. Change its fields
+    /// to describe any other.
     pub fn tiny() -> Self {
         Self {
             vocabulary: 256,
@@ -89,11 +94,13 @@ impl Llama {
         }
     }
 
-    /// Lays a micro-batch's samples end to end, with no padding. None attends to another.
+    /// Packs a micro-batch's samples end to end as the model's inputs, with no padding. No sample
+    /// attends to another.
     ///
-    /// Each is its tokens, and for each token whether the model is to predict it. The result is
-    /// three `u32` tensors with an element for every token but each sample's last: the token, its
-    /// position in the sample, and the next token or [`CrossEntropy::IGNORE`].
+    /// A sample is its tokens, and a mask that says for each whether the model is to predict it; it
+    /// is an error if their lengths differ. The result is three `u32` tensors with an element for
+    /// every token but each sample's last: the token, its position in the sample, and the next
+    /// token or [`CrossEntropy::IGNORE`].
     pub fn inputs<'a>(
         samples: impl IntoIterator<Item = (&'a [u32], &'a [bool])>,
         pool: &BufferPool,
@@ -110,12 +117,14 @@ impl Llama {
         columns.iter().map(|column| Tensor::from_slice(pool, &[column.len()], column)).collect()
     }
 
-    /// The model: the embedding, two layers per block, the last norm, and the head with the loss.
+    /// Builds the model: the embedding, two layers per block, the last norm, and the head with the
+    /// loss. It fails if [`Llama::validate`] does.
     pub fn layers<T: Real>(&self) -> Result<Vec<Box<dyn Layer<T>>>> {
         self.layers_with(&ModelOptions::default())
     }
 
-    /// [`Llama::layers`] with adapters, or split among ranks.
+    /// Builds the layers as [`Llama::layers`] does, with the LoRA adapters or the tensor
+    /// parallelism that `options` asks for. A LoRA target that names no linear layer is an error.
     pub fn layers_with<T: Real>(&self, options: &ModelOptions) -> Result<Vec<Box<dyn Layer<T>>>> {
         self.build(options, false)
     }
@@ -189,7 +198,8 @@ impl Llama {
         options.finish(layers)
     }
 
-    /// Checks the settings, and that this many tensor-parallel ranks can share the blocks.
+    /// Fails if a setting is out of range, or unless `ranks`, the number of tensor-parallel ranks,
+    /// divides both the number of key and value heads and the feed-forward width.
     pub fn validate(&self, ranks: usize) -> Result<()> {
         let narrowest_window = self.windows.iter().flatten().min().copied();
         require_sizes(&[

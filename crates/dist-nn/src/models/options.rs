@@ -8,7 +8,8 @@ use dist_core::{
 
 use crate::layers::{Linear, Lora};
 
-/// How to build a [`Gpt`](crate::Gpt) or a [`Llama`](crate::Llama): with adapters, or split among ranks.
+/// Options for building the layers of a [`Gpt`](crate::Gpt) or a [`Llama`](crate::Llama): LoRA
+/// adapters, and tensor parallelism. The default has neither.
 #[derive(Clone, Debug, Default)]
 pub struct ModelOptions {
     lora: Option<Lora>,
@@ -18,19 +19,21 @@ pub struct ModelOptions {
 }
 
 impl ModelOptions {
-    /// The same with adapters, which are then the only parameters that are trained.
+    /// Adds LoRA adapters to the linear layers that `lora` targets, and freezes every other
+    /// parameter.
     pub fn with_lora(self, lora: Lora) -> Self {
         Self { lora: Some(lora), ..self }
     }
 
-    /// The same with the parameters of these names [held in these types](ParameterSpec::frozen_storage)
-    /// while they are frozen.
+    /// Sets the [type in which each parameter is held](ParameterSpec::frozen_storage) while it is
+    /// frozen, such as bf16. The keys of `types` are the parameters' whole names.
     pub fn with_frozen_storage(self, types: BTreeMap<String, DType>) -> Self {
         Self { frozen_storage: types, ..self }
     }
 
-    /// The same with each block split among `group`: attention by heads, and the feed-forward
-    /// layer by hidden units. The embedding, the norms and the head are replicated.
+    /// Splits each block among the ranks of `group` for tensor parallelism: attention by heads, and
+    /// the feed-forward layer by hidden units. The embedding, the norms and the head are
+    /// replicated.
     #[cfg(feature = "comm")]
     pub fn with_tensor_group(self, group: &dist_comm::Group) -> Self {
         Self { group: Some(group.clone()).filter(|group| group.size() > 1), ..self }

@@ -25,12 +25,13 @@ pub struct CausalAttention {
 }
 
 impl CausalAttention {
-    /// Attention with this many heads, which must divide the width.
+    /// Creates causal attention with `heads` heads and no dropout. The forward pass fails unless
+    /// `heads` divides the width.
     pub fn new(heads: usize) -> Self {
         Self { heads, dropout: None, first_head: 0 }
     }
 
-    /// The same with dropout on the attention probabilities.
+    /// Applies `dropout` to the attention probabilities while training.
     pub fn with_dropout(self, dropout: Dropout) -> Self {
         Self { dropout: Some(dropout), ..self }
     }

@@ -5,51 +5,62 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use dist_core::{Error, Real, Result};
 
-/// How queries and keys are rotated by their position. Value `i` of a head is paired with value
-/// `i` of its second half, as in `transformers`.
+/// The settings of rotary position embeddings (RoPE), which rotate queries and keys by their
+/// position. Value `i` of a head is paired with value `i` of its second half, as in `transformers`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rope {
-    /// The base of the frequencies: pair `i` turns by `theta`^(−2`i` ÷ head width) per position.
+    /// The base of the rotation frequencies, which is `rope_theta` in `transformers` and must be
+    /// above 1. Pair `i` turns by `theta`^(−2`i` ÷ head width) radians per position.
     pub theta: f64,
-    /// How the frequencies are lowered for a longer context than the model first had.
+    /// How the rotation frequencies are lowered for a longer context than the model was first
+    /// trained with (`rope_scaling` in `transformers`).
     pub scaling: RopeScaling,
 }
 
-/// A way of lowering [`Rope`]'s frequencies. The fields have the meanings that `transformers` gives them.
+/// A way of lowering [`Rope`]'s frequencies to extend a model's context, like `rope_scaling` in
+/// `transformers`. Every number in it must be finite and above 0.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum RopeScaling {
-    /// They stay as they are.
+    /// The RoPE frequencies are not scaled.
     None,
-    /// All are divided by one factor.
+    /// Every RoPE frequency is divided by one factor.
     Linear {
-        /// What they are divided by.
+        /// The number that every frequency is divided by.
         factor: f64,
     },
-    /// Llama 3.1's: low frequencies are divided, high ones are not, and those between are blended.
+    /// Llama 3.1's scaling: low frequencies are divided by a factor, high ones are kept, and those
+    /// between are blended.
     Llama3 {
-        /// What the low frequencies are divided by.
+        /// The number that the low frequencies are divided by.
         factor: f64,
-        /// The context that the model first had.
+        /// The context that the model was first trained with, in tokens
+        /// (`original_max_position_embeddings`).
         original_context: f64,
-        /// A pair that turns less often than this in that context has a low frequency.
+        /// A frequency is low, and so is divided, if it makes fewer full turns than this within the
+        /// original context (`low_freq_factor`).
         low_turns: f64,
-        /// A pair that turns more often than this has a high one.
+        /// A frequency is high, and so is kept, if it makes more full turns than this within the
+        /// original context (`high_freq_factor`).
         high_turns: f64,
     },
-    /// YaRN, after Peng and others (2023). It blends by the pair's number, and sharpens attention.
+    /// YaRN scaling, after Peng and others (2023). Low frequencies are divided by a factor, high
+    /// ones are kept, and those between are blended by their index. It also sharpens attention.
     Yarn {
-        /// What the low frequencies are divided by.
+        /// The number that the low frequencies are divided by.
         factor: f64,
-        /// The context that the model first had.
+        /// The context that the model was first trained with, in tokens
+        /// (`original_max_position_embeddings`).
         original_context: f64,
-        /// A pair that turns less often than this in that context has a low frequency.
+        /// A frequency is low, and so is divided, if it makes fewer full turns than this within the
+        /// original context (`beta_slow`).
         low_turns: f64,
-        /// A pair that turns more often than this has a high one.
+        /// A frequency is high, and so is kept, if it makes more full turns than this within the
+        /// original context (`beta_fast`).
         high_turns: f64,
-        /// Whether the blend begins and ends at whole pairs.
+        /// Whether the range of blended frequencies is rounded outwards to whole indices.
         truncate: bool,
-        /// What queries and keys are both multiplied by.
+        /// The number that queries and keys are both multiplied by.
         attention_factor: f64,
     },
 }
