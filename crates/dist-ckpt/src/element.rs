@@ -57,17 +57,18 @@ impl ElementType {
         Self::find(|known| known.name.eq_ignore_ascii_case(name))
     }
 
-    /// The name in the format, such as `bf16` or `f8_e4m3`.
+    /// Returns the type's name in a checkpoint, such as `bf16` or `f8_e4m3`.
     pub fn name(self) -> &'static str {
         TYPES[usize::from(self.0)].name
     }
 
-    /// Bits per element.
+    /// Returns the size of one element in bits.
     pub fn bits(self) -> usize {
         TYPES[usize::from(self.0)].bits.into()
     }
 
-    /// The Rust type, if there is one.
+    /// Returns the matching [`DType`], or `None` for the complex and 4- to 8-bit floating-point
+    /// types.
     pub fn dtype(self) -> Option<DType> {
         TYPES[usize::from(self.0)].dtype
     }

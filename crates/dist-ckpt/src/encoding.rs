@@ -5,26 +5,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
-/// How chunks are compressed. All are lossless.
+/// The compression of a stored tensor's chunks. Every codec is lossless.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Codec {
-    /// Not at all.
+    /// No compression, which is the default.
     #[default]
     None,
-    /// Zstandard over byte planes: the smallest and by far the fastest on floating-point data.
+    /// Zstandard compression over byte planes, which is the smallest and by far the fastest on
+    /// floating-point data.
     Zstd,
-    /// Gzip.
+    /// Deflate compression in the gzip format.
     Gzip,
-    /// Zlib.
+    /// Deflate compression in the zlib format.
     Zlib,
-    /// Raw deflate.
+    /// Raw deflate compression, with no header.
     Deflate,
 }
 
 impl Codec {
-    /// Every codec.
+    /// Every codec, [`Codec::None`] included.
     pub const ALL: &[Self] = &[Self::None, Self::Zstd, Self::Gzip, Self::Zlib, Self::Deflate];
 
     fn name(self) -> &'static str {
@@ -58,15 +59,15 @@ impl FromStr for Codec {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ByteOrder {
-    /// Least significant first.
+    /// Little-endian: the least significant byte comes first. This is the default.
     #[default]
     Little,
-    /// Most significant first.
+    /// Big-endian: the most significant byte comes first.
     Big,
 }
 
 impl ByteOrder {
-    /// This machine's order.
+    /// The byte order of the machine that this code is compiled for.
     pub const NATIVE: Self = if cfg!(target_endian = "big") { Self::Big } else { Self::Little };
 }
 
@@ -85,7 +86,8 @@ pub struct Encoding {
 }
 
 impl Encoding {
-    /// Little-endian under `codec`, at its usual level: 1 for zstd and 6 for the others.
+    /// Creates a little-endian encoding with `codec` at its usual level: 1 for zstd, and 6 for
+    /// gzip, zlib and deflate.
     pub fn new(codec: Codec) -> Self {
         let level = match codec {
             Codec::None => 0,
@@ -95,7 +97,8 @@ impl Encoding {
         Self { codec, level, order: ByteOrder::Little }
     }
 
-    /// Sets the level: −7 to 19 for zstd, and 0 to 9 for gzip, zlib and deflate.
+    /// Sets the compression level: −7 to 19 for zstd, and 0 to 9 for gzip, zlib and deflate. It
+    /// fails for a level outside that range, and for [`Codec::None`].
     pub fn with_level(self, level: i32) -> Result<Self> {
         let what = format_args!("level {level} of codec {}", self.codec);
         let (least, most) = match self.codec {
@@ -109,7 +112,7 @@ impl Encoding {
         Ok(Self { level, ..self })
     }
 
-    /// Sets the byte order.
+    /// Sets the byte order in which numbers are stored. The default is little-endian.
     pub fn with_byte_order(self, order: ByteOrder) -> Self {
         Self { order, ..self }
     }

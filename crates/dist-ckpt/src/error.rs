@@ -9,53 +9,53 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The file system refused.
+    /// An operation on the file system or the object store failed.
     #[error("cannot {action} {}: {cause}", path.display())]
     #[non_exhaustive]
     Io {
-        /// What was being done.
+        /// The operation that failed, worded to follow "cannot".
         action: &'static str,
-        /// The file or folder.
+        /// The file or folder that the operation was on.
         path: PathBuf,
-        /// The system's error.
+        /// The underlying I/O error.
         cause: io::Error,
     },
-    /// A file that fails a checksum, breaks the format's rules or is missing from its checkpoint.
+    /// A file fails a checksum, breaks the format's rules or is missing from its checkpoint.
     #[error("{} is damaged: {}{reason}", path.display(), in_tensor(tensor))]
     #[non_exhaustive]
     Damaged {
-        /// The file.
+        /// The file that is damaged or missing.
         path: PathBuf,
-        /// The tensor that it affects, if it is one in particular.
+        /// The name of the damaged tensor, if the damage is in one in particular.
         tensor: Option<String>,
-        /// What is wrong.
+        /// A description of the damage.
         reason: String,
     },
-    /// Something else than a checkpoint or a safetensors file.
+    /// A path leads to something other than a checkpoint or a safetensors file.
     #[error("{} is not a checkpoint: it is {what}", path.display())]
     #[non_exhaustive]
     NotACheckpoint {
-        /// The file or folder.
+        /// The file or folder that was to be opened.
         path: PathBuf,
-        /// What it is instead.
+        /// A description of what was found in place of a checkpoint.
         what: String,
     },
-    /// A sound file from a later release.
+    /// A file is intact, but has a newer format version than this build reads.
     #[error("{} has format version {version}, which needs a later distkit", path.display())]
     #[non_exhaustive]
     Version {
-        /// The file.
+        /// The file that is in the newer format.
         path: PathBuf,
-        /// Its version.
+        /// The format version that the file declares.
         version: u32,
     },
-    /// A directory that holds checkpoints, every one of them damaged.
+    /// A directory holds checkpoints, but none of them can be resumed from.
     #[error("no checkpoint in {} is sound: {}", path.display(), listed(skipped))]
     #[non_exhaustive]
     NoneSound {
-        /// The directory.
+        /// The directory of checkpoints.
         path: PathBuf,
-        /// Each checkpoint with its fault, newest first.
+        /// Each step with the reason that it was skipped, newest first.
         skipped: Vec<Skipped>,
     },
     /// A background save failed, and the save that reports this was tried all the same.
@@ -67,8 +67,8 @@ pub enum Error {
         /// Why this save failed too, or `None` if it is durable.
         again: Option<Box<Error>>,
     },
-    /// A bad argument, data that does not fit what it is loaded into, or a
-    /// [`State`](dist_core::State)'s own refusal.
+    /// An argument is invalid, the data does not fit what it is loaded into, or a
+    /// [`State`](dist_core::State) returned an error of its own.
     #[error(transparent)]
     Invalid(dist_core::Error),
     /// A collective call failed on another rank.
@@ -77,7 +77,7 @@ pub enum Error {
     Rank {
         /// The lowest rank that failed.
         rank: usize,
-        /// Its error.
+        /// The text of that rank's error.
         message: String,
     },
     /// The ranks could not reach each other.
@@ -86,13 +86,13 @@ pub enum Error {
     Comm(#[from] dist_comm::Error),
 }
 
-/// A step that a run could not come back from.
+/// A saved step that a resume skipped, because it was damaged, unfinished or diverged.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Skipped {
-    /// The step.
+    /// The number of the step that was skipped.
     pub step: u64,
-    /// What is wrong with it, naming the file and the tensor.
+    /// Why the step was skipped. For damage, it names the file and the tensor.
     pub reason: String,
 }
 

@@ -13,7 +13,8 @@ pub fn check_url(path: &Path) -> Result<()> {
     Storage::default().check(path)
 }
 
-/// Like [`Path::exists`], but a store that cannot be asked is an error.
+/// Returns whether anything is at `path`, on a disk or an object store. Unlike with
+/// [`Path::exists`], a store that cannot be reached is an error.
 pub fn exists(path: &Path) -> Result<bool> {
     match is_on_store(path) {
         true => Ok(Storage::default().kind(path)? != Kind::Missing),
@@ -21,7 +22,8 @@ pub fn exists(path: &Path) -> Result<bool> {
     }
 }
 
-/// Like [`Path::is_dir`], but a store that cannot be asked is an error.
+/// Returns whether `path` is a folder, on a disk or an object store. Unlike with [`Path::is_dir`],
+/// a store that cannot be reached is an error.
 pub fn is_folder(path: &Path) -> Result<bool> {
     match is_on_store(path) {
         true => Ok(Storage::default().kind(path)? == Kind::Folder),

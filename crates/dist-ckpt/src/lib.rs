@@ -27,8 +27,8 @@
 //! | save every few steps, in the background or on many ranks, and resume | [`Directory`] |
 //!
 //! The feature `comm` adds `Directory::shared`, with which every rank of a group writes its own
-//! shard. With the feature `s3`, every path may be `s3://bucket/key` on an S3-compatible store, which
-//! the standard `AWS_…` variables describe. Without them the crate has no networking.
+//! shard. With the feature `s3`, every path may be `s3://bucket/key` on an S3-compatible store,
+//! which the standard `AWS_…` variables describe. Without them the crate has no networking.
 
 mod checkpoint;
 mod directory;

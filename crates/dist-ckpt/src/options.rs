@@ -22,20 +22,21 @@ pub(crate) fn default_threads() -> usize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// The bytes dealt with so far.
+    /// The uncompressed bytes that have been saved or verified so far.
     pub done: u64,
-    /// The bytes in all. In a collective save, this rank's share.
+    /// The uncompressed bytes to save or verify in all. In a collective save, it counts only this
+    /// rank's part.
     pub total: u64,
 }
 
 type EncodingRule = dyn Fn(&str) -> Encoding + Send + Sync;
 
-/// How to save, and the calls that save one file.
+/// The settings of a save, with the methods that save one checkpoint.
 ///
-/// Each is atomic and durable: when it returns the file is on the disk, and a crash before that
-/// leaves the old file or the new one. A path that ends in `.safetensors` gets that format, one that
-/// ends in `.safetensors.index.json` gets Hugging Face's index with its shards, and any other gets
-/// distkit's format.
+/// Each save is atomic and durable: when it returns the file is on the disk, and a crash before
+/// that leaves the old file or the new one. A path that ends in `.safetensors` gets that format,
+/// one that ends in `.safetensors.index.json` gets Hugging Face's index with its shards, and any
+/// other gets distkit's format.
 ///
 /// Saving `NAME.safetensors` removes an older `NAME.safetensors.index.json` and its shards. Saving
 /// `model.safetensors.index.json` removes the `model.safetensors` that would hide it. A path in a
@@ -77,12 +78,14 @@ impl Default for SaveOptions {
 }
 
 impl SaveOptions {
-    /// Uncompressed and little-endian, on a thread for each core up to eight.
+    /// Creates the default options: uncompressed and little-endian, with a thread for each core up
+    /// to eight.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Chooses each tensor's codec, level and byte order from its name.
+    /// Chooses each tensor's codec, level and byte order by calling `of_tensor` with its name.
+    /// Saving as safetensors fails unless every tensor is uncompressed and little-endian.
     pub fn with_encoding(
         self,
         of_tensor: impl Fn(&str) -> Encoding + Send + Sync + 'static,
@@ -95,14 +98,15 @@ impl SaveOptions {
         Self { progress: Some(Arc::new(report)), ..self }
     }
 
-    /// The threads that compress and checksum, brought within 1 to 256. The file does not depend
-    /// on them. Each adds about 4 MiB of memory.
+    /// Sets the number of threads that compress and checksum, clamped to 1 to 256. The default is
+    /// one per core, up to eight. The file does not depend on it, and each thread adds about 4 MiB
+    /// of memory.
     pub fn with_threads(self, threads: usize) -> Self {
         Self { threads: threads.clamp(1, 256), ..self }
     }
 
-    /// The most bytes of tensors in each file of a Hugging Face index, 5 GB by default. A larger
-    /// tensor gets a file to itself.
+    /// Sets the most bytes of tensors in each shard of a Hugging Face index, like `max_shard_size`
+    /// in `transformers`. The default is 5 GB. A larger tensor gets a file to itself.
     pub fn with_max_shard_bytes(self, max_shard_bytes: u64) -> Self {
         Self { max_shard_bytes, ..self }
     }

@@ -14,18 +14,20 @@ use crate::target::Target;
 use crate::{Checkpoint, Result, SaveOptions, structs};
 
 impl SaveOptions {
-    /// Saves anything that serde can. See [`save`](crate::save).
+    /// Saves any `Serialize` value to `path` with these options. [`save`](crate::save) says how its
+    /// tensors are named.
     pub fn save(&self, path: impl AsRef<Path>, value: &(impl Serialize + ?Sized)) -> Result<()> {
         self.write(path.as_ref(), None, &|sink| structs::emit(value, sink))
     }
 
-    /// Saves a [`State`](dist_core::State) that this process holds all of. Pieces are put
-    /// together, and a gap is an error.
+    /// Saves the snapshot of a [`State`](dist_core::State) that this process holds all of. The
+    /// pieces of each tensor are joined, and a gap between them is an error.
     pub fn save_snapshot(&self, path: impl AsRef<Path>, snapshot: &Snapshot<'_>) -> Result<()> {
         self.write(path.as_ref(), None, &|sink| sink::emit_snapshot(snapshot, Pieces::Joined, sink))
     }
 
-    /// Saves all that another checkpoint holds, a few MiB at a time.
+    /// Copies all that the checkpoint `from` holds to `path`, in the format that `path` names and
+    /// with these options, a few MiB at a time.
     ///
     /// If `from` is a single file, `path` may be that file. Any other `path` that would replace or
     /// remove a file of `from` is refused, and so is an existing file that is not a checkpoint.

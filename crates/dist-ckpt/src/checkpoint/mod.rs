@@ -52,23 +52,24 @@ pub struct Checkpoint {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StoredTensor<'a> {
-    /// Its name.
+    /// The tensor's name, such as `layers.0.weight`.
     pub name: &'a str,
-    /// The type of its elements.
+    /// The type of the tensor's elements.
     pub element_type: ElementType,
-    /// Its logical shape.
+    /// The shape of the whole tensor, however it was sharded.
     pub shape: &'a [usize],
-    /// The ranks that saved a copy of their own, ascending. Empty unless it was saved per rank.
+    /// The ranks that each saved a copy of their own, in ascending order. It is empty unless the
+    /// tensor was saved per rank.
     pub ranks: Vec<usize>,
-    /// The number of parts that it is stored in.
+    /// The number of parts, such as the shards of several ranks, that the tensor is stored in.
     pub parts: usize,
-    /// The codec of its first part.
+    /// The codec that the tensor's first part is compressed with.
     pub codec: Codec,
-    /// The byte order of its first part.
+    /// The byte order of the tensor's first part.
     pub byte_order: ByteOrder,
-    /// The size of all its parts in memory.
+    /// The uncompressed size of all the tensor's parts, in bytes.
     pub bytes: u64,
-    /// The size of all its parts on the disk.
+    /// The size of all the tensor's parts as they are stored, in bytes.
     pub stored_bytes: u64,
 }
 
@@ -106,38 +107,44 @@ impl Checkpoint {
         open::open_file(storage, file)
     }
 
-    /// The file that holds the index.
+    /// Returns the path of the file that holds the checkpoint's index.
     pub fn path(&self) -> &Path {
         self.file.path()
     }
 
-    /// The other files, which hold the tensors of a checkpoint that is not a single file.
+    /// Returns the paths of the shard files, which hold the tensors of a checkpoint that is not a
+    /// single file.
     pub fn shards(&self) -> impl ExactSizeIterator<Item = PathBuf> {
         self.index.shards.iter().map(|shard| self.path().with_file_name(&shard.file))
     }
 
-    /// False for safetensors, in which damage to the numbers cannot be seen.
+    /// Returns whether the checkpoint has checksums. Safetensors files have none, so damage to
+    /// their numbers cannot be detected.
     pub fn has_checksums(&self) -> bool {
         self.header.is_some()
     }
 
-    /// The tensors, in name order.
+    /// Lists the checkpoint's tensors in name order, without reading their data.
     pub fn tensors(&self) -> impl Iterator<Item = StoredTensor<'_>> {
         self.index.tensors().map(StoredTensor::new)
     }
 
-    /// The small values as JSON text, in name order. The metadata of safetensors are strings here.
+    /// Lists the values that are not tensors, each as its name and its JSON text, in name order.
+    /// The metadata of a safetensors file appear as JSON strings.
     pub fn values(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {
         self.index.values.iter().map(|(name, json)| (name.as_str(), json.as_str()))
     }
 
-    /// Reads one tensor, whose elements must be of type `T`.
+    /// Reads the whole tensor `name`. It fails if there is no such tensor, if its elements are not
+    /// of type `T`, or if it was saved per rank.
     pub fn tensor<T: Element>(&self, name: &str) -> Result<ArrayD<T>> {
         let whole: Vec<_> = self.label(name)?.shape.iter().map(|&extent| 0..extent).collect();
         self.slice(name, &whole)
     }
 
-    /// Reads a range on each axis of one tensor, from only the chunks that hold some of it.
+    /// Reads a slice of the tensor `name`, given a range for each axis, from only the chunks that
+    /// hold some of it. It fails as [`Checkpoint::tensor`] does, and if the ranges do not fit the
+    /// tensor's shape.
     pub fn slice<T: Element>(&self, name: &str, ranges: &[Range<usize>]) -> Result<ArrayD<T>> {
         if ranges.iter().any(|range| range.start > range.end) {
             return Err(unloadable(name, format_args!("a range of {ranges:?} runs backwards")));
@@ -149,7 +156,8 @@ impl Checkpoint {
         ArrayD::from_shape_vec(shape, values).map_err(|error| unloadable(name, error))
     }
 
-    /// Reads and decompresses every chunk, and checks that no tensor has a gap.
+    /// Reads and decompresses every chunk, telling `report` the progress. It fails if a chunk is
+    /// damaged or if a tensor's parts leave a gap.
     pub fn verify(&self, mut report: impl FnMut(Progress)) -> Result<()> {
         self.verify_share(0, 1, &mut report)
     }

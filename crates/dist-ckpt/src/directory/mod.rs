@@ -56,7 +56,7 @@ impl Setup {
     }
 }
 
-/// A run's checkpoints, one for each step that it saved.
+/// A folder of a run's checkpoints, with one for each step that it saved.
 ///
 /// A crash at any moment leaves every committed step whole, even one that is being saved again.
 /// With a group, saving, waiting and resuming are collective: every rank makes the same calls, and
@@ -89,8 +89,8 @@ pub struct Directory {
 }
 
 impl Directory {
-    /// The checkpoints of one process under `path`, which the first save creates. With the feature
-    /// `s3` it may be `s3://bucket/run`.
+    /// Creates a handle for one process's checkpoints in the folder `path`, which the first save
+    /// creates. With the feature `s3` it may be `s3://bucket/run`.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         let warn = |step: u64, error: &Error| {
             // A closed standard error must not cost the run its next save.
@@ -110,7 +110,8 @@ impl Directory {
         Self { setup, staging: Staging::default(), background: None }
     }
 
-    /// The checkpoints of all the ranks of `group`, to each of which `path` must be the same folder.
+    /// Creates a handle for the checkpoints that all the ranks of `group` save together. `path`
+    /// must be the same folder on every rank.
     ///
     /// This call is collective. It makes a group of its own, so that the traffic of a background
     /// save cannot cross the caller's. In an elastic job it has the group's
@@ -125,15 +126,17 @@ impl Directory {
         })
     }
 
-    /// After each save commits, removes all earlier steps but the last `count - 1`. While a
-    /// trainer's [`Health`](dist_core::Health) is in doubt, the last step from before that stays
-    /// too. Without this call, every step is kept.
+    /// Keeps only the last `count` steps, and at least one: after each save commits, all earlier
+    /// steps but the last `count - 1` are removed. While a trainer's [`Health`](dist_core::Health)
+    /// suggests that training is diverging, the last step from before that stays too. By default
+    /// every step is kept.
     pub fn keep_last(mut self, count: usize) -> Self {
         self.setup.keep = Some(count);
         self
     }
 
-    /// How saves are encoded and reported.
+    /// Sets the compression, the threads and the progress report of this directory's saves. The
+    /// default is [`SaveOptions::new`].
     pub fn with_options(mut self, options: SaveOptions) -> Self {
         self.setup.options = options;
         self
@@ -149,12 +152,13 @@ impl Directory {
         self
     }
 
-    /// The steps that are committed, ascending.
+    /// Lists the steps whose saves have committed, in ascending order.
     pub fn steps(&self) -> Result<Vec<u64>> {
         self.setup.layout().committed_steps()
     }
 
-    /// The folder of one step, for [`Checkpoint::open`](crate::Checkpoint::open).
+    /// Returns the path of the folder of `step`, which
+    /// [`Checkpoint::open`](crate::Checkpoint::open) takes. The folder need not exist.
     pub fn step_path(&self, step: u64) -> PathBuf {
         self.setup.layout().folder(step)
     }
@@ -179,12 +183,14 @@ impl Directory {
         self.save_later(step, snapshot(state))
     }
 
-    /// [`Directory::save`] for anything that serde can save. All of it counts as replicated.
+    /// Saves any `Serialize` value as `step`, as [`Directory::save`] saves a state. All of it
+    /// counts as replicated, so every rank must pass the same value.
     pub fn save_struct(&mut self, step: u64, value: &(impl Serialize + ?Sized)) -> Result<()> {
         self.save_now(step, Ok(Source::Other(&|sink| structs::emit(value, sink))))
     }
 
-    /// [`Directory::save_in_background`] for anything that serde can save.
+    /// Copies any `Serialize` value and saves it as `step` on another thread, as
+    /// [`Directory::save_in_background`] does with a state.
     pub fn save_struct_in_background(
         &mut self,
         step: u64,
@@ -215,7 +221,8 @@ impl Directory {
         Ok(resumed.map(|((), resumed)| resumed))
     }
 
-    /// [`Directory::resume`] for anything that serde can load.
+    /// Loads the newest sound checkpoint as any `Deserialize` value, or returns `None` if there is
+    /// no checkpoint. It verifies and skips steps as [`Directory::resume`] does.
     pub fn resume_struct<T: DeserializeOwned>(&mut self) -> Result<Option<(T, Resumed)>> {
         self.wait()?;
         self.setup.resume(|checkpoint| checkpoint.load())

@@ -34,16 +34,17 @@ impl Ownership {
 }
 
 impl Directory {
-    /// Says that these ranks are group number `generation` of the job `job`, which is a random
-    /// number that only this job has. A later generation takes the folder from an earlier one at
-    /// once, even from one that still lives, and that one can then commit nothing more.
+    /// Declares that these ranks are group number `generation` of an elastic job, whose identifier
+    /// `job` is a random number that only this job has. A later generation takes the folder from an
+    /// earlier one at once, even from one that is still running, and that one can then commit
+    /// nothing more.
     pub fn with_generation(mut self, job: u64, generation: u64) -> Self {
         self.setup.generation = Some(Generation { job, number: generation });
         self
     }
 
-    /// Collective: takes the folder for this job now, and not at its first save. So a job learns at
-    /// its start that another is using the folder, or that it cannot be written.
+    /// Takes the folder for this job now, and not at its first save. So it fails at the job's start
+    /// if another job is using the folder, or if that cannot be written. This call is collective.
     ///
     /// A dead job's folder is free: at once on its own host, and after 10 s on any other.
     pub fn claim(&mut self) -> Result<()> {

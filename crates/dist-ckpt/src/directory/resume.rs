@@ -3,13 +3,14 @@ use serde::{Deserialize, Serialize};
 use super::Setup;
 use crate::{Checkpoint, Error, Result, Skipped};
 
-/// Where a run came back.
+/// The outcome of a resume: which step was loaded, and which were skipped.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Resumed {
     /// The step that was loaded.
     pub step: u64,
-    /// The later steps that could not be, newest first. Tell the user of them.
+    /// The later steps that were skipped as damaged, unfinished or diverged, newest first. Show
+    /// them to the user.
     pub skipped: Vec<Skipped>,
 }
 

@@ -7,7 +7,8 @@ use crate::Result;
 use crate::layout::Layout;
 
 impl Directory {
-    /// Collective: removes the steps after `step`, which no save does.
+    /// Removes every committed step after `step`; saving an earlier step does not do that. This
+    /// call is collective, and fails if another job is using the folder.
     pub fn remove_after(&mut self, step: u64) -> Result<()> {
         self.wait()?;
         let layout = self.setup.layout();

@@ -11,7 +11,8 @@ use super::{Failure, cast};
 use crate::{Checkpoint, Error, Result};
 
 impl Checkpoint {
-    /// Reads everything into a value. See [`load`](crate::load).
+    /// Loads the checkpoint as any `Deserialize` value. [`load`](crate::load) says how the names of
+    /// tensors are matched to fields.
     pub fn load<T: DeserializeOwned>(&self) -> Result<T> {
         let loader = Loader { checkpoint: self, node: Node::of(self)? };
         T::deserialize(loader).map_err(|failure| {
