@@ -6,16 +6,22 @@ use dist_recipes::{Config, Event, Generator, Recipe, Sampling};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let folder = tempfile::tempdir()?;
-    let (text, export) = (folder.path().join("text.txt"), folder.path().join("model"));
+    let text = folder.path().join("text.txt");
+    let export = folder.path().join("model");
     std::fs::write(
         &text,
         "Many ranks make light work, and all end with the same bits.\n".repeat(20),
     )?;
 
     let mut config = Config::default();
-    (config.data, config.export) = (text, Some(export.clone()));
-    (config.layers, config.width, config.context) = (Some(1), Some(32), Some(16));
-    (config.steps, config.train.lr, config.sample_tokens) = (150, 0.01, 0);
+    config.data = text;
+    config.export = Some(export.clone());
+    config.layers = Some(1);
+    config.width = Some(32);
+    config.context = Some(16);
+    config.steps = 150;
+    config.train.lr = 0.01;
+    config.sample_tokens = 0;
     let recipe = Recipe::load(config)?;
     dist_comm::run_ranks(2, &Default::default(), |group| {
         recipe.run(&group, &AtomicBool::new(false), &mut |event| {
@@ -29,7 +35,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     })?;
 
     let mut sampling = Sampling::default();
-    (sampling.tokens, sampling.temperature) = (50, 0.0);
+    sampling.tokens = 50;
+    sampling.temperature = 0.0;
     print!("Many ranks");
     Generator::open(export)?.write("Many ranks", &sampling, &mut |text| {
         print!("{text}");

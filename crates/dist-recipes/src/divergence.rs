@@ -18,9 +18,10 @@ const STUCK_STEPS: u64 = 3;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Diverged {
-    /// What showed it.
+    /// A description of what showed the divergence, such as a loss that stayed too high.
     pub symptom: String,
-    /// The folder of checkpoints with its newest step, whose weights were found sound.
+    /// The folder of checkpoints and its newest step, if there is one whose weights were found
+    /// sound.
     pub sound_checkpoint: Option<(PathBuf, u64)>,
     /// A learning rate to try instead: a tenth of the run's, or the default if that is less.
     pub lower_lr: f64,
@@ -37,7 +38,7 @@ impl Diverged {
         }
     }
 
-    /// The divergence that `error` is, if it is one.
+    /// Returns the divergence that `error` wraps, or `None` if it is any other error.
     pub fn of(error: &dist_core::Error) -> Option<&Self> {
         match error {
             dist_core::Error::External(inner) => inner.downcast_ref(),

@@ -8,8 +8,8 @@ use crate::outputs::export;
 use crate::{Recipe, memory};
 
 impl Recipe {
-    /// Fails if `local_ranks` of a job's `ranks` could never fit in this host's memory. It is better
-    /// to hear that now than from the kernel's out-of-memory killer.
+    /// Fails if `local_ranks` of a job's `ranks` could never fit in this host's memory. It is
+    /// better to hear that now than from the kernel's out-of-memory killer.
     pub fn check_memory(&self, ranks: usize, local_ranks: usize) -> Result<()> {
         let Some(installed) = memory::installed().map(|bytes| bytes as f64) else { return Ok(()) };
         let config = &self.config;

@@ -1,5 +1,5 @@
-//! Whole runs: a model and its data, the training loop, checkpoints and the report. The model is one
-//! of the reference models, or a language model from Hugging Face to fine-tune. A [`Generator`]
+//! Whole runs: a model and its data, the training loop, checkpoints and the report. The model is
+//! one of the reference models, or a language model from Hugging Face to fine-tune. A [`Generator`]
 //! writes text with the result. `distkit train`, `sample`, `eval` and `data` are this crate with a
 //! command line.
 //!
@@ -10,7 +10,9 @@
 //!
 //! let mut config = Config::default();
 //! config.data = "src".into();
-//! (config.steps, config.layers, config.width) = (2, Some(1), Some(16));
+//! config.steps = 2;
+//! config.layers = Some(1);
+//! config.width = Some(16);
 //! let recipe = Recipe::load(config)?;
 //! let reports = dist_comm::run_ranks(2, &Default::default(), |group| {
 //!     recipe.run(&group, &AtomicBool::new(false), &mut |_progress| Ok(()))

@@ -20,7 +20,8 @@ pub(crate) enum Data {
     Images(Box<Images>),
 }
 
-/// A configuration with its data loaded, ready to run on any group.
+/// A training run that is ready to start on any process group: a [`Config`] with its model found
+/// and its data loaded.
 pub struct Recipe {
     pub(crate) config: Config,
     pub(crate) data: Data,
@@ -34,14 +35,16 @@ impl fmt::Debug for Recipe {
 }
 
 impl Recipe {
-    /// Checks that no output lies in the place of something else, fetches the model if it is on the
-    /// hub, reads the data, and checks it against the model.
+    /// Prepares the run that `config` describes: it fetches the model if that is on the hub, and
+    /// reads the data. It fails if the data does not suit the model, or if an output lies in the
+    /// place of an input or of another output.
     pub fn load(config: Config) -> Result<Self> {
         Self::load_with_progress(config, &mut |_, _| {})
     }
 
-    /// [`Recipe::load`] that tells `progress` how many bytes of the data are tokenized, and how many
-    /// there are. It is not called for data whose tokens are in the cache.
+    /// Prepares a run as [`Recipe::load`] does, and tells `progress` how many bytes of the data are
+    /// tokenized and how many there are. `progress` is not called for data whose tokens are in the
+    /// cache.
     pub fn load_with_progress(
         mut config: Config,
         progress: &mut dyn FnMut(u64, u64),
@@ -69,13 +72,13 @@ impl Recipe {
         Ok(recipe)
     }
 
-    /// The configuration, with what depends on the model and the data filled in, such as the steps
-    /// that its epochs take.
+    /// Returns the run's configuration, with what depends on the model and the data filled in, such
+    /// as the steps that its epochs take.
     pub fn config(&self) -> &Config {
         &self.config
     }
 
-    /// How much data was read, and which files and folders were left out.
+    /// Returns how much training data was read, and which files and folders were left out.
     pub fn data_summary(&self) -> &DataSummary {
         match &self.data {
             Data::Text(language) => &language.summary,
@@ -83,7 +86,8 @@ impl Recipe {
         }
     }
 
-    /// The same for [`Config::val_data`], or for the examples that [`Config::val_share`] holds out.
+    /// Returns a summary of [`Config::val_data`], or of the examples that [`Config::val_share`]
+    /// holds out. It is `None` if the run has neither.
     pub fn validation_summary(&self) -> Option<&DataSummary> {
         self.data.language()?.validation_summary.as_ref()
     }

@@ -30,7 +30,9 @@ type Table = Map<String, Value>;
 pub struct Settings(Table);
 
 impl Settings {
-    /// Adds a TOML file of at most 1 MiB. Paths in it are relative to the working directory.
+    /// Adds the keys of a TOML file of at most 1 MiB, which override those given before. Paths in
+    /// it are relative to the working directory. An unknown key or a value of the wrong type is an
+    /// error.
     pub fn with_file(self, path: &Path) -> Result<Self> {
         dist_core::paths::require_local("config", path)?;
         let in_file = |reason: &dyn std::fmt::Display| Error::invalid(path.display(), reason);
@@ -53,7 +55,9 @@ impl Settings {
         self.with(&table).map_err(|error| in_file(&error))
     }
 
-    /// Adds the fields of a struct or the entries of a map.
+    /// Adds the fields of a struct or the entries of a map, which override the keys given before.
+    /// It fails on an unknown key, on a value of the wrong type, and if `layer` has both `steps`
+    /// and `epochs`.
     pub fn with(mut self, layer: &impl Serialize) -> Result<Self> {
         let layer = tidied(table(layer)?, &table(&Config::default())?, "")?;
         match LENGTHS.map(|key| layer.contains_key(key)) {
@@ -75,9 +79,9 @@ impl Settings {
         Ok(self)
     }
 
-    /// The configuration, with defaults for the keys that no layer gave. With `init`, that of `lr`
-    /// is 5 × 10⁻⁵, and [`Recipe::load`](crate::Recipe::load) goes on to choose those that depend on
-    /// the model and its data.
+    /// Returns the configuration, with defaults for the keys that no layer gave. With `init`, the
+    /// default `lr` is 5 × 10⁻⁵, and [`Recipe::load`](crate::Recipe::load) goes on to choose the
+    /// defaults that depend on the model and its data, such as an `lr` of 3 × 10⁻⁴ for LoRA.
     pub fn into_config(mut self) -> Result<Config> {
         let lacks = |key| !self.0.contains_key(key);
         let unset = Unset {

@@ -14,8 +14,9 @@ const MAX_RANKS: usize = 1 << 16;
 const MAX_BATCH: usize = 1 << 24;
 
 impl Config {
-    /// Checks everything that does not depend on the data, for a run on this many ranks. What
-    /// is wrong with the `init` folder itself is left to [`Recipe::load`](crate::Recipe::load).
+    /// Fails if a setting is invalid, or conflicts with another, for a run on `ranks` ranks. What
+    /// depends on the data, and faults of the `init` folder itself, are left to
+    /// [`Recipe::load`](crate::Recipe::load).
     pub fn validate(&self, ranks: usize) -> Result<()> {
         let resized = [self.layers, self.width, self.heads].iter().any(Option::is_some);
         let [init, export] = [&self.init, &self.export].map(|it| it.as_ref()?.canonicalize().ok());

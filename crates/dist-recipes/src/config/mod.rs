@@ -14,17 +14,18 @@ use serde::{Deserialize, Serialize};
 /// The learning rate that suits new weights would undo much of what trained ones know.
 pub(crate) const FINE_TUNING_LR: f64 = 5e-5;
 
-/// A reference model.
+/// The reference model that a run trains.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Model {
-    /// GPT-2 over the bytes of a text.
+    /// A small GPT-2 over the bytes of a text. This is the default, and also the value to keep when
+    /// [`Config::init`] names a model to fine-tune.
     #[default]
     GptTiny,
-    /// A classifier of images with two hidden layers.
+    /// A multilayer perceptron with two hidden layers, which classifies images.
     Mlp,
-    /// A convolutional classifier of images.
+    /// A convolutional network, which classifies images.
     Cnn,
 }
 
@@ -33,98 +34,124 @@ pub enum Model {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Synchronization {
-    /// The ordered sum, whose bits are the same on any layout.
+    /// Gradients are added in a fixed order, so the sum has the same bits on any layout of ranks.
+    /// This is the default.
     #[default]
     Auto,
-    /// A ring all-reduce.
+    /// Gradients are added by a ring all-reduce.
     Ring,
-    /// A tree all-reduce.
+    /// Gradients are added by a tree all-reduce.
     Tree,
-    /// An all-reduce within each host, and then between hosts.
+    /// Gradients are added by an all-reduce within each host, and then between hosts.
     Hierarchical,
-    /// The ordered sum, on parameter servers.
+    /// Gradients are added in a fixed order on parameter servers.
     Server,
 }
 
-/// A whole run. With serde it is one flat table, whose keys are `distkit train`'s options.
+/// The configuration of a whole training run. With serde it is one flat table, whose keys are
+/// `distkit train`'s options.
+///
+/// The defaults given here are those of `Config::default()`. When [`Settings`](crate::Settings)
+/// builds a configuration with `init`, the learning rate, the batch sizes, the run's length,
+/// `recompute` and `sample_tokens` get defaults that suit the model and its data.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct Config {
-    /// A file or a folder of text, of conversations or of other records, or a folder of IDX images.
+    /// The training data, which is required: a file or a folder of text, of conversations or of
+    /// other records, or a folder of IDX images.
     pub data: PathBuf,
-    /// Further files and folders, which are read after `data`. [`Settings`](crate::Settings) puts
-    /// them here when its key `data` has a list.
+    /// Further files and folders of training data, which are read after `data`.
+    /// [`Settings`](crate::Settings) puts them here when its key `data` has a list.
     pub more_data: Vec<PathBuf>,
-    /// The files and folders to validate on. With none, a text holds out its last tenth.
+    /// The files and folders to validate a language model on. With none, a text holds out its last
+    /// tenth.
     pub val_data: Vec<PathBuf>,
-    /// The share of the conversations or other examples to hold out for validation, if any.
+    /// The fraction of the conversations or other examples to hold out for validation, above 0 and
+    /// below 1. By default none are held out. It cannot be combined with `val_data`.
     pub val_share: Option<f64>,
-    /// Which fields of the records to read, if they do not have the usual names.
+    /// Which fields of the data's records to read. By default the usual names are looked for.
     pub fields: Option<Fields>,
-    /// A file of Jinja that replaces the model's chat template, or `none` to use no template.
+    /// A Jinja file that replaces the model's chat template, or `none` to use no template. By
+    /// default the model's own is used.
     pub chat_template: Option<PathBuf>,
-    /// The model.
+    /// The reference model to train. The default is `gpt-tiny`, which `init` may replace.
     pub model: Model,
     /// A model to fine-tune in place of `gpt-tiny`: a Hugging Face folder, a PEFT adapter's folder,
     /// or a name on the hub.
     pub init: Option<PathBuf>,
-    /// The rank of LoRA's adapters, which are then all that is trained.
+    /// The rank of the LoRA adapters, which are then all that is trained. It needs `init`. By
+    /// default no adapters are added.
     pub lora: Option<usize>,
-    /// LoRA's alpha, if not twice the rank.
+    /// LoRA's alpha: an adapter's output is multiplied by alpha ÷ rank. The default is twice the
+    /// rank.
     pub lora_alpha: Option<f64>,
-    /// Dropout on the adapters' inputs, if not 0.
+    /// The probability of dropout on the LoRA adapters' inputs. The default is 0, or that of the
+    /// adapter in `init`.
     pub lora_dropout: Option<f64>,
-    /// The [linear layers that get adapters](Lora::targets), if not every one but the head.
+    /// The [linear layers that get LoRA adapters](Lora::targets). By default every one but the head
+    /// does.
     pub lora_targets: Vec<String>,
-    /// The GPT's number of blocks, if not 4.
+    /// The number of transformer blocks in `gpt-tiny`. The default is 4.
     pub layers: Option<usize>,
-    /// The GPT's width, if not 128.
+    /// The width of `gpt-tiny`'s residual stream. The default is 128.
     pub width: Option<usize>,
-    /// The GPT's attention heads, if not 4.
+    /// The number of attention heads in each block of `gpt-tiny`. The default is 4.
     pub heads: Option<usize>,
     /// The most tokens of a sample that the model reads. By default it is 64 for `gpt-tiny`, all of
     /// a GPT-2's positions, and for any other model up to 512 of a text and 2,048 of an example.
     pub context: Option<usize>,
-    /// The GPT's dropout, if not 0, or with `init` the model's own.
+    /// The probability of dropout in a language model. The default is 0, or with `init` the model's
+    /// own.
     pub dropout: Option<f64>,
-    /// The step to end at, those before a resume counted: 500.
+    /// The step at which the run ends, counting those before a resume. The default is 500.
     pub steps: u64,
-    /// How often to go through the data, in place of `steps`. A text is then cut into windows that
-    /// do not overlap.
+    /// The number of passes through the data, which may be fractional and replaces `steps`. A text
+    /// is then cut into windows that do not overlap.
     pub epochs: Option<f64>,
-    /// Samples per step, over all ranks: 32.
+    /// The global batch size: the samples per step, over all ranks. The default is 32.
     pub batch: usize,
-    /// [Patterns](ParameterGroup::paths) of the only parameters that are trained. With none, all are.
+    /// [Patterns](ParameterGroup::paths) that match the only parameters to train. With none, as by
+    /// default, all are trained.
     pub train_only: Vec<String>,
-    /// Patterns of parameters that are frozen, even if `train_only` matches them.
+    /// [Patterns](ParameterGroup::paths) that match parameters to freeze, even if `train_only`
+    /// matches them too.
     pub freeze: Vec<String>,
-    /// Steps between validations, besides the one at the end.
+    /// The number of steps between validations. By default a run validates only at its end, or four
+    /// times an epoch if it has `epochs` and either `keep_best` or `patience`.
     pub eval_every: Option<u64>,
     /// Whether to keep the checkpoint with the lowest validation loss in the subfolder `best` of
-    /// `ckpt`, and to end with its weights.
+    /// `ckpt`, and to end with its weights. It is off by default, and needs `eval_every` or
+    /// `epochs`.
     pub keep_best: bool,
-    /// The run ends once this many validations in a row have not lowered the loss.
+    /// Early stopping: the run ends once this many validations in a row have not lowered the loss.
+    /// It is off by default, and needs `eval_every` or `epochs`.
     pub patience: Option<u64>,
-    /// Tokens that a language model writes at the end: 240.
+    /// The most tokens that a language model generates as a sample at the end of the run. The
+    /// default is 240, and 0 means no sample.
     pub sample_tokens: usize,
-    /// The number of ranks to start. By default 1, or as many as a launcher has started.
+    /// The number of ranks that `distkit train` starts: by default 1, or as many as a launcher has
+    /// started. [`Recipe::run`](crate::Recipe::run) uses the group that it is given instead.
     pub ranks: Option<usize>,
-    /// What carries the data.
+    /// The communication backend that carries data between the ranks.
     pub backend: Backend,
-    /// How replicas add up their gradients.
+    /// How replicas add up their gradients. The default is [`Synchronization::Auto`].
     pub sync: Synchronization,
-    /// Seconds that an operation may go without progress: 300.
+    /// The seconds that a communication operation may go without progress before it fails. The
+    /// default is 300.
     pub timeout: f64,
-    /// Seconds that a rank may go without a heartbeat: 30.
+    /// The seconds that a rank may go without a heartbeat before it counts as lost. The default
+    /// is 30.
     pub heartbeat: f64,
-    /// The folder to save checkpoints in, and to resume from if it holds one.
+    /// The folder to save checkpoints in, and to resume from if it holds one. By default none are
+    /// saved.
     pub ckpt: Option<PathBuf>,
-    /// Steps between checkpoints, besides the one at the end or at an interruption.
+    /// The number of steps between checkpoints, which needs `ckpt`. By default one is saved only at
+    /// the end or at an interruption.
     pub ckpt_every: Option<u64>,
-    /// How many checkpoints to keep: 2.
+    /// How many of the newest checkpoints to keep. The default is 2, and it must be at least 1.
     pub ckpt_keep: usize,
-    /// How often a rank that dies or hangs is replaced: 0.
+    /// How many times `distkit train` replaces a rank that dies or hangs. The default is 0.
     pub max_restarts: usize,
     /// The file to write a Perfetto trace of all ranks to.
     pub trace: Option<PathBuf>,
@@ -133,14 +160,15 @@ pub struct Config {
     pub log: Option<PathBuf>,
     /// The folder to write curves for TensorBoard to.
     pub tensorboard: Option<PathBuf>,
-    /// The folder to write the trained weights to, as `model.safetensors`. A language model also gets
-    /// the files with which `transformers` loads it. With LoRA it is a folder that PEFT loads.
+    /// The folder to write the trained weights to, as `model.safetensors`. A language model also
+    /// gets the files with which `transformers` loads it. With LoRA it is a folder that PEFT loads.
     pub export: Option<PathBuf>,
-    /// Whether the export is a whole model, with the adapters merged into its weights.
+    /// Whether the export is a whole model, with the LoRA adapters merged into its weights. By
+    /// default a run with LoRA exports the adapters alone.
     pub merge: bool,
-    /// The type of the exported weights: f32, or bf16.
+    /// The type of the exported weights: f32, which is the default, or bf16.
     pub export_precision: Precision,
-    /// The optimizer and the layout.
+    /// The trainer's settings, such as the optimizer, the learning rate and the parallel layout.
     #[serde(flatten)]
     pub train: dist_train::Config,
     #[serde(skip)]
@@ -211,7 +239,8 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The options for the run's group.
+    /// Returns the options with which to create the run's process group. It fails unless `timeout`
+    /// and `heartbeat` are each 0.001 to 10⁸ seconds.
     pub fn options(&self) -> Result<Options> {
         let seconds = |option: &str, value: f64| match (1e-3..=1e8).contains(&value) {
             true => Ok(Duration::from_secs_f64(value)),

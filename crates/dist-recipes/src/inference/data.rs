@@ -13,17 +13,20 @@ use crate::config::require_context;
 use crate::language::defaults;
 use crate::paths::fetch_description;
 
-/// Where some data is and how to read it, as the fields of these names in a [`Config`](crate::Config).
+/// Where some data is and how to read it, as the fields of these names in a
+/// [`Config`](crate::Config).
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct DataOptions {
-    /// The files and folders.
+    /// The files and folders to read, in this order.
     pub data: Vec<PathBuf>,
-    /// Which fields of the records to read, if they do not have the usual names.
+    /// Which fields of the data's records to read. By default the usual names are looked for.
     pub fields: Option<Fields>,
-    /// A file of Jinja that replaces the model's chat template, or `none` to use no template.
+    /// A Jinja file that replaces the model's chat template, or `none` to use no template. By
+    /// default the model's own is used.
     pub chat_template: Option<PathBuf>,
-    /// The most tokens of a sample that the model reads.
+    /// The most tokens of a sample that the model reads. The default depends on the model and the
+    /// data, and more than the model has positions for is an error.
     pub context: Option<usize>,
 }
 
@@ -49,12 +52,12 @@ impl DataOptions {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Preview {
-    /// The counts and the lengths, with nothing held out.
+    /// The counts and the lengths of all the data's samples, with nothing held out.
     #[serde(flatten)]
     pub summary: DataSummary,
     /// The most tokens of a sample that the model reads.
     pub context: usize,
-    /// The first few samples.
+    /// The data's first samples, up to as many as [`Preview::of`] was asked to show.
     pub shown: Vec<ShownSample>,
 }
 
@@ -62,17 +65,18 @@ pub struct Preview {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ShownSample {
-    /// Its tokens.
+    /// The sample's token ids.
     pub tokens: Vec<u32>,
     /// For each token, whether the prediction of it counts in the loss.
     pub has_loss: Vec<bool>,
-    /// Its text, cut wherever the loss starts or stops.
+    /// The sample's text, cut wherever the loss starts or stops.
     pub spans: Vec<Span>,
 }
 
 impl Preview {
-    /// Reads the data for the model `init`, or with none for `gpt-tiny`, and keeps its first `shown`
-    /// samples. It needs no weights. `progress` is told how many bytes are tokenized, and of how many.
+    /// Reads the data for the model `init`, or with none for `gpt-tiny`, and keeps its first
+    /// `shown` samples. It needs no weights. `progress` is told how many bytes are tokenized, and
+    /// of how many.
     pub fn of(
         init: Option<&Path>,
         options: &DataOptions,

@@ -15,19 +15,20 @@ use crate::language::{Feed, defaults};
 /// Samples go through the model together until they have this many tokens.
 const TOKENS_PER_PASS: usize = 512;
 
-/// How well a model predicts some data. It serialises as the object that `distkit eval --json` prints.
+/// How well a model predicts some data. It serialises as the object that `distkit eval --json`
+/// prints.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The mean loss of the tokens that have one.
+    /// The mean cross-entropy of the tokens that have a loss, in nats.
     pub loss: f64,
-    /// e to the power of the loss.
+    /// The perplexity, which is e to the power of `loss`.
     pub perplexity: f64,
-    /// How many tokens have a loss.
+    /// The number of tokens that `loss` is the mean over.
     pub tokens: u64,
     /// The most tokens of a sample that the model read.
     pub context: usize,
-    /// What was read, and what was cut or left out.
+    /// A summary of the data that was read, and of what was cut or left out.
     pub data: DataSummary,
 }
 
@@ -36,8 +37,8 @@ impl Evaluation {
     /// every sample once. Examples are by default cut only where the model's positions end, and a
     /// text goes in the windows of a run that counts epochs.
     ///
-    /// The result does not depend on `threads`, which with 0 is one per core. `progress` is told how
-    /// many samples are done, and how many there are.
+    /// The result does not depend on `threads`, which with 0 is one per core. `progress` is told
+    /// how many samples are done, and how many there are.
     pub fn of(
         model: &Path,
         options: &DataOptions,

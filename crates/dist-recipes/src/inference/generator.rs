@@ -50,8 +50,9 @@ impl Generator {
         self.0.continue_tokens(self.encode(prompt)?, &[], sampling, emit)
     }
 
-    /// [`Generator::write`] for the assistant's next turn of `conversation`, which goes through the
-    /// model's chat template. The text also ends where the turn does.
+    /// Generates the assistant's next turn of `conversation`, and passes the text to `emit` as
+    /// [`Generator::write`] does. The text also ends where the turn does. It fails if the model has
+    /// no chat template.
     pub fn reply(
         &self,
         conversation: &Conversation,
@@ -70,8 +71,9 @@ impl Generator {
         self.0.continue_tokens(self.checked(tokens)?, &chat.end_of_turn(), sampling, emit)
     }
 
-    /// How many tokens the model's `max_new_tokens` or `max_length` lets follow `prompt`, if it has
-    /// either. With that as [`Sampling::tokens`], a text ends where `transformers`' does by default.
+    /// Returns how many tokens the model's `max_new_tokens` or `max_length` lets follow `prompt`,
+    /// or `None` if it has neither. With that as [`Sampling::tokens`], a text ends where
+    /// `transformers`' does by default.
     pub fn token_limit(&self, prompt: &str) -> Result<Option<usize>> {
         Ok(self.0.description.generation().most_tokens(self.encode(prompt)?.len()))
     }

@@ -6,15 +6,18 @@ use dist_core::{Error, RandomKey, Result};
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
-    /// The most tokens to write: 240. The model's stop tokens and stop strings end the text sooner.
+    /// The most tokens to generate, like `max_new_tokens` in `transformers`. The default is 240.
+    /// The model's stop tokens and stop strings end the text sooner.
     pub tokens: usize,
-    /// What the logits are divided by: 0.8. At 0 the likeliest token is always taken.
+    /// The number that the logits are divided by before a token is drawn. The default is 0.8, and
+    /// at 0 the likeliest token is always taken.
     pub temperature: f64,
-    /// Draw from only this many of the likeliest tokens, or at 0 from all: 50.
+    /// The number of likeliest tokens that each draw is limited to, or 0 for no limit. The default
+    /// is 50.
     pub top_k: usize,
-    /// Seeds the draws: 0.
+    /// The seed of the random draws. The default is 0.
     pub seed: u64,
-    /// Compute threads, or 0 for one per core: 0.
+    /// The number of compute threads. The default, 0, means one per core.
     pub threads: usize,
 }
 
@@ -25,7 +28,7 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// Checks the settings.
+    /// Fails unless the temperature is finite and at least 0, and there are at most 1,024 threads.
     pub fn validate(&self) -> Result<()> {
         if !(self.temperature.is_finite() && self.temperature >= 0.0) {
             let expected = "a finite number of at least 0";

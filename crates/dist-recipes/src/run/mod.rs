@@ -48,9 +48,10 @@ struct Run<'r, 'a> {
 }
 
 impl Recipe {
-    /// Collective: trains to the configured step, or until `stop` is set on any rank, as
-    /// [`StopSignal::flag`](dist_comm::StopSignal::flag) is by a signal. An error from `observe`
-    /// ends the run too, after a save. A run that diverges fails with [`Diverged`].
+    /// Trains to the configured step, or until `stop` is set on any rank, as
+    /// [`StopSignal::flag`](dist_comm::StopSignal::flag) is by a signal. Every rank of `group` must
+    /// call it. `observe` is told of each event, and an error from it ends the run too, after a
+    /// save. A run that diverges fails with [`Diverged`].
     pub fn run(
         &self,
         group: &Group,
@@ -60,9 +61,9 @@ impl Recipe {
         self.run_with(group, &mut Keeper::default(), stop, observe)
     }
 
-    /// [`Recipe::run`] on all the ranks that a launcher has started, which
-    /// [outlives the loss of some](dist_train::run_elastic) where the launcher allows that.
-    /// `observe` also gets the group, which is another after each regroup.
+    /// Trains as [`Recipe::run`] does on all the ranks that a launcher has started, and [survives
+    /// the loss of some](dist_train::run_elastic) where the launcher allows that. `observe` also
+    /// gets the group, which is a new one after each regroup.
     pub fn run_elastic(
         &self,
         stop: &AtomicBool,
