@@ -43,40 +43,43 @@ const KNOWN_KEYS: [&str; 23] = [
     "use_rslora",
 ];
 
-/// The model that an adapter belongs to.
+/// The base model that a LoRA adapter belongs to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Base {
-    /// Its folder, or its name on the hub.
+    /// The base model's folder, or its name on the hub (`base_model_name_or_path`).
     pub name: String,
-    /// For a model on the hub, its commit, branch or tag.
+    /// The base model's commit, branch or tag, if it is on the hub.
     pub revision: Option<String>,
 }
 
-/// What `adapter_config.json` says.
+/// The settings of a LoRA adapter, as PEFT's `adapter_config.json` has them.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AdapterConfig {
     /// The model that the adapter belongs to.
     pub base: Base,
-    /// The width between each layer's two matrices.
+    /// The adapter's rank, which is the width between each layer's two matrices (`r`).
     pub rank: usize,
-    /// Divided by the rank, it is what an adapter's output is multiplied by. For a rank-stabilised
-    /// adapter it is the value that has the same effect.
+    /// The scale of the adapter, whose output is multiplied by `alpha ÷ rank`. It is `lora_alpha`,
+    /// or for a rank-stabilised adapter `lora_alpha` × √rank, which has the same effect.
     pub alpha: f64,
-    /// Dropout on each adapter's input while training.
+    /// The probability of dropout on each adapter's input while training (`lora_dropout`).
     pub dropout: f64,
-    /// Whether the model stores its weights as `[inputs, outputs]`, as GPT-2 does.
+    /// Whether the base model stores its weights as `[inputs, outputs]`, as GPT-2 does
+    /// (`fan_in_fan_out`).
     pub is_transposed: bool,
 }
 
 impl AdapterConfig {
-    /// An adapter with no dropout, for PyTorch's linear layers.
+    /// Creates the settings of an adapter with no dropout, for weights in the layout of PyTorch's
+    /// `nn.Linear`.
     pub fn new(base: Base, rank: usize, alpha: f64) -> Self {
         Self { base, rank, alpha, dropout: 0.0, is_transposed: false }
     }
 
-    /// Reads that of `folder`, or gives `None` if it is no adapter's. A setting that would change
-    /// the result and is not implemented, such as `use_dora`, is refused by its name.
+    /// Reads the `adapter_config.json` in `folder`, or returns `None` if there is none. A setting
+    /// that would change the result and is not implemented, such as `use_dora`, is an error that
+    /// names it.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let Some(text) = read_text(folder, ADAPTER_CONFIG)? else { return Ok(None) };
         let parsed = Keys::parse(&text).and_then(|keys| Self::from_keys(&keys));
@@ -121,8 +124,8 @@ impl AdapterConfig {
     }
 }
 
-/// A PEFT folder. As a [`Source`] it gives its matrices in f32, under names such as
-/// `model.layers.0.self_attn.q_proj.lora_A.weight`.
+/// A LoRA adapter in a PEFT folder, open for reading. As a [`Source`] it gives its matrices in f32,
+/// under names such as `model.layers.0.self_attn.q_proj.lora_A.weight`.
 #[derive(Debug)]
 pub struct Adapter {
     config: AdapterConfig,
@@ -135,7 +138,8 @@ fn layer_of(matrix: &str) -> Option<&str> {
 }
 
 impl Adapter {
-    /// Opens a folder that PEFT's `save_pretrained` or [`Adapter::write`] wrote.
+    /// Opens a folder that PEFT's `save_pretrained` or [`Adapter::write`] wrote. It fails if that
+    /// has any tensor other than the `lora_A` and `lora_B` of linear layers.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         let lacks = |name| Error::invalid(folder.display(), format_args!("it has no {name}"));
@@ -158,28 +162,31 @@ impl Adapter {
         Ok(Self { config, tensors })
     }
 
-    /// Its settings.
+    /// Returns the settings from the adapter's `adapter_config.json`.
     pub fn config(&self) -> &AdapterConfig {
         &self.config
     }
 
-    /// The names of the layers that it adapts.
+    /// Returns the whole names of the linear layers that are adapted.
     pub fn layers(&self) -> BTreeSet<&str> {
         self.tensors.by_name.keys().filter_map(|name| layer_of(name)).collect()
     }
 
-    /// The training step that it is from, if distkit exported it.
+    /// Returns the training step that the adapter is from, or `None` unless distkit exported it.
     pub fn step(&self) -> Option<u64> {
         exported_step(&self.tensors.file)
     }
 
-    /// The name in PEFT's file of a matrix such as `model.layers.0.mlp.up_proj.lora_B.weight`.
+    /// Returns the name that a matrix such as `model.layers.0.mlp.up_proj.lora_B.weight` has in
+    /// PEFT's file, which puts `base_model.model.` before it.
     pub fn stored_name(matrix: &str) -> String {
         format!("{PREFIX}{matrix}")
     }
 
-    /// Writes a folder that PEFT loads. `matrices` are named as [this type](Adapter) gives them,
-    /// and `all_layers` are the names of the model's linear layers, adapted or not.
+    /// Writes an adapter as a folder that PEFT loads, noting the training `step`. `matrices` have
+    /// names such as `model.layers.0.self_attn.q_proj.lora_A.weight`; one that is no `lora_A` or
+    /// `lora_B` is an error. `all_layers` are the names of the model's linear layers, adapted or
+    /// not.
     pub fn write(
         folder: &Path,
         config: &AdapterConfig,

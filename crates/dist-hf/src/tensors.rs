@@ -12,7 +12,8 @@ pub(crate) const STEP: &str = "step";
 #[cfg(feature = "nn")]
 const WINDOW: usize = 1 << 20;
 
-/// The training step that exported weights are from. Other files of weights have none.
+/// Returns the training step that a file of exported weights is from, or `None` for a file that
+/// notes no step.
 pub fn exported_step(file: &Checkpoint) -> Option<u64> {
     Restore::new(file).value(STEP).ok()
 }

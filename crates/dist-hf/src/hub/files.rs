@@ -38,11 +38,11 @@ const MAX_DESCRIPTION_BYTES: u64 = 256 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Files {
-    /// The configuration of the model or adapter, the tokenizer with its side files, the chat
-    /// template and the settings for generation, as far as the model has them.
+    /// Fetches no weights: only the configuration of the model or adapter, the tokenizer with its
+    /// side files, the chat template and the settings for generation, as far as the model has them.
     Description,
-    /// The description, and also `model.safetensors` or else an index with its shards, and an
-    /// adapter's `adapter_model.safetensors`.
+    /// Fetches all that [`Files::Description`] does, and the weights: `model.safetensors` or else
+    /// an index with its shards, and an adapter's `adapter_model.safetensors`.
     WithWeights,
 }
 

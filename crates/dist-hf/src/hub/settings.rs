@@ -21,11 +21,14 @@ pub struct Hub {
     /// The token for private and gated models, which only the endpoint itself is sent. It is
     /// `HF_TOKEN`, or else what `hf auth login` saved in `$HF_TOKEN_PATH` or `$HF_HOME/token`.
     pub token: Option<String>,
-    /// Whether only the cache is used (`HF_HUB_OFFLINE`).
+    /// Whether only the cache is used, and the hub is never asked (`HF_HUB_OFFLINE`). The default
+    /// is false.
     pub offline: bool,
-    /// Whether progress is left off standard error (`HF_HUB_DISABLE_PROGRESS_BARS`).
+    /// Whether downloads show no progress on standard error (`HF_HUB_DISABLE_PROGRESS_BARS`). The
+    /// default is false.
     pub quiet: bool,
-    /// Whether `ALL_PROXY`, `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` apply.
+    /// Whether `ALL_PROXY`, `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` apply. Of the constructors,
+    /// only [`Hub::from_env`] turns it on.
     pub use_system_proxy: bool,
     /// How long the hub may take to describe a model or a file (`HF_HUB_ETAG_TIMEOUT`). The
     /// default is 10 seconds, and more than an hour counts as an hour.
@@ -42,7 +45,8 @@ pub struct Hub {
 }
 
 impl Hub {
-    /// The public hub with its cache in this folder, no token and no proxy.
+    /// Creates settings for the public hub, with `cache` as the cache's folder, no token and no
+    /// proxy.
     pub fn new(cache: impl Into<PathBuf>) -> Self {
         Self {
             cache: cache.into(),
@@ -58,14 +62,15 @@ impl Hub {
         }
     }
 
-    /// The settings that this process's environment gives, its proxy included.
+    /// Reads the settings from this process's environment variables, and uses its proxy. It fails
+    /// if a variable's value is invalid, or if none says where the cache is.
     pub fn from_env() -> Result<Self> {
         let hub = Self::from_variables(|name| std::env::var_os(name))?;
         Ok(Self { use_system_proxy: true, ..hub })
     }
 
-    /// The settings that the variables give whose values `lookup` returns. An empty variable counts
-    /// as unset, and one that makes no sense is an error.
+    /// Reads the settings from the variables whose values `lookup` returns, in place of the
+    /// process's environment. An empty variable counts as unset, and an invalid value is an error.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let variables = Variables(&lookup);
         let home = variables

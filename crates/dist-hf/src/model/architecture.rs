@@ -56,7 +56,7 @@ const KINDS: [Kind; 5] = [
     },
 ];
 
-/// What a `config.json` says.
+/// A model's parsed `config.json`: its type and its sizes.
 #[derive(Clone, Debug)]
 pub struct Architecture {
     network: Network,
@@ -66,7 +66,8 @@ pub struct Architecture {
 }
 
 impl Architecture {
-    /// Reads that of the model in `folder`.
+    /// Reads and parses the `config.json` in `folder`. It fails if there is none, or as
+    /// [`Architecture::parse`] does.
     pub fn read(folder: &Path) -> Result<Self> {
         if !folder.is_dir() {
             let reason = if folder.exists() { "it is not a folder" } else { "no such folder" };
@@ -77,7 +78,9 @@ impl Architecture {
         Self::parse(&text).map_err(|error| Error::invalid(folder.join(CONFIG).display(), error))
     }
 
-    /// A key that would change the result and is not implemented is refused by its name.
+    /// Parses the text of a `config.json`. It fails unless the model is a GPT-2, Llama, Mistral,
+    /// Qwen2 or Qwen3. A key that would change the result and is not implemented is an error that
+    /// names it.
     pub fn parse(text: &str) -> Result<Self> {
         let keys = Keys::parse(text)?;
         let kind = kind_of(&keys)?;
@@ -100,12 +103,12 @@ impl Architecture {
         Self::parse(&gpt2::over_bytes(gpt).to_string())
     }
 
-    /// The sizes.
+    /// Returns the model's sizes, from which its layers are built.
     pub fn network(&self) -> &Network {
         &self.network
     }
 
-    /// The `model_type`, such as `qwen3`.
+    /// Returns the `model_type` of `config.json`, such as `qwen3`.
     pub fn model_type(&self) -> &'static str {
         KINDS[self.kind].name
     }
@@ -120,7 +123,8 @@ impl Architecture {
         keys
     }
 
-    /// The `config.json` of weights in `dtype`: every key that was read, but for how they are stored.
+    /// Returns the text of a `config.json` for weights stored in `dtype`. It keeps every key that
+    /// was read, except those that say how the weights are stored.
     pub fn to_json(&self, dtype: DType) -> String {
         let mut keys = self.keys.0.clone();
         keys.retain(|key, _| !["torch_dtype", "transformers_weights"].contains(&key.as_str()));

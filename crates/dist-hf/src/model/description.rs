@@ -21,7 +21,8 @@ use crate::write::replace;
 /// The value in a checkpoint that holds the files beside `tokenizer.json` which bear on the tokenizer.
 const TOKENIZER_SETTINGS: &str = "tokenizer_settings";
 
-/// A model's architecture, its tokenizer, and where its texts end.
+/// All of a language model but its weights: the architecture, the tokenizer, and the settings for
+/// generation.
 #[derive(Clone)]
 pub struct Description {
     architecture: Architecture,
@@ -75,7 +76,8 @@ impl Description {
         })
     }
 
-    /// That of a GPT whose tokens are the 256 bytes.
+    /// Describes `gpt` as a model whose tokens are the 256 bytes. It fails if `gpt` has an invalid
+    /// setting.
     pub fn over_bytes(gpt: &Gpt) -> Result<Self> {
         // GPT-2's own class would add an end-of-text token, which this model lacks.
         let settings =
@@ -87,8 +89,8 @@ impl Description {
         Self::new(Architecture::over_bytes(gpt)?, files.into(), true)
     }
 
-    /// Reads that of the model in `folder`. If there is an `adapter`'s folder with a tokenizer or
-    /// settings for generation of its own, those count.
+    /// Reads the description of the model in `folder`. If the `adapter`'s folder has a tokenizer, a
+    /// chat template or settings for generation of its own, those are used instead.
     pub fn read(folder: &Path, adapter: Option<&Path>) -> Result<Self> {
         let architecture = Architecture::read(folder)?;
         let with = |name: &str| adapter.filter(|it| it.join(name).exists()).unwrap_or(folder);
@@ -113,12 +115,15 @@ impl Description {
         Ok(Self { sentencepiece: self.sentencepiece.clone(), ..changed })
     }
 
-    /// The same model as version 0.1.0 understood it.
+    /// Returns a copy whose tokenizer is `tokenizer.json` alone, as
+    /// [`Tokenizer::from_files_without_settings`] builds it. It serves to resume a checkpoint for
+    /// which [`Description::has_tokenizer_settings`] is false.
     pub fn without_tokenizer_settings(&self) -> Result<Self> {
         self.with_files(self.files.clone(), false)
     }
 
-    /// The same with another chat template, for all conversations.
+    /// Returns a copy whose chat template is the Jinja source `template`, for conversations with or
+    /// without tools.
     pub fn with_chat_template(&self, template: &str) -> Result<Self> {
         let mut files = self.files.clone();
         files.remove(TOOL_TEMPLATE);
@@ -134,7 +139,9 @@ impl Description {
         self.with_files(files, self.applies_settings)
     }
 
-    /// Makes these tokens end a text too, as those that end a turn must once it has learned to chat.
+    /// Adds `tokens` to those at which generation stops, here and in the exported
+    /// `generation_config.json`. A model that has learned to chat needs that for the tokens that
+    /// end a turn.
     pub fn add_stop_tokens(&mut self, tokens: &[u32]) -> Result<()> {
         let ends = &mut self.generation.ends;
         let new = Vec::from_iter(tokens.iter().filter(|token| !ends.contains(token)));
@@ -158,27 +165,28 @@ impl Description {
         Ok(())
     }
 
-    /// What `config.json` says.
+    /// Returns the model's parsed `config.json`.
     pub fn architecture(&self) -> &Architecture {
         &self.architecture
     }
 
-    /// The model's sizes.
+    /// Returns the model's sizes, from which its layers are built.
     pub fn network(&self) -> &Network {
         self.architecture.network()
     }
 
-    /// The tokenizer, with the chat template.
+    /// Returns the model's tokenizer, which also has its chat template.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
     }
 
-    /// Where a text starts and stops.
+    /// Returns the settings that say where generated text starts and stops.
     pub fn generation(&self) -> &Generation {
         &self.generation
     }
 
-    /// Fails if the tokenizer gave a token that the model has no embedding for.
+    /// Fails if any of `tokens` is outside the model's vocabulary, which means that the tokenizer
+    /// does not fit the model.
     pub fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
         let vocabulary = self.network().vocabulary();
         tokens.iter().find(|&&token| token as usize >= vocabulary).map_or(Ok(()), |token| {
@@ -187,7 +195,7 @@ impl Description {
         })
     }
 
-    /// The files that an export writes or removes beside the weights.
+    /// Lists the names of the files that an export writes or removes beside the weights.
     pub fn file_names() -> impl Iterator<Item = &'static str> {
         [CONFIG, SENTENCEPIECE].into_iter().chain(text_files())
     }
@@ -204,12 +212,14 @@ impl Description {
         })
     }
 
-    /// False for every checkpoint of a run that goes on as version 0.1.0 began it.
+    /// Returns whether `checkpoint` holds the tokenizer's settings, such as
+    /// `tokenizer_config.json`. If not, its run tokenizes with `tokenizer.json` alone.
     pub fn has_tokenizer_settings(checkpoint: &Restore<'_>) -> bool {
         matches!(checkpoint.optional_value::<IgnoredAny>(TOKENIZER_SETTINGS), Ok(Some(_)))
     }
 
-    /// Adds what a checkpoint needs to write text by itself.
+    /// Adds the configuration, the tokenizer and the settings for generation to the snapshot `to`,
+    /// so that text can be generated from the checkpoint alone.
     pub fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
         for name in [CONFIG, GENERATION_CONFIG] {
             self.files.get(name).map_or(Ok(()), |text| to.value(name, text))?;
@@ -224,7 +234,8 @@ impl Description {
         to.tensor(TOKENIZER, &[json.len()], Placement::Replicated, json)
     }
 
-    /// The reverse of [`Description::save`], if that was called.
+    /// Reads the description that [`Description::save`] put in a checkpoint, or returns `None` if
+    /// the checkpoint has none.
     pub fn load(from: &Restore<'_>) -> Result<Option<Self>> {
         let Some(config) = from.optional_value::<String>(CONFIG)? else { return Ok(None) };
         let Some(saved) = from.describe(TOKENIZER)? else { return Ok(None) };

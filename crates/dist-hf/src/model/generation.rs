@@ -4,12 +4,13 @@ use dist_core::{Error, Result};
 
 use crate::keys::Keys;
 
-/// The settings that start and end a text. Those that shape the draws are not read.
+/// The settings of a model's `generation_config.json` that say where generated text starts and
+/// stops. Those for sampling, such as the temperature, are not read.
 #[derive(Clone, Debug)]
 pub struct Generation {
-    /// The token that a text with no prompt starts with.
+    /// The token that a text with no prompt starts with (`bos_token_id`).
     pub start: Option<u32>,
-    /// The tokens that end a text.
+    /// The tokens at which generation stops (`eos_token_id`).
     pub ends: Vec<u32>,
     /// A text also ends with the token that completes one of these.
     stop_strings: Vec<String>,
@@ -37,17 +38,20 @@ impl Generation {
         })
     }
 
-    /// How many tokens must follow a prompt of this many before one of `ends` may be drawn.
+    /// Returns how many tokens must follow a prompt of `prompt` tokens before one of `ends` may be
+    /// drawn, by the model's `min_new_tokens` or else its `min_length`.
     pub fn fewest_tokens(&self, prompt: usize) -> usize {
         self.min_new_tokens.unwrap_or(self.min_length.unwrap_or(0).saturating_sub(prompt))
     }
 
-    /// How many tokens may follow a prompt of this many, if the model says.
+    /// Returns how many tokens may follow a prompt of `prompt` tokens, by the model's
+    /// `max_new_tokens` or else its `max_length`. It is `None` if the model has neither.
     pub fn most_tokens(&self, prompt: usize) -> Option<usize> {
         self.max_new_tokens.or(self.max_length.map(|length| length.saturating_sub(prompt)))
     }
 
-    /// Whether a stop string ends within the last `new` bytes of `text`.
+    /// Returns whether one of the model's `stop_strings` ends within the last `new` bytes of
+    /// `text`. It may panic if `new` is more than the length of `text`.
     pub fn completes_stop_string(&self, text: &str, new: usize) -> bool {
         self.stop_strings.iter().any(|stop| {
             let tail = &text.as_bytes()[(text.len() - new + 1).saturating_sub(stop.len())..];

@@ -25,10 +25,11 @@ use crate::adapter::{Adapter, AdapterConfig, Base};
 use crate::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 use crate::tensors::{Tensors, exported_step};
 
-/// A model's folder, or an adapter's with that of its base model. Its weights are known to fit its
-/// architecture, and are read when they are asked for.
+/// A pretrained model in a Hugging Face folder, or a PEFT adapter together with its base model. Its
+/// weights are known to fit its architecture, and are read when they are asked for.
 ///
-/// As a [`Source`] it gives each parameter in f32, under the name that the [`Network`]'s layers declare.
+/// As a [`Source`] it gives each parameter in f32, under the name that the [`Network`]'s layers
+/// declare.
 #[derive(Debug)]
 pub struct Model {
     description: Description,
@@ -99,46 +100,50 @@ impl Model {
         Ok(Self { adapter: of_adapter.map(fit).transpose()?, description, base, weights })
     }
 
-    /// The description that [`Model::open`] would give, which needs no weights.
+    /// Reads the description that [`Model::open`] would give, without needing the weights.
     pub fn read_description(name: &Path, locate: Locate<'_>) -> Result<Description> {
         let Folders { of_base, of_adapter, .. } = Folders::of(name, locate)?;
         Description::read(&of_base, of_adapter.as_deref())
     }
 
-    /// The architecture that [`Model::open`] would give, and the adapter's settings if there is one.
-    /// It needs neither the weights nor the tokenizer.
+    /// Reads the architecture that [`Model::open`] would give, and the adapter's settings if there
+    /// is one. It needs neither the weights nor the tokenizer.
     pub fn peek(name: &Path, locate: Locate<'_>) -> Result<(Architecture, Option<AdapterConfig>)> {
         let Folders { of_base, of_adapter, .. } = Folders::of(name, locate)?;
         let adapter = of_adapter.as_deref().map(AdapterConfig::read).transpose()?;
         Ok((Architecture::read(&of_base)?, adapter.flatten()))
     }
 
-    /// All but the weights.
+    /// Returns the model's architecture, tokenizer and settings for generation.
     pub fn description(&self) -> &Description {
         &self.description
     }
 
-    /// How an adapter for these weights names them.
+    /// Returns the name and the revision by which an adapter refers to this base model.
     pub fn base(&self) -> &Base {
         &self.base
     }
 
-    /// The adapter's settings, if it has one. The targets are the whole names of its layers.
+    /// Returns the LoRA settings if an adapter was opened, and otherwise `None`. The targets are
+    /// the whole names of the adapted layers.
     pub fn lora(&self) -> Option<&Lora> {
         self.adapter.as_ref().map(|(lora, _)| lora)
     }
 
-    /// The type in which the file has each of the base model's parameters.
+    /// Returns the type in which each of the base model's parameters is stored, by the parameter's
+    /// name.
     pub fn storage(&self) -> BTreeMap<String, DType> {
         self.weights.by_name.iter().map(|(name, stored)| (name.clone(), stored.dtype)).collect()
     }
 
-    /// The training step that the adapter, or else the model, is from, if distkit exported it.
+    /// Returns the training step that the adapter, or else the model, is from. It is `None` unless
+    /// distkit exported that.
     pub fn step(&self) -> Option<u64> {
         exported_step(&self.adapter.as_ref().map_or(&self.weights, |(_, matrices)| matrices).file)
     }
 
-    /// A hash of the values, however they are stored, as 64 hexadecimal digits.
+    /// Reads all the weights, the adapter's included, and returns a hash of their values as 64
+    /// hexadecimal digits. It does not depend on how they are stored.
     pub fn hash(&self) -> Result<String> {
         let mut hash = blake3::Hasher::new();
         for tensors in std::iter::once(&self.weights).chain(self.adapter.iter().map(|it| &it.1)) {

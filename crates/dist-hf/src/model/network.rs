@@ -11,14 +11,14 @@ pub(super) const HEAD: &str = "lm_head.weight";
 /// A language model's sizes, from which its layers are built.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Network {
-    /// GPT-2.
+    /// A model with GPT-2's architecture.
     Gpt2(Gpt),
-    /// Llama, Mistral, Qwen2 or Qwen3.
+    /// A model with Llama's architecture: Llama, Mistral, Qwen2 or Qwen3.
     Llama(Llama),
 }
 
 impl Network {
-    /// The number of different tokens.
+    /// Returns the number of different tokens (`vocab_size`).
     pub fn vocabulary(&self) -> usize {
         match self {
             Self::Gpt2(gpt) => gpt.vocabulary,
@@ -26,7 +26,7 @@ impl Network {
         }
     }
 
-    /// The longest sequence.
+    /// Returns the length of the longest sequence that the model takes, in tokens.
     pub fn context(&self) -> usize {
         match self {
             Self::Gpt2(gpt) => gpt.context,
@@ -34,7 +34,8 @@ impl Network {
         }
     }
 
-    /// Checks that this many tensor-parallel ranks can share the blocks.
+    /// Fails if a setting is out of range, or if the blocks cannot be split among `ranks`
+    /// tensor-parallel ranks.
     pub fn validate(&self, ranks: usize) -> Result<()> {
         match self {
             Self::Gpt2(gpt) => gpt.validate(ranks),
@@ -42,7 +43,8 @@ impl Network {
         }
     }
 
-    /// The layers, which hold no weights.
+    /// Builds the model's layers, which hold no weights, with the LoRA adapters or the tensor
+    /// parallelism that `options` asks for.
     pub fn layers(&self, options: &ModelOptions) -> Result<Vec<Box<dyn Layer>>> {
         match self {
             Self::Gpt2(gpt) => gpt.layers_with(options),
@@ -50,7 +52,8 @@ impl Network {
         }
     }
 
-    /// The shape of each parameter, by its name.
+    /// Returns the whole shape of each parameter of the model that `options` builds, by the
+    /// parameter's name.
     pub fn shapes(&self, options: &ModelOptions) -> Result<BTreeMap<String, Vec<usize>>> {
         let layers = self.layers(options)?;
         Ok(layers
@@ -60,7 +63,8 @@ impl Network {
             .collect())
     }
 
-    /// A decoder at the start of a sequence. `find` gives a parameter's weights by its name.
+    /// Creates a decoder for generating text, at the start of a sequence. `find` gives a
+    /// parameter's weights by its name; one that is missing or of the wrong size is an error.
     pub fn decoder<'a>(
         &self,
         options: &ModelOptions,
@@ -72,7 +76,8 @@ impl Network {
         }
     }
 
-    /// The name that a parameter has in `transformers`' model with a head.
+    /// Returns the name that the parameter `name` has in `transformers`' model with a head. Only
+    /// GPT-2's differ: all but `lm_head.weight` gain the prefix `transformer.`.
     pub fn exported_name(&self, name: &str) -> String {
         match self {
             Self::Gpt2(_) if name != HEAD => format!("{GPT2_PREFIX}{name}"),

@@ -12,7 +12,8 @@ use crate::adapter::{Adapter, AdapterConfig, Base};
 use crate::files::{CONFIG, WEIGHTS};
 use crate::write::{replace, write_tensors};
 
-/// Whole parameters by their names, each in f32, bf16 or f16.
+/// A model's unsharded parameters in one process, by their names, like a PyTorch `state_dict`. Each
+/// is in f32, bf16 or f16.
 #[derive(Debug, Default)]
 pub struct WholeWeights(BTreeMap<String, Tensor>);
 
@@ -41,7 +42,8 @@ fn narrowed<F: Float<Wide = f32>>(shape: &[usize], values: &[f32]) -> Result<Ten
 }
 
 impl WholeWeights {
-    /// Adds a parameter, rounded to `dtype`.
+    /// Adds the parameter `name`, or replaces it. The values are rounded to `dtype` if that is bf16
+    /// or f16, and otherwise kept as f32. It fails if their number does not fit `shape`.
     pub fn insert(
         &mut self,
         name: &str,
@@ -58,18 +60,19 @@ impl WholeWeights {
         Ok(())
     }
 
-    /// The parameter of this name.
+    /// Returns the values of the parameter `name`, or `None` if there is no such parameter.
     pub fn get(&self, name: &str) -> Option<Weights<'_>> {
         as_weights(self.0.get(name)?).ok()
     }
 
-    /// Every parameter, in the order of the names.
+    /// Iterates over every parameter and its name, in name order.
     pub fn iter(&self) -> impl Iterator<Item = (&String, &Tensor)> {
         self.0.iter()
     }
 
-    /// Writes a folder that `transformers` loads, in `dtype`. With `lora`, the adapters are merged
-    /// into their layers. The weights' file notes the training `step`.
+    /// Writes the model in `dtype` as a folder that `transformers` loads. With `lora`, the adapters
+    /// are merged into their layers, and without it they are dropped. The weights' file notes the
+    /// training `step`.
     ///
     /// These weights become the exported ones, a tensor at a time, so that no second model is held.
     pub fn export(
@@ -112,7 +115,8 @@ impl WholeWeights {
         replace(&folder.join(CONFIG), Some(description.architecture().to_json(dtype).as_bytes()))
     }
 
-    /// Writes the adapters alone in `dtype`, with the tokenizer, as a folder that PEFT loads onto `base`.
+    /// Writes the adapters alone in `dtype`, with the tokenizer, as a folder that PEFT loads onto
+    /// `base`.
     pub fn export_adapter(
         &self,
         folder: &Path,

@@ -22,7 +22,7 @@ use crate::keys::Keys;
 const MIN_REACH: usize = 32;
 
 impl Tokenizer {
-    /// The files that bear on a tokenizer. Only `tokenizer.json` is needed.
+    /// The names of the files that a tokenizer is built from. Only `tokenizer.json` is required.
     pub const FILES: [&str; 7] = [
         CONFIG,
         TOKENIZER,
@@ -33,7 +33,8 @@ impl Tokenizer {
         TOOL_TEMPLATE,
     ];
 
-    /// Reads the tokenizer of the model in `folder`.
+    /// Reads the tokenizer of the model in `folder`, like `AutoTokenizer.from_pretrained`. It fails
+    /// if the folder has no `tokenizer.json`.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         let mut files = BTreeMap::new();
@@ -52,18 +53,20 @@ impl Tokenizer {
         Self::build(files, true)
     }
 
-    /// The tokenizer as distkit 0.1.0 understood it: `tokenizer.json` as it is, with no settings
-    /// from other files, and no end-of-text token.
+    /// Builds a tokenizer from the `tokenizer.json` among `files` as it is, with no settings from
+    /// `tokenizer_config.json` and no end-of-text token. Its ids may differ from `transformers`',
+    /// so prefer [`Tokenizer::from_files`].
     pub fn from_files_without_settings(files: &BTreeMap<String, String>) -> Result<Self> {
         Self::build(files, false)
     }
 
-    /// The tokenizer whose tokens are the 256 bytes. It has no special tokens.
+    /// Returns the tokenizer whose tokens are the 256 bytes. It has no special tokens.
     pub fn bytes() -> Self {
         Self(Arc::new(Parts::of_bytes()))
     }
 
-    /// [`Tokenizer::bytes`] as a `tokenizer.json`: GPT-2's kind, with no merges.
+    /// Returns the text of a `tokenizer.json` for [`Tokenizer::bytes`]: GPT-2's byte-level BPE,
+    /// with no merges.
     pub fn bytes_json() -> String {
         // GPT-2 writes a visible Latin-1 byte as itself, and the others as U+0100 and up.
         let mut stand_ins = '\u{100}'..;

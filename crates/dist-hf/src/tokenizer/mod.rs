@@ -44,30 +44,31 @@ struct Parts {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Encoded {
-    /// The tokens.
+    /// The text's token ids.
     pub tokens: Vec<u32>,
-    /// For each token, the bytes of the text that it stands for.
+    /// For each token, the range of the text's bytes that it stands for.
     pub offsets: Vec<Range<usize>>,
 }
 
 impl Tokenizer {
-    /// False for [`Tokenizer::bytes`], whose text need not be UTF-8.
+    /// Returns whether the tokenizer has a learned vocabulary. It is false for
+    /// [`Tokenizer::bytes`], whose text need not be UTF-8.
     pub fn is_learned(&self) -> bool {
         self.0.learned.is_some()
     }
 
-    /// The token that ends a document: the `eos_token`, or if the model has no such token, the
-    /// first `eos_token_id` of `config.json`.
+    /// Returns the token that ends a document: the `eos_token`, or if the model has no such token,
+    /// the first `eos_token_id` of `config.json`. It is `None` if there is neither.
     pub fn end_of_text(&self) -> Option<u32> {
         self.0.end_of_text
     }
 
-    /// The text of each special token that has a role, by names such as `bos_token`.
+    /// Returns the text of each special token that has a role, by names such as `bos_token`.
     pub fn named_tokens(&self) -> &BTreeMap<String, String> {
         &self.0.named_tokens
     }
 
-    /// The text of every special token, by its id.
+    /// Returns the text of every special token, by its id.
     pub fn special_tokens(&self) -> BTreeMap<u32, String> {
         let added = self.0.learned.iter().flat_map(|it| it.get_added_tokens_decoder());
         let has_role = |content: &String| self.0.named_tokens.values().any(|it| it == content);
@@ -75,24 +76,26 @@ impl Tokenizer {
         special.map(|(id, token)| (id, token.content)).collect()
     }
 
-    /// The model's chat template. For a conversation with tools, that is the one named `tool_use`
-    /// if there is one.
+    /// Returns the Jinja source of the model's chat template, if it has one. With `has_tools`, the
+    /// template named `tool_use` is preferred.
     pub fn chat_template(&self, has_tools: bool) -> Option<&str> {
         let for_tools = self.0.templates.get("tool_use").filter(|_| has_tools);
         for_tools.or(self.0.templates.get("default")).map(String::as_str)
     }
 
-    /// A hash of all that decides which tokens a text gets.
+    /// Returns a hash of all that decides which tokens a text gets.
     pub fn fingerprint(&self) -> &str {
         &self.0.fingerprint
     }
 
-    /// The tokens of a short text, with no special token added.
+    /// Tokenizes `text` in one piece, like `add_special_tokens=False` in `transformers`. For long
+    /// texts, [`Tokenizer::encode_texts`] takes less memory.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.encode_whole(text, false)
     }
 
-    /// The tokens of a prompt, with any special ones that the tokenizer puts around it.
+    /// Tokenizes `prompt` with any special tokens that the tokenizer puts around a text, like
+    /// `add_special_tokens=True` in `transformers`.
     pub fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
         self.encode_whole(prompt, true)
     }
@@ -105,7 +108,8 @@ impl Tokenizer {
         Ok(encoding.get_ids().into())
     }
 
-    /// The tokens that [`Tokenizer::encode_prompt`] puts before a text, and those after it.
+    /// Returns the special tokens that [`Tokenizer::encode_prompt`] puts before a text, and those
+    /// that it puts after it.
     pub fn tokens_around_a_text(&self) -> Result<(Vec<u32>, Vec<u32>)> {
         // The post-processor is shown one token that stands for the whole text.
         const TEXT: u32 = u32::MAX;
@@ -117,7 +121,8 @@ impl Tokenizer {
         Ok((before, sides.next().unwrap_or_default()))
     }
 
-    /// [`Tokenizer::encode`] with each token's place in the text.
+    /// Tokenizes `text` as [`Tokenizer::encode`] does, and also returns each token's place in the
+    /// text.
     ///
     /// The character `breaker` is dropped once the added tokens have been found. Put inside the
     /// spelling of a special token, it makes that spelling ordinary text.
@@ -134,8 +139,8 @@ impl Tokenizer {
         Ok(Encoded { tokens: encoding.get_ids().into(), offsets })
     }
 
-    /// The text of these tokens, special ones included. Bytes that are no whole character become
-    /// U+FFFD.
+    /// Returns the text of `tokens`, special ones included. Bytes that are no whole character
+    /// become U+FFFD.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         let Some(learned) = &self.0.learned else {
             let bytes: Vec<_> = tokens.iter().map(|&token| token as u8).collect();

@@ -15,7 +15,8 @@ const PIECE_BYTES: usize = 16 << 10;
 /// The most text with no cut in it that is encoded.
 const MAX_PIECE_BYTES: usize = 16 << 20;
 
-/// A part of a text. The tokens of a text's pieces, end to end, are those of the whole text.
+/// A part of a long text, as a [`Cutter`] gives it for [`Tokenizer::encode_piece`]. The tokens of a
+/// text's pieces, end to end, are those of the whole text.
 #[derive(Clone, Debug)]
 pub struct Piece {
     text: String,
@@ -24,7 +25,7 @@ pub struct Piece {
 }
 
 impl Piece {
-    /// The piece's own text.
+    /// Returns the part of the text that this piece stands for.
     pub fn text(&self) -> &str {
         &self.text[self.context..]
     }
@@ -43,12 +44,13 @@ pub struct Cutter<'a> {
 }
 
 impl<'a> Cutter<'a> {
-    /// Starts a text.
+    /// Creates a cutter at the start of a text that `tokenizer` is to encode.
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
         Self { tokenizer, rest: Piece { text: String::new(), context: 0 }, searched: 0 }
     }
 
-    /// Takes the next part of the text, and returns the pieces that it completes.
+    /// Takes the next part of the text, and returns the pieces that it completes. It fails if 16
+    /// MiB of text have no place where the tokenizer is known to start a new token.
     pub fn push(&mut self, mut text: &str) -> Result<Vec<Piece>> {
         let mut pieces = Vec::new();
         while !text.is_empty() {
@@ -105,7 +107,8 @@ impl<'a> Cutter<'a> {
 }
 
 impl Tokenizer {
-    /// The tokens that this piece has within its whole text, with no special token added.
+    /// Returns the tokens that `piece` has within its whole text, with no special token added. The
+    /// piece must come from a [`Cutter`] of this tokenizer.
     pub fn encode_piece(&self, piece: &Piece) -> Result<Vec<u32>> {
         let context = self.encode(&piece.text[..piece.context])?;
         let tokens = self.encode(&piece.text)?;
@@ -113,8 +116,8 @@ impl Tokenizer {
         own.ok_or_else(|| Error::invalid("tokenizing in pieces", "a token lies across a cut"))
     }
 
-    /// The tokens of each text, with no special token added. A long one is encoded in pieces,
-    /// if the tokenizer is of a kind that can be cut.
+    /// Tokenizes each of `texts`, with no special token added. A long one is encoded in pieces to
+    /// save memory, if the tokenizer is of a kind that can be cut.
     pub fn encode_texts(&self, texts: &[&str]) -> Result<Vec<Vec<u32>>> {
         let encode = |text: &&str| {
             let mut cutter = Cutter::new(self);
