@@ -11,13 +11,14 @@ use crate::errors::Checked;
 /// The most text that one example may have, since it is tokenized whole.
 const MAX_EXAMPLE_BYTES: usize = 4 << 20;
 
-/// What a model is trained on at once. It reads all the tokens but the last, and at each one it
-/// predicts the next.
+/// One training sample: a sequence of tokens and its loss mask. The model reads all the tokens but
+/// the last, and at each one it predicts the next.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Sample {
-    /// The tokens.
+    /// The sample's token ids.
     pub tokens: Vec<u32>,
-    /// For each token, whether the prediction of it counts in the loss. It never does for the first.
+    /// For each token, whether the prediction of it counts in the loss. It never does for the
+    /// first.
     pub has_loss: Vec<bool>,
 }
 
@@ -25,9 +26,9 @@ pub struct Sample {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Span {
-    /// The text, with special tokens spelled out.
+    /// The span's text, with special tokens spelled out.
     pub text: String,
-    /// Whether its tokens have a loss.
+    /// Whether the span's tokens count in the loss.
     pub has_loss: bool,
 }
 
@@ -66,12 +67,13 @@ impl Sample {
         self.has_loss.truncate(end);
     }
 
-    /// How many of the tokens have a loss.
+    /// Returns how many of the sample's tokens count in the loss.
     pub fn tokens_with_loss(&self) -> usize {
         self.has_loss.iter().filter(|&&has_loss| has_loss).count()
     }
 
-    /// The sample's text, cut wherever the loss starts or stops.
+    /// Decodes the sample with `tokenizer`, and returns its text cut wherever the loss starts or
+    /// stops.
     pub fn spans(&self, tokenizer: &Tokenizer) -> Result<Vec<Span>> {
         let has_loss = &self.has_loss[..self.has_loss.len().min(self.tokens.len())];
         let mut spans = Vec::new();

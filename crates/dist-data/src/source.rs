@@ -8,15 +8,17 @@ use crate::{Exclusions, Fields, TemplateChoice};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Source {
-    /// Files and folders, which are read in this order.
+    /// The files and folders of data, which are read in this order.
     pub paths: Vec<PathBuf>,
-    /// The fields of the records to read. Without them, the usual names are looked for.
+    /// The fields of the records to read. By default the usual names are looked for.
     pub fields: Option<Fields>,
-    /// The chat template that examples go through.
+    /// The chat template that examples go through. The default is the model's own.
     pub template: TemplateChoice,
-    /// The caller's own files and folders, which are left out.
+    /// The caller's own files and folders, which are not read as data. By default they are the
+    /// files that standard output and standard error go to.
     pub exclusions: Exclusions,
-    /// The model's `vocab_size`. Data with a token that the model lacks is refused.
+    /// The model's `vocab_size`. If it is set, data with a token that the model lacks is refused.
+    /// By default nothing is checked.
     pub vocabulary: Option<usize>,
     /// How many threads tokenize. The default is one per core, and the tokens do not depend on it.
     pub threads: Option<usize>,
@@ -26,7 +28,8 @@ pub struct Source {
 }
 
 impl Source {
-    /// These files and folders, with every default.
+    /// Creates a source that reads the files and folders at `paths`, with every other setting at
+    /// its default.
     pub fn new(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         let paths = Vec::from_iter(paths.into_iter().map(Into::into));
         Self {

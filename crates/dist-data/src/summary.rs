@@ -19,18 +19,19 @@ const MAX_NAMED: usize = 8;
 pub struct DataSummary {
     /// The number of files that were read.
     pub files: usize,
-    /// The size of their text, or of their pixels and labels, once unpacked and decoded. A parquet
-    /// file counts with its own size.
+    /// The size in bytes of the text, or of the pixels and labels, once decompressed and decoded. A
+    /// parquet file counts with its own size.
     pub bytes: usize,
-    /// The number of tokens, end-of-text tokens included. Images have none.
+    /// The number of tokens, end-of-text tokens included. It is `None` for images.
     pub tokens: Option<usize>,
-    /// The number of images. Text has none.
+    /// The number of images. It is `None` for text and examples.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub images: Option<usize>,
-    /// The number of records, dropped ones included. Plain text files have none.
+    /// The number of records, dropped ones included. It is `None` if the data is all plain text
+    /// files.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub records: Option<usize>,
-    /// The records that are not trained on, by the reason.
+    /// The records that are not trained on, grouped by the reason.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub dropped: Vec<Dropped>,
     /// The samples that the data gives at some context. Only [`Samples::summary`] has them.
@@ -51,11 +52,11 @@ pub struct DataSummary {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Dropped {
-    /// How many there are.
+    /// The number of records that were dropped for this reason.
     pub records: usize,
-    /// What is wrong with each, such as "it has no text".
+    /// What is wrong with each of the records, such as "it has no text".
     pub reason: String,
-    /// The file and line of the first.
+    /// The file and line of the first record that was dropped for this reason.
     pub first: String,
 }
 
@@ -67,33 +68,33 @@ pub struct Dropped {
 pub struct SampleCounts {
     /// The number of samples.
     pub samples: usize,
-    /// The sum of their lengths.
+    /// The sum of the samples' lengths, in tokens.
     pub total_length: usize,
-    /// How many of their tokens have a loss.
+    /// The number of tokens that count in the loss, over all samples.
     pub tokens_with_loss: usize,
-    /// The length of the shortest.
+    /// The length of the shortest sample, in tokens.
     pub shortest: usize,
-    /// The length that half of them do not exceed.
+    /// The length in tokens that half of the samples do not exceed.
     pub median: usize,
-    /// The length that 95% of them do not exceed.
+    /// The length in tokens that 95% of the samples do not exceed.
     pub percentile_95: usize,
-    /// The length of the longest.
+    /// The length of the longest sample, in tokens.
     pub longest: usize,
-    /// How many of the samples lost their end to the context.
+    /// The number of samples that were truncated to fit the context.
     pub samples_cut: usize,
-    /// How many examples are no samples, because no token with a loss fits the context.
+    /// The number of examples that were dropped because no token with a loss fits the context.
     pub samples_dropped: usize,
-    /// How many tokens were lost in those two ways.
+    /// The number of tokens lost by truncating or dropping examples to fit the context.
     pub tokens_cut: usize,
 }
 
 impl SampleCounts {
-    /// The mean length of a sample.
+    /// Returns the mean length of a sample, in tokens.
     pub fn mean_length(&self) -> f64 {
         self.total_length as f64 / self.samples.max(1) as f64
     }
 
-    /// The mean number of tokens with a loss in a sample.
+    /// Returns the mean number of tokens with a loss in a sample.
     pub fn mean_tokens_with_loss(&self) -> f64 {
         self.tokens_with_loss as f64 / self.samples.max(1) as f64
     }
@@ -105,7 +106,8 @@ impl DataSummary {
         self.left_out.push(LeftOut::new(path, reason));
     }
 
-    /// The end of a one-line error about data that is missing: what was left out, if anything was.
+    /// Returns a clause to append to an error about missing data, such as
+    /// `; left out PATH: REASON, and 2 more`. It is empty if nothing was left out.
     pub fn omissions(&self) -> String {
         match &self.left_out[..] {
             [] => String::new(),

@@ -27,12 +27,12 @@ pub(crate) const NO_TEMPLATE: &str =
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TemplateChoice {
-    /// The model's own, if it has one.
+    /// Uses the model's own chat template, if it has one. This is the default.
     #[default]
     Model,
-    /// None, so that a prompt and its completion are simply joined.
+    /// Uses no chat template, so that a prompt and its completion are simply joined.
     None,
-    /// The template with this Jinja source.
+    /// Uses the chat template with this Jinja source.
     Jinja(String),
 }
 
@@ -48,7 +48,8 @@ impl TemplateChoice {
         source.map(Self::Jinja).ok_or_else(|| Error::invalid(name, "no such file"))
     }
 
-    /// The source of the template that this choice means, for conversations with or without tools.
+    /// Returns the Jinja source of the chosen template for conversations with or without tools, or
+    /// `None` if there is no template.
     pub fn source<'a>(&'a self, tokenizer: &'a Tokenizer, has_tools: bool) -> Option<&'a str> {
         match self {
             Self::Model => tokenizer.chat_template(has_tools),
@@ -105,7 +106,8 @@ fn to_error(reason: String) -> Error {
 }
 
 impl Chat {
-    /// Compiles the chosen template. It fails if there is none.
+    /// Compiles the chat template that `choice` selects for `tokenizer`. It fails if there is none,
+    /// or if it does not compile.
     pub fn new(tokenizer: &Tokenizer, choice: &TemplateChoice) -> Result<Self> {
         let source = choice.source(tokenizer, false).ok_or_else(|| Error::external(NO_TEMPLATE))?;
         let spellings = AhoCorasick::new(tokenizer.special_tokens().values());
@@ -117,8 +119,9 @@ impl Chat {
         Ok(Self { tokenizer: tokenizer.clone(), spellings, template, tool_template })
     }
 
-    /// The text that the template makes of a conversation, as in `transformers`. With
-    /// `add_generation_prompt`, it ends with the header of the assistant's next turn.
+    /// Returns the text that the template makes of a conversation, like `transformers`'
+    /// `apply_chat_template(tokenize=False)`. With `add_generation_prompt`, it ends with the header
+    /// of the assistant's next turn.
     pub fn render(
         &self,
         conversation: &Conversation,
@@ -128,20 +131,23 @@ impl Chat {
         template.jinja.render(conversation, add_generation_prompt).map_err(to_error)
     }
 
-    /// The tokens of a conversation, with a loss on the assistant's turns and their end tokens.
+    /// Tokenizes a conversation for training, with a loss on the assistant's turns and their end
+    /// tokens.
     ///
     /// It fails if it cannot tell for certain which tokens those are.
     pub fn encode(&self, conversation: &Conversation) -> Result<Sample> {
         self.encode_and_remark(conversation, &mut Vec::new()).map_err(to_error)
     }
 
-    /// The tokens that ask the model for the assistant's next turn.
+    /// Tokenizes a conversation followed by the header of the assistant's next turn, as a prompt
+    /// for generation.
     pub fn encode_prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
         let Rendered { text, marks, .. } = self.prepare(conversation, true).map_err(to_error)?;
         Ok(self.tokenizer.encode_with_offsets(&text, Some(marks.breaker))?.tokens)
     }
 
-    /// The tokens at which the assistant's turn is over: the template's own, and the end of text.
+    /// Returns the tokens that end the assistant's turn: the template's own, and the end-of-text
+    /// token.
     pub fn end_of_turn(&self) -> Vec<u32> {
         let ends = self.template.style.as_ref().map_or(&[][..], |style| &style.ends);
         let mut special = self.tokenizer.special_tokens();

@@ -32,7 +32,7 @@ pub(crate) struct Message {
 }
 
 impl Conversation {
-    /// Reads a JSON object with `messages`, and perhaps `tools`.
+    /// Parses a conversation from a JSON object with the key `messages`, and optionally `tools`.
     pub fn from_json(json: &str) -> Result<Self> {
         let record: Value = serde_json::from_str(json).map_err(Error::external)?;
         let messages = get(&record, "messages").unwrap_or_default();

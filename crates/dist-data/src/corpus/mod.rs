@@ -43,8 +43,8 @@ impl Corpus {
         Self::prepare_with_progress(source, tokenizer, &mut |_, _| {})
     }
 
-    /// [`Corpus::prepare`] that tells `progress` how many bytes are tokenized, and how many there
-    /// are. It is not called when the tokens are in the cache.
+    /// Prepares a corpus as [`Corpus::prepare`] does, and tells `progress` how many bytes are
+    /// tokenized and how many there are. `progress` is not called when the tokens are in the cache.
     pub fn prepare_with_progress(
         source: &Source,
         tokenizer: &Tokenizer,
@@ -76,8 +76,9 @@ impl Corpus {
         Self::new(source, store, summary)
     }
 
-    /// A text whose tokens the caller has made with `tokenizer`. Of `source`, only the paths and the
-    /// vocabulary count, and `summary` is given the number of tokens.
+    /// Creates a text corpus from `tokens` that the caller has made with `tokenizer`. Of `source`,
+    /// only the paths and the vocabulary are used, and `summary` is given the number of tokens. It
+    /// fails if there are none, or if one is outside that vocabulary.
     pub fn from_tokens(
         source: &Source,
         tokenizer: &Tokenizer,
@@ -116,28 +117,28 @@ impl Corpus {
         }
     }
 
-    /// What was read, and what was not.
+    /// Returns a summary of the data that was read, and of what was left out.
     pub fn summary(&self) -> &DataSummary {
         &self.0.summary
     }
 
-    /// The size and a hash of the tokens, and for examples of their masks too. Data with the same
-    /// fingerprint gives the same samples.
+    /// Returns a text with the size and a hash of the tokens, and for examples of their loss masks
+    /// too. Data with the same fingerprint gives the same samples.
     pub fn fingerprint(&self) -> &str {
         &self.0.store.fingerprint
     }
 
-    /// The whole stream of tokens, or `None` if the corpus has examples.
+    /// Returns the whole stream of tokens, or `None` if the corpus has examples and not text.
     pub fn text(&self) -> Option<Text> {
         let footer = &self.0.store.footer;
         (footer.examples == 0).then(|| Text::new(self.clone(), 0..footer.tokens))
     }
 
-    /// All of the corpus once, in samples of which a model reads at most `context` tokens: each
-    /// example, or the [windows of the text that do not overlap](Text::windows).
+    /// Returns all of the corpus once, in samples of which a model reads at most `context` tokens:
+    /// each example, or the [windows of the text that do not overlap](Text::windows).
     ///
-    /// An example that is too long loses its end, and is dropped if that leaves no token with a loss.
-    /// [`Samples::counts`] has both. With `usize::MAX` nothing is cut.
+    /// An example that is too long loses its end, and is dropped if that leaves no token with a
+    /// loss. [`Samples::counts`] has both. With `usize::MAX` nothing is cut.
     pub fn samples(&self, context: usize) -> Result<Samples> {
         match self.text() {
             Some(text) => text.windows(context),

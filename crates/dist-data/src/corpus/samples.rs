@@ -32,13 +32,14 @@ impl Samples {
         Self { corpus, view, counts }
     }
 
-    /// The number of samples.
+    /// Returns the number of samples, which is at least 1.
     #[expect(clippy::len_without_is_empty, reason = "there is always at least one")]
     pub fn len(&self) -> usize {
         self.counts.samples
     }
 
-    /// Reads a sample. It has at most the context's number of tokens, and one more.
+    /// Reads the sample numbered `index`, which has at most `context + 1` tokens: those that the
+    /// model reads, and the last one to predict. It fails if `index` is out of range.
     pub fn get(&self, index: usize) -> Result<Sample> {
         self.check(index)?;
         let store = &self.corpus.0.store;
@@ -51,8 +52,9 @@ impl Samples {
         sample.map_err(self.corpus.read_error())
     }
 
-    /// How many tokens of a sample the model reads, which is all but the last. This reads only the
-    /// index, unless the sample is cut.
+    /// Returns how many tokens of the sample numbered `index` the model reads, which is all but the
+    /// last. It reads no tokens from the disk unless the sample is cut, and fails if `index` is out
+    /// of range.
     pub fn length(&self, index: usize) -> Result<usize> {
         self.check(index)?;
         let tokens = match &self.view {
@@ -62,18 +64,22 @@ impl Samples {
         Ok(tokens.map_err(self.corpus.read_error())?.saturating_sub(1))
     }
 
-    /// How many samples there are, how long, and what the context cut from them.
+    /// Returns how many samples there are, how long they are, and what the context cut from them.
     pub fn counts(&self) -> &SampleCounts {
         &self.counts
     }
 
-    /// The corpus's summary, with these samples' counts in it.
+    /// Returns the corpus's summary, with these samples' counts in it.
     pub fn summary(&self) -> DataSummary {
         DataSummary { samples: Some(self.counts), ..self.corpus.summary().clone() }
     }
 
-    /// Splits examples into those to train on and those to hold out, which are this `share` of them
-    /// and at least one. Which ones they are looks random, and depends only on how many there are.
+    /// Splits examples into those to train on and those to hold out, which are the fraction `share`
+    /// of them and at least one. Which ones they are looks random, and depends only on how many
+    /// there are.
+    ///
+    /// It fails for a text, for samples that are already split, unless `share` is above 0 and below
+    /// 1, and if none would be left to train on.
     pub fn split(&self, share: f64) -> Result<(Self, Self)> {
         let what = format!("holding out a share of {share}");
         let context = match &self.view {

@@ -42,13 +42,14 @@ impl Text {
         Self { corpus, range }
     }
 
-    /// The number of tokens.
+    /// Returns the number of tokens in the text.
     #[expect(clippy::len_without_is_empty, reason = "an empty text is refused")]
     pub fn len(&self) -> usize {
         self.range.len()
     }
 
-    /// Reads some of the tokens, counted from the start of this stretch.
+    /// Reads the tokens in `range`, counted from the start of this text. It fails if the range goes
+    /// past the end.
     pub fn tokens(&self, range: Range<usize>) -> Result<Vec<u32>> {
         if range.start > range.end || range.end > self.len() {
             let expected = format_args!("a range within 0..{}", self.len());
@@ -59,7 +60,8 @@ impl Text {
         tokens.map_err(self.corpus.read_error())
     }
 
-    /// Splits the text into the part to train on and its last tenth, which must fill a window.
+    /// Splits the text into the part to train on and its last tenth, to validate on. It fails if
+    /// the text has fewer than 10 × (`context` + 1) tokens.
     pub fn split_last_tenth(&self, context: usize) -> Result<(Self, Self)> {
         self.require(
             context,
@@ -71,20 +73,24 @@ impl Text {
         Ok((Self::new(self.corpus.clone(), start..cut), Self::new(self.corpus.clone(), cut..end)))
     }
 
-    /// A window at every offset: sample `i` is the tokens from `i` to `i + context`, inclusive.
+    /// Returns a sample at every offset: sample `i` is the tokens from `i` to `i + context`,
+    /// inclusive. It fails if `context` is 0, or if the text does not fill one such window.
     pub fn windows_at_every_offset(&self, context: usize) -> Result<Samples> {
         self.require(context, context.saturating_add(1), "")?;
         Ok(self.cut(context, 1, self.len() - context))
     }
 
-    /// Windows that predict each token once, the first aside. The last may be short.
+    /// Cuts the text into consecutive windows of `context` tokens and the one after them, so that
+    /// every token but the first is predicted once. The last may be short. It fails if `context` is
+    /// 0, or if the text has fewer than 2 tokens.
     pub fn windows(&self, context: usize) -> Result<Samples> {
         self.require(context, 2, "")?;
         Ok(self.cut(context, context, (self.len() - 1).div_ceil(context)))
     }
 
-    /// Windows for a quick validation: up to 2,048 of them and 131,072 tokens, spread evenly and not
-    /// overlapping. A text that does not fill a window gives one short one.
+    /// Returns windows of `context` tokens for a quick validation: up to 2,048 of them and 131,072
+    /// tokens, spread evenly and not overlapping. A text that does not fill a window gives one
+    /// short one. It fails if `context` is 0, or if the text has fewer than 2 tokens.
     pub fn validation_windows(&self, context: usize) -> Result<Samples> {
         self.require(context, 2, "")?;
         let most = (MAX_VALIDATION_TOKENS / context).clamp(1, MAX_VALIDATION);

@@ -25,8 +25,8 @@ pub(crate) fn unify_line_ends(text: &mut Vec<u8>) {
     });
 }
 
-/// A file's text with no byte-order mark, UTF-16 as UTF-8 and CRLF as LF, or `None` if it has a
-/// zero byte.
+/// Turns a file's bytes into its text: it drops a byte-order mark, turns UTF-16 that has one into
+/// UTF-8, and turns CRLF into LF. It returns `None` if the text has a zero byte.
 pub fn decode(bytes: Vec<u8>) -> Option<Vec<u8>> {
     let mut text = Vec::with_capacity(bytes.len());
     to_utf8(&bytes[..]).read_to_end(&mut text).ok()?;

@@ -10,7 +10,7 @@ use super::exclusions::{Exclusions, is_hidden, why_leftover};
 use super::left_out::LeftOut;
 use crate::errors::at_path;
 
-/// The entries of a folder, in the order of their names.
+/// Lists the paths of the entries in `folder`, in the order of their names.
 pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = folder.read_dir().map_err(at_path(folder))?;
     let paths: io::Result<Vec<_>> = entries.map(|entry| Ok(entry?.path())).collect();
@@ -19,7 +19,10 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// What an entry of a data folder leads to, or `None` once `left_out` says why it is no data.
+/// Returns the metadata of what `path`, an entry of a data folder, leads to. If it is no data, such
+/// as a hidden file, a saved model or one of the `exclusions`, this adds the reason to `left_out`
+/// and returns `None`. An entry whose metadata cannot be read is an error, unless it is a broken
+/// link.
 pub fn admit(
     path: &Path,
     exclusions: &Exclusions,

@@ -34,19 +34,20 @@ pub struct Exclusions {
 }
 
 impl Exclusions {
-    /// For a run that reads these paths: the files that its standard output and error go to.
+    /// Creates the exclusions of a run whose data is at `paths`. At first they are only the files
+    /// that its standard output and standard error go to.
     pub fn for_data(paths: &[PathBuf]) -> Self {
         let data = paths.iter().map(|path| resolve(path)).collect();
         Self { own: Vec::new(), streams: redirections(), data }
     }
 
-    /// Adds a file, or a whole folder, which need not exist yet. `reason` reads like "it is this
-    /// run's log".
+    /// Excludes a file, or a whole folder, which need not exist yet. `reason` reads like "it is
+    /// this run's log".
     pub fn add(&mut self, path: &Path, reason: &'static str) {
         self.push(path, None, reason);
     }
 
-    /// Adds a folder that the run shares with the user. If the data lies inside it, as with
+    /// Excludes a folder that the run shares with the user. If the data lies inside it, as with
     /// `--export .`, only the entries whose names `is_own` accepts are left out.
     pub fn add_folder(&mut self, path: &Path, is_own: fn(&str) -> bool, reason: &'static str) {
         self.push(path, Some(is_own), reason);
@@ -59,7 +60,8 @@ impl Exclusions {
         self.own.push(Own { path, id, entries, holds_data, reason });
     }
 
-    /// Why the entry at `path`, whose links lead to `metadata`, is the run's own.
+    /// Returns why the file or folder at `path` is excluded, or `None` if it is not. `metadata` is
+    /// that of `path` with its links followed.
     pub fn reason(&self, path: &Path, metadata: &Metadata) -> Option<&'static str> {
         let id = FileId::of(metadata);
         if self.streams.contains(&id) {
@@ -85,12 +87,13 @@ fn name_of(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
-/// Whether an entry's name starts with a dot.
+/// Returns whether the last component of `path` starts with a dot.
 pub fn is_hidden(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
-/// Whether a folder is marked as a cache, as cargo's `target` is.
+/// Returns whether `folder` has a `CACHEDIR.TAG` that marks it as a cache, as cargo's `target`
+/// does.
 pub fn is_cache(folder: &Path) -> bool {
     folder.join("CACHEDIR.TAG").exists()
 }

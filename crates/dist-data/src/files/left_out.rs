@@ -9,10 +9,10 @@ use serde::{Serialize, Serializer};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct LeftOut {
-    /// Its path, which starts with the data path as that was given.
+    /// The path of the file or folder, which starts with the data path as that was given.
     #[serde(serialize_with = "as_text")]
     pub path: PathBuf,
-    /// Why it was left out, such as "it is hidden".
+    /// Why the file or folder was left out, such as "it is hidden".
     pub reason: String,
 }
 

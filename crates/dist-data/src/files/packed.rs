@@ -10,12 +10,13 @@ use flate2::bufread::MultiGzDecoder;
 /// The window of `zstd --long=31`, with which large corpora are often packed.
 const ZSTD_WINDOW_LOG: u32 = 31;
 
-/// A file's contents, unpacked as they are read. The reader must set a limit on them.
+/// A file's contents, decompressed as they are read. Nothing bounds their size, so the caller must
+/// set a limit.
 #[non_exhaustive]
 pub struct Contents {
-    /// Gives the unpacked bytes.
+    /// The reader that gives the file's decompressed bytes.
     pub reader: Box<dyn Read>,
-    /// Whether the file is packed.
+    /// Whether the file is compressed with gzip or zstd.
     pub is_packed: bool,
 }
 
@@ -25,7 +26,8 @@ impl fmt::Debug for Contents {
     }
 }
 
-/// Opens a file. Its first bytes tell how it is packed, and never its name.
+/// Opens a file for reading, and decompresses it if it is in gzip or zstd. Its first bytes tell
+/// which, and never its name.
 pub fn open(path: &Path) -> io::Result<Contents> {
     let mut file = BufReader::new(File::open(path)?);
     let start = file.fill_buf()?;

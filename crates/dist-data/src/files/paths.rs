@@ -5,8 +5,8 @@ use std::path::{Component, Path, PathBuf};
 /// As many links in a row as Linux follows.
 const MAX_LINKS: usize = 40;
 
-/// `path` made absolute, with no links, `.` or `..`. Unlike with `canonicalize`, it need not exist,
-/// and neither need what a link points to: writing through that link would create it.
+/// Returns `path` made absolute, with no links, `.` or `..`. Unlike with `canonicalize`, it need
+/// not exist, and neither need what a link points to: writing through that link would create it.
 pub fn resolve(path: &Path) -> PathBuf {
     let mut links_left = MAX_LINKS;
     follow(std::env::current_dir().unwrap_or_default(), path, &mut links_left)
@@ -31,12 +31,14 @@ fn follow(mut real: PathBuf, path: &Path, links_left: &mut usize) -> PathBuf {
     real
 }
 
-/// Whether a folder of checkpoints would give a step this name.
+/// Returns whether `name` is that of a step in a folder of checkpoints: `step-` and at least eight
+/// digits.
 pub fn is_step_name(name: &str) -> bool {
     name.strip_prefix("step-").is_some_and(|step| step.len() >= 8 && step.parse::<u64>().is_ok())
 }
 
-/// Whether `folder` is one saved step, under any name.
+/// Returns whether `folder` is one step's checkpoint, under any name, which is so if it has a
+/// `manifest.dkpt`.
 pub fn holds_step(folder: &Path) -> bool {
     folder.join("manifest.dkpt").exists()
 }

@@ -58,7 +58,8 @@ pub(crate) struct Store {
     pub(crate) fingerprint: String,
 }
 
-/// What a run's identity calls the data that consists of these parts.
+/// Returns a fingerprint of `parts` joined end to end, such as `12 bytes with hash …`. A run stores
+/// it in its checkpoints, to tell whether it resumes on the same data.
 pub fn fingerprint(parts: &[&[u8]]) -> String {
     let mut hash = blake3::Hasher::new();
     for part in parts {
