@@ -20,7 +20,8 @@ pub struct Position {
     loss: Option<f64>,
 }
 
-/// One line of JSON for each step, and each step once, however often the run is resumed.
+/// A training log: a file with one line of JSON for each step, and each step once, however often
+/// the run is resumed.
 #[derive(Debug)]
 pub struct Log {
     pub(crate) side: SideFile,
@@ -28,13 +29,14 @@ pub struct Log {
 }
 
 impl Log {
-    /// Fails if `path` is a file that holds something else than a log. It changes nothing.
+    /// Fails if `path` is a file that holds something other than a log. It changes nothing.
     pub fn check(path: impl AsRef<Path>) -> Result<()> {
         KIND.check_contents(path.as_ref())
     }
 
-    /// Opens the log of a run that is `resumed`, and removes the lines of the steps that it will
-    /// take again. A new run appends to what is there. A log that another job is writing is refused.
+    /// Opens the log at `path`, and creates it if it is missing. For a run that is `resumed`, it
+    /// removes the lines of the steps that will be taken again; a new run appends to what is there.
+    /// It fails if the file holds something other than a log, or if another job is writing to it.
     pub fn open(path: impl AsRef<Path>, resumed: Option<Position>) -> Result<Self> {
         let path = path.as_ref();
         Self::check(path)?;
@@ -87,8 +89,8 @@ impl Log {
         }
     }
 
-    /// Writes the line of `step`, which counts from 1: the key `step`, and then those of `fields`, a
-    /// struct or a map such as a trainer's `Step`.
+    /// Writes the line of `step`, which counts from 1: the key `step`, and then those of `fields`,
+    /// a struct or a map such as a trainer's `Step`.
     ///
     /// A failure costs that line and nothing else. The first in a row returns a warning to show.
     pub fn append(&mut self, step: u64, fields: &impl Serialize) -> Option<String> {
@@ -127,13 +129,13 @@ fn line_of(step: u64, fields: &impl Serialize) -> io::Result<String> {
 }
 
 impl Position {
-    /// The run goes on after this many steps.
+    /// Creates the position of a run that resumes after `step` steps.
     pub fn after(step: u64) -> Self {
         Self { step, loss: None }
     }
 
-    /// The same, with the `loss` that was logged for that step if it is known. Later lines are then
-    /// kept if they follow another loss, since another run wrote them.
+    /// Adds the `loss` that was logged for the resumed step, if it is known. Later lines of the log
+    /// are then kept if they follow a different loss for that step, since another run wrote them.
     pub fn with_loss(self, loss: Option<f64>) -> Self {
         Self { loss, ..self }
     }

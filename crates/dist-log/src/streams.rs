@@ -11,18 +11,20 @@ use std::path::Path;
 pub struct FileId(u64, u64);
 
 impl FileId {
-    /// That of the file or folder which `metadata` describes.
+    /// Returns the identity of the file or folder that `metadata` describes.
     pub fn of(metadata: &Metadata) -> Self {
         Self(metadata.dev(), metadata.ino())
     }
 
-    /// That of whatever `path` leads to, or `None` if nothing is there.
+    /// Returns the identity of whatever `path` leads to, or `None` if nothing is there or it cannot
+    /// be reached.
     pub fn at(path: &Path) -> Option<Self> {
         path.metadata().ok().as_ref().map(Self::of)
     }
 }
 
-/// The regular files that this run's standard output and standard error go to.
+/// Returns the regular files that standard output and standard error go to, both this process's and
+/// those of its parent, which may be a launcher.
 pub fn redirections() -> Vec<FileId> {
     let own = |stream: BorrowedFd<'_>| File::from(stream.try_clone_to_owned()?).metadata();
     // A launcher reads its ranks' output from pipes, and writes it to its own streams.
@@ -32,8 +34,8 @@ pub fn redirections() -> Vec<FileId> {
     all.iter().flatten().filter(|stream| stream.is_file()).map(FileId::of).collect()
 }
 
-/// Whether `path` is a device, a pipe, or the file that this process's own output goes to. Those
-/// are only ever appended to.
+/// Returns whether `path` is a device, a pipe, or a file that this run's standard output or error
+/// goes to. A log or a trace only ever appends to those.
 pub fn is_stream(path: &Path) -> bool {
     let Ok(entry) = path.metadata() else { return false };
     !entry.is_dir() && (!entry.is_file() || redirections().contains(&FileId::of(&entry)))

@@ -14,8 +14,9 @@ use crate::log::{Log, MAX_LINE_BYTES, Position};
 use crate::side_file::{SideFile, at_path};
 
 impl Log {
-    /// [`Log::open`] for rank 0 of a job that has regrouped, in its group number `generation`. No
-    /// earlier writer can change the log afterwards, so follow it with `tail -F` and not `-f`.
+    /// Opens the log as [`Log::open`] does, for rank 0 of an elastic job that has regrouped into
+    /// its group number `generation`. A copy replaces the file, so that no earlier writer can
+    /// change the log afterwards; follow it with `tail -F` and not `-f`.
     ///
     /// `confirm` must succeed only if that group is still the job's, as a barrier on it does. It is
     /// called once, unless there is an error first.
@@ -44,7 +45,8 @@ impl Log {
         Self::open(path, Some(resumed))
     }
 
-    /// The step of the last line, or 0 if that is no step's. It is `None` for a pipe or a terminal.
+    /// Returns the step of the log's last line, or 0 if the log is empty or that line has no step.
+    /// It is `None` for a stream such as a pipe or a terminal, and if the file cannot be read.
     pub fn last_step(&self) -> Option<u64> {
         let file = Some(&self.side).filter(|side| !side.is_stream).map(|side| &side.file)?;
         let length = file.metadata().ok()?.len();

@@ -15,7 +15,8 @@ use event::{Event, seconds_now};
 /// An event file's name goes on with a time in seconds, and then with its writer's name.
 const PREFIX: &str = "events.out.tfevents.";
 
-/// Scalars for `tensorboard --logdir FOLDER`, with each step once, however often the run is resumed.
+/// A writer of scalars for `tensorboard --logdir FOLDER`, like PyTorch's `SummaryWriter`. Each step
+/// is shown once, however often the run is resumed.
 ///
 /// ```
 /// # let folder = tempfile::tempdir()?;
@@ -41,15 +42,16 @@ impl TensorBoard {
     /// is writing to is refused.
     ///
     /// No file that is there is changed. TensorBoard shows a folder as one run, in which the new
-    /// points replace the old ones after the step `resumed_after`, or all of them if that is `None`.
-    /// So runs that are to be compared need a folder each. TensorBoard's fast loader, which is its
-    /// default on Linux, drops a curve's old points only when that curve gets a new one.
+    /// points replace the old ones after the step `resumed_after`, or all of them if that is
+    /// `None`. So runs that are to be compared need a folder each. TensorBoard's fast loader, which
+    /// is its default on Linux, drops a curve's old points only when that curve gets a new one.
     pub fn open(folder: impl AsRef<Path>, resumed_after: Option<u64>) -> Result<Self> {
         Self::start(folder.as_ref(), resumed_after, false)
     }
 
-    /// [`TensorBoard::open`] for rank 0 of a job that has regrouped. It is not refused while the last
-    /// rank 0, which may be stopped, still has the folder.
+    /// Starts a new file as [`TensorBoard::open`] does, for rank 0 of an elastic job that has
+    /// regrouped. It succeeds even while the previous rank 0, which may be stopped, still has the
+    /// folder.
     pub fn take_over(folder: impl AsRef<Path>, resumed_after: u64) -> Result<Self> {
         Self::start(folder.as_ref(), Some(resumed_after), true)
     }
@@ -89,8 +91,8 @@ impl TensorBoard {
         })
     }
 
-    /// Whether `path` is named like a file of curves, which this type or PyTorch's `SummaryWriter`
-    /// wrote. The file is not opened.
+    /// Returns whether `path` is named like a TensorBoard event file, as this type and PyTorch's
+    /// `SummaryWriter` write them. The file is not opened.
     pub fn is_event_file(path: impl AsRef<Path>) -> bool {
         let name = path.as_ref().file_name().unwrap_or_default();
         name.as_encoded_bytes().starts_with(PREFIX.as_bytes())
