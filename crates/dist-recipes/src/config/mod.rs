@@ -133,7 +133,7 @@ pub struct Config {
     /// The number of ranks that `distkit train` starts: by default 1, or as many as a launcher has
     /// started. [`Recipe::run`](crate::Recipe::run) uses the group that it is given instead.
     pub ranks: Option<usize>,
-    /// The communication backend that carries data between the ranks.
+    /// The communication backend that carries data between the ranks. The default is `auto`.
     pub backend: Backend,
     /// How replicas add up their gradients. The default is [`Synchronization::Auto`].
     pub sync: Synchronization,
