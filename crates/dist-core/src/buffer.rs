@@ -44,19 +44,19 @@ fn size_class<T>(len: usize) -> Result<usize> {
     Ok(bytes.next_multiple_of((bytes.next_power_of_two() / 16).max(ALIGNMENT)))
 }
 
-/// What a [`BufferPool`] has done.
+/// The counters of a [`BufferPool`], as [`BufferPool::stats`] returns them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BufferPoolStats {
-    /// Requests served with a returned buffer.
+    /// The number of requests that were served with a buffer that had come back to the pool.
     pub reuses: u64,
-    /// Requests that went to the allocator.
+    /// The number of requests that needed new memory from the allocator.
     pub allocations: u64,
-    /// Bytes waiting in the pool.
+    /// The bytes that the pool keeps for reuse and that no buffer is using.
     pub idle_bytes: usize,
-    /// Bytes lent out.
+    /// The bytes of the buffers that are in use now, counted by capacity.
     pub lent_bytes: usize,
-    /// The most bytes lent out at once.
+    /// The most bytes that were in use at one time, like `torch.cuda.max_memory_allocated`.
     pub peak_lent_bytes: usize,
 }
 
@@ -79,19 +79,20 @@ impl Shelves {
 /// Lends 64-byte-aligned buffers and takes them back when they are dropped, so that a steady loop
 /// allocates nothing. Clones share one pool, across threads.
 ///
-/// A buffer may have up to four times the memory that was asked for, so that a loop whose sizes vary,
-/// as with conversations of any length, does not leave a set of idle buffers for every size.
+/// A buffer may have up to four times the memory that was asked for, so that a loop whose sizes
+/// vary, as with conversations of any length, does not leave a set of idle buffers for every size.
 #[derive(Clone)]
 pub struct BufferPool(Arc<Mutex<Shelves>>);
 
 impl BufferPool {
-    /// A pool that keeps at most `max_idle_bytes` of returned buffers, and frees the rest.
+    /// Creates a pool that keeps at most `max_idle_bytes` of returned buffers, and frees the rest.
     pub fn new(max_idle_bytes: usize) -> Self {
         let shelves = Shelves { max_idle_bytes, idle: BTreeMap::new(), stats: Default::default() };
         Self(Arc::new(Mutex::new(shelves)))
     }
 
-    /// A buffer of `len` elements, which hold whatever their last user left.
+    /// Returns a buffer of `len` elements that hold whatever their last user left, like
+    /// `torch.empty`. It fails if the memory cannot be allocated.
     pub fn take<T: Number>(&self, len: usize) -> Result<Buffer<T>> {
         let capacity = size_class::<T>(len)?;
         let mut shelves = self.0.lock();
@@ -114,28 +115,29 @@ impl BufferPool {
         Ok(Buffer { block, len, home: Arc::downgrade(&self.0), element: PhantomData })
     }
 
-    /// A buffer of `len` zeros.
+    /// Returns a buffer of `len` zeros from the pool. It fails if the memory cannot be allocated.
     pub fn zeros<T: Number>(&self, len: usize) -> Result<Buffer<T>> {
         let mut buffer = self.take(len)?;
         buffer.fill(T::default());
         Ok(buffer)
     }
 
-    /// Frees the idle buffers. Lent ones still return.
+    /// Frees the pool's idle buffers, like `torch.cuda.empty_cache`. Buffers that are in use still
+    /// return to the pool when they are dropped.
     pub fn clear(&self) {
         let mut shelves = self.0.lock();
         shelves.idle.clear();
         shelves.stats.idle_bytes = 0;
     }
 
-    /// The counts so far.
+    /// Returns the pool's counts of requests and bytes so far.
     pub fn stats(&self) -> BufferPoolStats {
         self.0.lock().stats
     }
 }
 
 impl Default for BufferPool {
-    /// A pool that keeps up to 4 GiB.
+    /// Creates a pool that keeps up to 4 GiB of returned buffers.
     fn default() -> Self {
         Self::new(u32::MAX as usize)
     }
@@ -156,7 +158,8 @@ pub struct Buffer<T> {
 }
 
 impl<T: Number> Buffer<T> {
-    /// A buffer of `len` zeros that belongs to no pool.
+    /// Allocates a buffer of `len` zeros that belongs to no pool. It fails if the memory cannot be
+    /// allocated.
     pub fn zeros(len: usize) -> Result<Self> {
         let block = Block::new(size_class::<T>(len)?)?;
         Ok(Self { block, len, home: Weak::new(), element: PhantomData })

@@ -3,35 +3,36 @@ use std::fmt::{Debug, Display};
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Any error at all: what a closure of yours may fail with, so that `?` works in it.
+/// A boxed error of any type. The closures that you pass to a trainer return it, so that `?` works
+/// in them on any error.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// What can go wrong in this crate and in implementations of its traits.
+/// The error of dist-core, and of the crates and models that implement its traits.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// An argument that the operation cannot work with.
+    /// An operation was given an argument that it cannot work with.
     #[error("{operation}: {reason}")]
     Invalid {
-        /// What was being done.
+        /// The operation that failed, or the thing that it refused.
         operation: String,
-        /// Why it cannot be done.
+        /// The reason why the operation cannot be done.
         reason: String,
     },
-    /// A shape, length or type that differs from the one required.
+    /// A shape, length, type or setting differs from the one required.
     #[error("{what}: expected {expected}, got {actual}")]
     Mismatch {
-        /// The operation and the argument.
+        /// The name of the value that is wrong, such as an argument of an operation.
         what: String,
-        /// What was required.
+        /// The value that was required, as text.
         expected: String,
-        /// What was given.
+        /// The value that was given, as text.
         actual: String,
     },
-    /// The allocator refused.
+    /// Memory on the host could not be allocated.
     #[error("out of memory: cannot allocate {bytes} bytes")]
     OutOfMemory {
-        /// The size asked for.
+        /// The size of the allocation that failed, in bytes.
         bytes: u128,
     },
     /// An error from another crate, passed through one of this crate's traits.
@@ -40,12 +41,13 @@ pub enum Error {
 }
 
 impl Error {
-    /// An [`Error::Invalid`].
+    /// Creates an [`Error::Invalid`], which prints as `operation: reason`.
     pub fn invalid(operation: impl Display, reason: impl Display) -> Self {
         Self::Invalid { operation: operation.to_string(), reason: reason.to_string() }
     }
 
-    /// An [`Error::Mismatch`].
+    /// Creates an [`Error::Mismatch`], which says what was `expected` of `what`, and what was
+    /// given.
     pub fn mismatch(what: impl Display, expected: impl Display, actual: impl Display) -> Self {
         Self::Mismatch {
             what: what.to_string(),
@@ -54,12 +56,13 @@ impl Error {
         }
     }
 
-    /// An [`Error::External`], unless `error` is one of this type already.
+    /// Wraps any error in an [`Error::External`]. One that is already an [`Error`] is returned as
+    /// it is.
     pub fn external(error: impl Into<BoxError>) -> Self {
         error.into().downcast().map_or_else(Self::External, |own| *own)
     }
 
-    /// Fails with an [`Error::Mismatch`] unless the two are equal.
+    /// Fails with an [`Error::Mismatch`] that names `what`, unless `actual` equals `expected`.
     pub fn expect_equal<T: PartialEq + Debug>(
         what: impl Display,
         expected: T,

@@ -6,7 +6,7 @@ const EXPLOSION: f64 = 100.0;
 /// One bad step may be a bad batch. This many in a row are a divergence.
 const BAD_STEPS: u64 = 3;
 
-/// Whether training has diverged, and since when.
+/// A record of whether training has diverged, and since which step.
 ///
 /// The trainers record every step here, and save it as the value [`Health::NAME`]. A directory of
 /// checkpoints looks for that value, so that it keeps a step from before a divergence and resumes
@@ -20,7 +20,7 @@ pub struct Health {
 }
 
 impl Health {
-    /// The name under which a [`State`](crate::State) saves it, at any depth.
+    /// The name under which a [`State`](crate::State) saves its `Health`, under any prefix.
     pub const NAME: &str = "training-health";
 
     /// Records a step's mean loss, and whether its gradient overflowed although no loss scale was
@@ -39,17 +39,21 @@ impl Health {
         self.steps += 1;
     }
 
-    /// Whether the last step's loss exploded or was not finite, or its gradient overflowed.
+    /// Returns whether the last step was bad: its gradient overflowed, or its loss was not finite
+    /// or exploded. A loss has exploded if its magnitude is above both 100 and 100 times that of
+    /// the first finite loss.
     pub fn is_in_doubt(&self) -> bool {
         self.unsound_from.is_some()
     }
 
-    /// Whether that has been so for three steps or more.
+    /// Returns whether the last three steps or more were all bad, each with a gradient that
+    /// overflowed or a loss that exploded or was not finite.
     pub fn has_diverged(&self) -> bool {
         self.unsound_from.is_some_and(|first| self.steps.saturating_sub(first) >= BAD_STEPS)
     }
 
-    /// Whether the weights that were saved with `earlier` are from before the present trouble.
+    /// Returns whether the checkpoint that holds `earlier` is from before the present run of bad
+    /// steps, and so is safe to resume from. It is always true if the last step was sound.
     pub fn vouches_for(&self, earlier: &Self) -> bool {
         self.unsound_from.is_none_or(|first| earlier.steps < first)
     }

@@ -10,7 +10,7 @@ pub use crate::simd::vectorize;
 /// Lanes of a sum. Fixed, so that the order of additions is not the processor's choice.
 const LANES: usize = 32;
 
-/// `sum[i] += term[i]`.
+/// Adds `term` to `sum` element by element. It panics if their lengths differ.
 pub fn add<T: Real>(sum: &mut [T], term: &[T]) {
     assert_eq!(sum.len(), term.len(), "add: the slices differ in length");
     vectorize(
@@ -23,7 +23,7 @@ pub fn add<T: Real>(sum: &mut [T], term: &[T]) {
     );
 }
 
-/// `values[i] *= factor`.
+/// Multiplies each of `values` by `factor`, in place.
 pub fn scale<T: Real>(values: &mut [T], factor: T) {
     vectorize(
         #[inline(always)]
@@ -35,7 +35,8 @@ pub fn scale<T: Real>(values: &mut [T], factor: T) {
     );
 }
 
-/// The sum of the squares, accumulated in `f64`. For `f32` it is finite exactly when every value is.
+/// Returns the sum of the squares of `values`, accumulated in `f64`. For `f32` it is finite exactly
+/// when every value is.
 pub fn sum_squares<T: Real>(values: &[T]) -> f64 {
     vectorize(
         #[inline(always)]

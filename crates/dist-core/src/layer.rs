@@ -2,12 +2,13 @@ use crate::{
     BufferPool, ParameterSpec, RandomKey, Real, Result, Stash, Tensor, ThreadPool, Weights,
 };
 
-/// Whether a backward pass will follow.
+/// Whether a forward pass is for training or for evaluation, like PyTorch's `Module.train` and
+/// `Module.eval`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
-    /// Dropout is on, and the stash will be used.
+    /// The pass is for training: dropout is on, and a backward pass will read the stash.
     Train,
-    /// Dropout is off, and the stash will be dropped.
+    /// The pass is for evaluation: dropout is off, and no backward pass follows.
     Evaluate,
 }
 
@@ -16,11 +17,12 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Context<'a> {
-    /// Training or evaluating.
+    /// Whether this pass is for training or for evaluation.
     pub mode: Mode,
     /// The position of the micro-batch's first sample in the global batch. The others follow it.
     pub first_sample: usize,
-    /// A key for this layer at this step. Draw a sample's numbers from `key.at(its position)`.
+    /// The random key of this layer at this step. Draw a sample's numbers from `key.at(position)`,
+    /// with its position in the global batch.
     pub key: RandomKey,
     /// Whether anything reads the gradients of the inputs. Nothing does if no earlier layer has a
     /// parameter to train, and the layer may then skip them.
@@ -28,14 +30,15 @@ pub struct Context<'a> {
     /// Whether anything reads the gradient of any of this layer's parameters. A layer that begins
     /// on them in its forward pass may otherwise skip that.
     pub needs_weight_gradients: bool,
-    /// Memory for outputs and scratch.
+    /// The pool from which to allocate outputs and scratch memory.
     pub buffers: &'a BufferPool,
-    /// Threads to compute on.
+    /// The threads that the layer may compute on.
     pub threads: &'a ThreadPool,
 }
 
 impl<'a> Context<'a> {
-    /// A context for a micro-batch that starts its batch, with the key of seed 0.
+    /// Creates a context for the first micro-batch of a batch, with the random key of seed 0. It
+    /// asks for the gradients of both inputs and weights.
     pub fn new(mode: Mode, buffers: &'a BufferPool, threads: &'a ThreadPool) -> Self {
         let key = RandomKey::new(0);
         Self {
@@ -49,7 +52,8 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// The context for the layer at `index` of a sequence that was given this one.
+    /// Returns the context that a container of layers passes to its layer at `index`. That layer
+    /// gets a random key of its own, and any but the first must compute its inputs' gradients.
     pub fn for_layer(&self, index: usize) -> Self {
         let needs_input_gradients = self.needs_input_gradients || index > 0;
         Self { key: self.key.at(index as u64), needs_input_gradients, ..*self }
@@ -62,31 +66,35 @@ impl<'a> Context<'a> {
 /// the trainer decides where weights and gradients live. The backward pass comes in two halves,
 /// so that a schedule can put off the half that nothing waits for.
 pub trait Layer<T: Real = f32>: Send + Sync {
-    /// The parameters, in an order that is the same in every process.
+    /// Declares the layer's parameters, in an order that is the same in every process. By default
+    /// it has none.
     fn parameters(&self) -> Vec<ParameterSpec> {
         Vec::new()
     }
 
-    /// The work per token or sample, in any unit that all the model's layers share; pipelines cut
-    /// the model by it. By default it is the number of weights, which suits matrix products.
+    /// Returns the layer's work per token or sample, in any unit that all the model's layers share.
+    /// Pipelines balance their stages by it. By default it is the number of weights, which suits
+    /// matrix products.
     fn cost(&self) -> f64 {
         let elements = |shape: &[usize]| shape.iter().map(|&extent| extent as f64).product::<f64>();
         self.parameters().iter().map(|parameter| elements(&parameter.shape)).sum()
     }
 
     /// Whether the backward pass takes an empty slice for the gradient of a frozen parameter, and
-    /// then leaves out the work for it. Otherwise it is given scratch memory to write to.
+    /// then leaves out the work for it. Otherwise it is given scratch memory to write to. By
+    /// default only a layer without parameters returns true.
     fn skips_frozen_gradients(&self) -> bool {
         self.parameters().is_empty()
     }
 
-    /// This layer, if it can read weights that are held in 16 bits. Any other is lent a widened
-    /// copy of them for each pass.
+    /// Returns this layer as a [`NarrowLayer`], if it can read weights that are held in 16 bits.
+    /// With `None`, the default, it is lent a widened copy of them for each pass.
     fn as_narrow(&self) -> Option<&dyn NarrowLayer<T>> {
         None
     }
 
-    /// Returns the outputs, and pushes on `stash` what the backward pass needs.
+    /// Runs the forward pass: returns the outputs for `inputs`, and pushes on `stash` what the
+    /// backward pass needs. `weights` has one slice per declared parameter.
     fn forward(
         &self,
         context: &Context<'_>,
@@ -105,8 +113,9 @@ pub trait Layer<T: Real = f32>: Send + Sync {
         stash: &mut Stash,
     ) -> Result<Vec<Tensor>>;
 
-    /// *Overwrites* `gradients`, one slice per declared parameter. A layer with parameters must
-    /// implement it.
+    /// Computes the gradients of the layer's weights from what [`Layer::backward_input`] left on
+    /// `stash`. It *overwrites* `gradients`, one slice per declared parameter. A layer with
+    /// parameters must implement it, or its backward pass fails.
     fn backward_weights(
         &self,
         context: &Context<'_>,
@@ -123,8 +132,10 @@ pub trait Layer<T: Real = f32>: Send + Sync {
         }
     }
 
-    /// Both halves at once. A container overrides it to finish each inner layer while its tensors
-    /// are in cache; the bits must be those of the two halves.
+    /// Runs the whole backward pass, [`Layer::backward_input`] and then
+    /// [`Layer::backward_weights`], and returns the inputs' gradients. A container overrides it to
+    /// finish each inner layer while its tensors are in cache; the result must have the same bits
+    /// as that of the two calls.
     fn backward(
         &self,
         context: &Context<'_>,
@@ -143,7 +154,7 @@ pub trait Layer<T: Real = f32>: Send + Sync {
 /// The passes of a [`Layer`] that widens 16-bit weights as it reads them. They must give the bits
 /// that the layer's own give on widened weights.
 pub trait NarrowLayer<T: Real = f32> {
-    /// [`Layer::forward`].
+    /// Runs the forward pass as [`Layer::forward`] does, on weights that may be held in 16 bits.
     fn forward_narrow(
         &self,
         context: &Context<'_>,
@@ -152,7 +163,8 @@ pub trait NarrowLayer<T: Real = f32> {
         stash: &mut Stash,
     ) -> Result<Vec<Tensor>>;
 
-    /// [`Layer::backward_input`].
+    /// Computes the inputs' gradients as [`Layer::backward_input`] does, on weights that may be
+    /// held in 16 bits.
     fn backward_input_narrow(
         &self,
         context: &Context<'_>,

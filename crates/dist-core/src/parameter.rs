@@ -1,27 +1,28 @@
 use crate::device::DeviceModel;
 use crate::{DType, RandomKey, Real, Result};
 
-/// How a parameter's first values are drawn.
+/// How a parameter's initial values are drawn, like the functions of `torch.nn.init`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Init {
-    /// Every element is this.
+    /// Every element starts as this constant.
     Constant(f64),
-    /// Normal, with mean 0.
+    /// The elements are drawn from a normal distribution with mean 0.
     Normal {
-        /// The standard deviation.
+        /// The standard deviation of the normal distribution.
         std: f64,
     },
-    /// Uniform, with mean 0.
+    /// The elements are drawn uniformly from `-bound` to `bound`.
     Uniform {
-        /// The largest magnitude.
+        /// The largest magnitude that an element can have.
         bound: f64,
     },
-    /// Uniform within ±√(6 ÷ (`fan_in` + `fan_out`)), after Glorot and Bengio.
+    /// The elements are drawn uniformly within ±√(6 ÷ (`fan_in` + `fan_out`)), as by
+    /// `torch.nn.init.xavier_uniform_`.
     Xavier {
-        /// Inputs that feed one output.
+        /// The number of inputs that feed one output.
         fan_in: usize,
-        /// Outputs that one input feeds.
+        /// The number of outputs that one input feeds.
         fan_out: usize,
     },
 }
@@ -43,16 +44,19 @@ impl Init {
     }
 }
 
-/// What training does with a parameter.
+/// Whether and how training updates a parameter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Role {
-    /// It is updated, and a step in which no micro-batch gives it a gradient is an error.
+    /// The parameter is updated at every step, and a step in which no micro-batch gives it a
+    /// gradient is an error. This is the default.
     #[default]
     Trained,
-    /// It is updated in the steps that give it a gradient, and left alone in the others.
+    /// The parameter is updated in the steps that give it a gradient, and left alone in the others,
+    /// as under DDP's `find_unused_parameters`.
     Optional,
-    /// It is never updated, and has no gradient and no optimizer state.
+    /// The parameter is never updated, and has no gradient and no optimizer state, as with
+    /// `requires_grad=False`.
     Frozen,
     /// A running statistic of a [`Parameters`] model, such as a batch norm's mean. Forward passes
     /// change it, and each step ends with its mean over the ranks whose passes did.
@@ -66,23 +70,25 @@ pub enum Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Split {
-    /// The axis that is cut.
+    /// The axis of the parameter that is cut among the ranks.
     pub axis: usize,
-    /// The runs along that axis.
+    /// The number of equal runs along the axis, each of which is cut separately: usually 1, and 3
+    /// for fused queries, keys and values.
     pub runs: usize,
-    /// Which part of each run this is.
+    /// The tensor-parallel rank, counted from 0, which says what part of each run is held.
     pub rank: usize,
-    /// The parts of each run.
+    /// The number of tensor-parallel ranks, and so of parts in each run.
     pub ranks: usize,
 }
 
 impl Split {
-    /// Part `rank` of `ranks` along `axis`, in one run.
+    /// Describes part `rank` of a parameter that is cut into `ranks` equal parts along `axis`.
     pub fn new(axis: usize, rank: usize, ranks: usize) -> Self {
         Self { axis, runs: 1, rank, ranks }
     }
 
-    /// The same with this many runs.
+    /// Sets the number of equal runs along the axis that are each cut separately, such as 3 for
+    /// fused queries, keys and values. The default is 1.
     pub fn with_runs(self, runs: usize) -> Self {
         Self { runs, ..self }
     }
@@ -93,23 +99,24 @@ impl Split {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ParameterSpec {
-    /// The name within the whole model.
+    /// The parameter's name within the whole model, like a key of PyTorch's `state_dict`.
     pub name: String,
-    /// The extent of each axis of the whole parameter, row-major.
+    /// The shape of the whole parameter, before any tensor-parallel split. It is row-major.
     pub shape: Vec<usize>,
-    /// The part of it that this rank's layer is lent, if not all.
+    /// The part of the parameter that this rank's layer gets under tensor parallelism, or `None`
+    /// for all of it.
     pub split: Option<Split>,
-    /// How its first values are drawn.
+    /// How the parameter's initial values are drawn.
     pub init: Init,
-    /// What training does with it.
+    /// Whether and how training updates the parameter.
     pub role: Role,
-    /// The type in which it is held and saved while it is frozen, if that is bf16 or f16. A layer
-    /// is lent its values in full precision all the same.
+    /// The type, bf16 or f16, in which the parameter is held and saved while it is frozen, or
+    /// `None` for the model's own. A layer is lent its values in full precision all the same.
     pub frozen_storage: Option<DType>,
 }
 
 impl ParameterSpec {
-    /// A trained parameter.
+    /// Declares a parameter that is trained, and not split among ranks.
     pub fn new(name: impl Into<String>, shape: &[usize], init: Init) -> Self {
         Self {
             name: name.into(),
@@ -121,18 +128,18 @@ impl ParameterSpec {
         }
     }
 
-    /// The same with another role.
+    /// Sets whether and how training updates the parameter. The default is [`Role::Trained`].
     pub fn with_role(self, role: Role) -> Self {
         Self { role, ..self }
     }
 
-    /// The same, held in bf16 or f16 while it is frozen. That loses nothing for weights that come
-    /// from a file of that type.
+    /// Has the parameter held in `storage`, bf16 or f16, while it is frozen. That loses nothing for
+    /// weights that come from a file of that type.
     pub fn with_frozen_storage(self, storage: DType) -> Self {
         Self { frozen_storage: Some(storage), ..self }
     }
 
-    /// The same, split among tensor-parallel ranks.
+    /// Splits the parameter among tensor-parallel ranks, of which this one gets the part `split`.
     pub fn with_split(self, split: Split) -> Self {
         Self { split: Some(split), ..self }
     }
@@ -142,50 +149,54 @@ impl ParameterSpec {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Parameter<'a, T> {
-    /// The name, unique within the model.
+    /// The parameter's name, which must be unique within the model.
     pub name: &'a str,
-    /// The extent of each axis, row-major.
+    /// The size of each of the parameter's axes.
     pub shape: &'a [usize],
-    /// The values. What the visitor leaves here is the model's from then on.
+    /// The parameter's values, in row-major order. What the visitor leaves here is the model's from
+    /// then on.
     pub values: &'a mut [T],
-    /// What training does with it.
+    /// Whether and how training updates the parameter.
     pub role: Role,
     /// The type in which the model holds the values between visits.
     pub storage: DType,
 }
 
 impl<'a, T: Real> Parameter<'a, T> {
-    /// A trained parameter that is stored as `T`.
+    /// Wraps the `values` of a parameter that is trained, and that the model stores as `T`.
     pub fn new(name: &'a str, shape: &'a [usize], values: &'a mut [T]) -> Self {
         Self { name, shape, values, role: Role::Trained, storage: T::DTYPE }
     }
 
-    /// The same with another role.
+    /// Sets whether and how training updates the parameter. The default is [`Role::Trained`].
     pub fn with_role(self, role: Role) -> Self {
         Self { role, ..self }
     }
 
-    /// The same, stored as f16 or bf16 and widened for the visit. A trainer then keeps the bits
-    /// that those types lack, so that small updates add up.
+    /// Says that the model stores the parameter as `storage`, f16 or bf16, and has widened it for
+    /// the visit. A trainer then keeps the bits that those types lack, so that small updates add
+    /// up.
     pub fn with_storage(self, storage: DType) -> Self {
         Self { storage, ..self }
     }
 }
 
-/// What [`Parameters`] shows each parameter to.
+/// The callback that a [`Parameters`] model calls with each of its parameters.
 pub type Visitor<'a, T = f32> = &'a mut dyn FnMut(Parameter<'_, T>) -> Result<()>;
 
-/// What [`Parameters`] shows the name and the bytes of each buffer to.
+/// The callback that a [`Parameters`] model calls with the name and the bytes of each buffer, which
+/// is a tensor that is not floating-point.
 pub type BufferVisitor<'a> = &'a mut dyn FnMut(&str, &mut [u8]) -> Result<()>;
 
-/// A model that keeps its own storage and runs its own backward pass.
+/// A model that keeps its own storage and runs its own backward pass. It shows a trainer its
+/// parameters by name, like PyTorch's `Module.named_parameters`.
 pub trait Parameters<T: Real = f32> {
     /// Calls `visitor` once on every parameter. Any order will do, a hash map's too: parameters
     /// are matched by name.
     fn visit(&mut self, visitor: Visitor<'_, T>) -> Result<()>;
 
-    /// [`Parameters::visit`], which may leave out the parameters that have none of these `roles`.
-    /// Implement it if lending takes a copy, as from a GPU.
+    /// Calls `visitor` once on every parameter that has one of these `roles`, and perhaps on
+    /// others: by default on all. Implement it if lending a parameter takes a copy, as from a GPU.
     fn visit_roles(&mut self, roles: &[Role], visitor: Visitor<'_, T>) -> Result<()> {
         let _ = roles;
         self.visit(visitor)
@@ -199,20 +210,22 @@ pub trait Parameters<T: Real = f32> {
         Ok(())
     }
 
-    /// Comes before each forward pass, with a key that does not depend on the rank. Implement it
-    /// to seed the generator that the model's dropout draws from.
+    /// Is called before each forward pass, with a key that does not depend on the rank. Implement
+    /// it to seed the generator that the model's dropout draws from.
     fn seed(&mut self, key: RandomKey) {
         let _ = key;
     }
 
-    /// The model as one on a device such as a GPU. A trainer then keeps the gradient's sums and the
-    /// optimizer's state there, and updates the weights where they lie.
+    /// Returns the model as a `DeviceModel` if it is on a device such as a GPU, and by default
+    /// `None`. A trainer then keeps the gradient's sums and the optimizer's state on that device,
+    /// and updates the weights where they lie.
     fn on_device(&mut self) -> Option<&mut dyn DeviceModel> {
         None
     }
 
-    /// The model as one that can do without its weights. A trainer of segments then takes them
-    /// over, so that no rank holds more than its part of the model.
+    /// Returns the model as a [`Releasable`] if it can free its weights, and by default `None`. A
+    /// trainer of segments then takes the weights over, so that no rank holds more than its part of
+    /// the model.
     fn releasable(&mut self) -> Option<&mut dyn Releasable> {
         None
     }
@@ -221,16 +234,17 @@ pub trait Parameters<T: Real = f32> {
 /// A [`Parameters`] model that gives its weights away one at a time, and need never hold them all.
 /// It keeps its running statistics and its buffers.
 pub trait Releasable {
-    /// Every parameter, in an order that is the same in every process, without making its values.
-    /// The [`frozen_storage`](ParameterSpec::frozen_storage) is the type in which the model has it.
+    /// Describes every parameter without making its values, in an order that is the same in every
+    /// process. The [`frozen_storage`](ParameterSpec::frozen_storage) of each is the type in which
+    /// the model holds it.
     fn list(&self) -> Vec<ParameterSpec>;
 
-    /// The values of a weight, whose memory the model lets go.
+    /// Returns the values of the weight `name`, and frees the model's memory for it.
     fn take(&mut self, name: &str) -> Result<Vec<f32>>;
 
-    /// Gives a weight back.
+    /// Gives the weight `name` memory again, and sets it to `values`, in row-major order.
     fn put(&mut self, name: &str, values: &[f32]) -> Result<()>;
 
-    /// Lets the memory of all the weights go.
+    /// Frees the memory of all the model's weights.
     fn release(&mut self) -> Result<()>;
 }

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use crate::{Error, Result};
 
-/// The scheme of a path such as `s3://bucket/run`. `s3:/bucket` and `s3:bucket` have it too, since
-/// they are mistakes for that far more often than names of files, which `./s3:bucket` can still be.
+/// Returns the scheme of a path that is a URL, such as `s3` for `s3://bucket/run`, or else `None`.
+/// `s3:/bucket` and `s3:bucket` count as URLs too, since they are far more often mistakes for one
+/// than names of files. Write `./s3:bucket` for such a file.
 pub fn url_scheme(path: &Path) -> Option<&str> {
     let bytes = path.as_os_str().as_encoded_bytes();
     let (scheme, rest) = bytes.split_at(bytes.iter().position(|&byte| byte == b':')?);

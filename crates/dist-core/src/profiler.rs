@@ -35,8 +35,8 @@ struct Shared {
     records: Mutex<Records>,
 }
 
-/// Scoped timers. It starts switched off, when a scope costs one atomic load. Clones share their
-/// records, across threads.
+/// A profiler that times named scopes, like `torch.profiler.record_function`. It starts switched
+/// off, when a scope costs one atomic load. Clones share their records, across threads.
 ///
 /// ```
 /// let profiler = dist_core::Profiler::new();
@@ -50,7 +50,7 @@ struct Shared {
 pub struct Profiler(Arc<Shared>);
 
 impl Profiler {
-    /// A profiler that is switched off.
+    /// Creates a profiler that records nothing until [`Profiler::set_enabled`] switches it on.
     pub fn new() -> Self {
         Self::default()
     }
@@ -60,12 +60,14 @@ impl Profiler {
         self.0.enabled.store(enabled, Relaxed);
     }
 
-    /// Whether each timed scope is also kept for [`Profiler::trace`], up to 2²⁰ of them.
+    /// Sets whether each timed scope is also kept as an event for [`Profiler::trace`], up to 2²⁰ of
+    /// them. It is off by default, and has an effect only while the profiler is enabled.
     pub fn set_tracing(&self, tracing: bool) {
         self.0.records.lock().tracing = tracing;
     }
 
-    /// Times from now until the result is dropped.
+    /// Starts a timer under `name`, which stops when the result is dropped. It records nothing if
+    /// the profiler is switched off.
     #[inline]
     pub fn scope(&self, name: &'static str) -> Scope {
         Scope(self.0.enabled.load(Relaxed).then(|| (self.clone(), name, Instant::now())))
@@ -77,7 +79,7 @@ impl Profiler {
         *records = Records { tracing: records.tracing, ..Records::default() };
     }
 
-    /// The totals so far.
+    /// Returns the count and the total time of the scopes that have ended so far, by name.
     pub fn summary(&self) -> Summary {
         let records = self.0.records.lock();
         let totals = records.totals.iter();
@@ -87,7 +89,8 @@ impl Profiler {
         Summary(totals)
     }
 
-    /// The events so far, as the track of `rank`. Tracks line up by their hosts' wall clocks.
+    /// Returns the events that [`Profiler::set_tracing`] has kept so far, as the track of `rank`.
+    /// The tracks of several ranks line up by their hosts' wall clocks.
     pub fn trace(&self, rank: usize) -> Trace {
         let records = self.0.records.lock();
         let (now, wall) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
@@ -119,7 +122,7 @@ impl Profiler {
     }
 }
 
-/// A running timer of a [`Profiler`].
+/// A running timer from [`Profiler::scope`], which records its time when it is dropped.
 #[derive(Debug)]
 #[must_use = "the timer stops when this is dropped"]
 pub struct Scope(Option<(Profiler, &'static str, Instant)>);
@@ -139,14 +142,14 @@ impl Drop for Scope {
 pub struct ScopeTotal {
     /// The name given to [`Profiler::scope`].
     pub name: &'static str,
-    /// How many such scopes have ended.
+    /// The number of scopes of this name that have ended.
     pub count: u64,
-    /// Their time, nested scopes included.
+    /// The total time in the scopes of this name, with that of any scopes nested in them.
     pub total: Duration,
 }
 
 impl ScopeTotal {
-    /// The time per scope.
+    /// Returns the mean time of one scope of this name.
     pub fn mean(&self) -> Duration {
         self.total.div_f64(self.count.max(1) as f64)
     }
@@ -157,12 +160,12 @@ impl ScopeTotal {
 pub struct Summary(Vec<ScopeTotal>);
 
 impl Summary {
-    /// Every name, the costliest first.
+    /// Returns the total of each scope name, from the longest time to the shortest.
     pub fn scopes(&self) -> &[ScopeTotal] {
         &self.0
     }
 
-    /// The total for one name.
+    /// Returns the total of the scopes called `name`, or `None` if none has been recorded.
     pub fn get(&self, name: &str) -> Option<ScopeTotal> {
         self.0.iter().find(|scope| scope.name == name).copied()
     }
@@ -188,7 +191,8 @@ struct Span {
     nanos: u64,
 }
 
-/// One rank's events. It serialises, so that one rank can collect them all.
+/// One rank's timed scopes, from [`Profiler::trace`]. It serialises, so that one rank can collect
+/// the traces of all.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trace {
     rank: usize,

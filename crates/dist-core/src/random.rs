@@ -24,42 +24,44 @@ fn mix(mut x: u64) -> u64 {
 pub struct RandomKey(u64);
 
 impl RandomKey {
-    /// The root key of a run.
+    /// Creates the root key of a run from its seed.
     pub fn new(seed: u64) -> Self {
         Self(mix(seed.wrapping_add(GOLDEN_RATIO)))
     }
 
-    /// An independent key for a step, a layer, a sample or any other number.
+    /// Derives an independent key for `index`, which may be a step, a layer, a sample or any other
+    /// number.
     #[inline]
     pub fn at(self, index: u64) -> Self {
         Self(mix(self.bits(index) ^ GOLDEN_RATIO))
     }
 
-    /// An independent key for a name.
+    /// Derives an independent key for `name`, such as `"dropout"`.
     pub fn named(self, name: &str) -> Self {
         name.bytes().fold(self.at(!(name.len() as u64)), |key, byte| key.at(byte.into()))
     }
 
-    /// 64 random bits.
+    /// Returns the 64 random bits at `index` of this key's stream.
     #[inline(always)]
     pub fn bits(self, index: u64) -> u64 {
         // The key enters twice, so that no two streams are shifts of each other.
         mix(mix(index.wrapping_mul(GOLDEN_RATIO).wrapping_add(self.0)) ^ self.0.rotate_left(32))
     }
 
-    /// Uniform in [0, 1).
+    /// Returns the number at `index` of a stream that is uniform from 0 to below 1.
     #[inline(always)]
     pub fn uniform(self, index: u64) -> f64 {
         (self.bits(index) >> 11) as f64 / (1u64 << 53) as f64
     }
 
-    /// Uniform in `0..bound`, or 0 if that is empty. The bias is below `bound` ÷ 2⁶⁴.
+    /// Returns the integer at `index` of a stream that is uniform in `0..bound`, or 0 if `bound`
+    /// is 0. The bias is below `bound` ÷ 2⁶⁴.
     #[inline]
     pub fn below(self, index: u64, bound: u64) -> u64 {
         ((u128::from(self.bits(index)) * u128::from(bound)) >> 64) as u64
     }
 
-    /// Normal, with mean 0 and variance 1.
+    /// Returns the number at `index` of a stream that is normal, with mean 0 and variance 1.
     pub fn normal(self, index: u64) -> f64 {
         let pair = self.at(index);
         let radius = (-2.0 * (1.0 - pair.uniform(0)).ln()).sqrt();

@@ -18,7 +18,8 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Batches of `batch` out of `samples`.
+    /// Creates a sampler that shuffles the numbers `0..samples` by `seed` into global batches of
+    /// `batch` samples. It fails if `samples` or `batch` is 0.
     pub fn new(samples: usize, batch: usize, seed: u64) -> Result<Self> {
         for (name, count) in [("number of samples", samples), ("batch", batch)] {
             if count == 0 {
@@ -29,28 +30,29 @@ impl Sampler {
         Ok(Self { samples: samples as u64, batch: batch as u64, key, step: 0 })
     }
 
-    /// Steps per pass over the samples.
+    /// Returns the number of steps in one pass over the samples, a short last batch included.
     pub fn steps_per_epoch(&self) -> u64 {
         self.samples.div_ceil(self.batch)
     }
 
-    /// The samples of a step, counted from 0.
+    /// Returns the sample numbers of the global batch of `step`. Steps count from 0, and run on
+    /// across epochs.
     pub fn batch(&self, step: u64) -> Vec<usize> {
         let at_step = self.at_step(step);
         at_step.samples_at(0..at_step.size())
     }
 
-    /// The same with the batch of `step` as its current one. At first that is the batch of step 0.
+    /// Returns a sampler whose current batch is that of `step`. A new sampler is at step 0.
     pub fn at_step(self, step: u64) -> Self {
         Self { step, ..self }
     }
 
-    /// The number of samples in the current batch.
+    /// Returns the number of samples in the current batch, which may be short at an epoch's end.
     pub fn size(&self) -> usize {
         self.batch.min(self.samples - self.first()) as usize
     }
 
-    /// The samples at these positions of the current batch.
+    /// Returns the sample numbers at these positions of the current batch.
     ///
     /// # Panics
     /// If a position lies past the end of the epoch.
@@ -61,7 +63,8 @@ impl Sampler {
         positions.map(sample).collect()
     }
 
-    /// A number that tells the current batch from others.
+    /// Returns a hash of the seed, the sizes and the current step, by which ranks check that they
+    /// have the same batch.
     pub fn fingerprint(&self) -> u64 {
         self.key.at(self.samples).at(self.batch).bits(self.step)
     }
@@ -72,7 +75,7 @@ impl Sampler {
     }
 }
 
-/// Its position is the number of the step, which the trainer saves, so it adds nothing.
+/// A sampler saves nothing: its position is the number of the step, which the trainer saves.
 impl State for Sampler {
     fn save<'a>(&'a self, _: &mut Snapshot<'a>) -> Result<()> {
         Ok(())

@@ -10,8 +10,8 @@ enum Item {
     Opaque(Box<dyn Any + Send>),
 }
 
-/// What a layer keeps from one pass over a micro-batch for the next: a stack, popped in the
-/// reverse of the order pushed.
+/// What a layer's forward pass saves for its backward pass, like PyTorch's `ctx.save_for_backward`.
+/// It is a stack, so items are popped in the reverse of the order pushed.
 ///
 /// Its tensors are open to the trainer, which counts their bytes, and under mixed precision holds
 /// them in 16 bits between the passes.
@@ -19,32 +19,33 @@ enum Item {
 pub struct Stash(Vec<Item>);
 
 impl Stash {
-    /// An empty stash.
+    /// Creates an empty stash.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Keeps a tensor that mixed precision may round.
+    /// Pushes a tensor that mixed precision may round to 16 bits until it is popped.
     pub fn push(&mut self, tensor: Tensor) {
         self.0.push(Item::Activation(tensor));
     }
 
-    /// Keeps a tensor that must come back exactly.
+    /// Pushes a tensor that must come back exactly, so mixed precision never rounds it.
     pub fn push_exact(&mut self, tensor: Tensor) {
         self.0.push(Item::Exact(tensor));
     }
 
-    /// Keeps the stash of a layer inside this one.
+    /// Pushes the whole stash of an inner layer as one item.
     pub fn push_nested(&mut self, stash: Stash) {
         self.0.push(Item::Nested(stash));
     }
 
-    /// Keeps any other value, such as a shape or a framework's graph.
+    /// Pushes a value that is not a tensor, such as a shape or a framework's graph.
     pub fn push_value<V: Any + Send>(&mut self, value: V) {
         self.0.push(Item::Opaque(Box::new(value)));
     }
 
-    /// Takes back a tensor.
+    /// Pops the last item, which must be a tensor. It fails on any other item, and on an empty
+    /// stash.
     pub fn pop(&mut self) -> Result<Tensor> {
         match self.0.pop() {
             Some(Item::Activation(tensor) | Item::Exact(tensor)) => Ok(tensor),
@@ -52,7 +53,8 @@ impl Stash {
         }
     }
 
-    /// Takes back a nested stash.
+    /// Pops the last item, which must be a stash from [`Stash::push_nested`]. It fails on any other
+    /// item, and on an empty stash.
     pub fn pop_nested(&mut self) -> Result<Stash> {
         match self.0.pop() {
             Some(Item::Nested(stash)) => Ok(stash),
@@ -60,7 +62,8 @@ impl Stash {
         }
     }
 
-    /// Takes back a value.
+    /// Pops the last item, which must be a `V` from [`Stash::push_value`]. It fails on any other
+    /// item, and on an empty stash.
     pub fn pop_value<V: Any>(&mut self) -> Result<V> {
         let expected = std::any::type_name::<V>();
         match self.0.pop() {
@@ -72,7 +75,8 @@ impl Stash {
         }
     }
 
-    /// The bytes of all its tensors.
+    /// Returns the bytes of all the stash's tensors, those in nested stashes included. Values from
+    /// [`Stash::push_value`] are not counted.
     pub fn bytes(&self) -> usize {
         let bytes = |item: &Item| match item {
             Item::Activation(tensor) | Item::Exact(tensor) => tensor.as_bytes().len(),

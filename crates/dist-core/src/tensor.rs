@@ -24,7 +24,8 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// A tensor to overwrite: its elements are valid, and otherwise arbitrary.
+    /// Allocates a tensor to be overwritten, like `torch.empty`. Its elements are valid values of
+    /// `T`, and otherwise arbitrary.
     pub fn scratch<T: Element>(pool: &BufferPool, shape: &[usize]) -> Result<Self> {
         let mut bytes = pool.take(element_count(shape)?.saturating_mul(size_of::<T>()))?;
         if T::DTYPE == DType::Bool {
@@ -33,14 +34,15 @@ impl Tensor {
         Ok(Self { dtype: T::DTYPE, shape: IxDyn(shape), bytes })
     }
 
-    /// A tensor of zeros.
+    /// Allocates a tensor of zeros from `pool`.
     pub fn zeros<T: Element>(pool: &BufferPool, shape: &[usize]) -> Result<Self> {
         let mut tensor = Self::scratch::<T>(pool, shape)?;
         tensor.bytes.fill(0);
         Ok(tensor)
     }
 
-    /// A copy of `values`, in row-major order.
+    /// Copies the row-major `values` into a new tensor. It fails if their number does not fit
+    /// `shape`.
     pub fn from_slice<T: Element>(
         pool: &BufferPool,
         shape: &[usize],
@@ -53,7 +55,8 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// A copy of the native-endian `bytes` of row-major elements.
+    /// Copies the native-endian `bytes` of row-major elements into a new tensor. It fails if their
+    /// number does not fit `dtype` and `shape`, or if a `bool` is neither 0 nor 1.
     pub fn from_bytes(
         pool: &BufferPool,
         dtype: DType,
@@ -70,7 +73,7 @@ impl Tensor {
         Ok(Self { dtype, shape: IxDyn(shape), bytes: copy })
     }
 
-    /// A copy of an ndarray array or view of any strides.
+    /// Copies an ndarray array or view of any strides into a new row-major tensor.
     pub fn from_array<'a, T: Element, D: Dimension>(
         pool: &BufferPool,
         array: impl AsArray<'a, T, D>,
@@ -81,14 +84,14 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// A copy, in memory from `pool`.
+    /// Returns a copy of the tensor, in memory from `pool`.
     pub fn duplicate(&self, pool: &BufferPool) -> Result<Self> {
         let mut bytes = pool.take(self.bytes.len())?;
         bytes.copy_from_slice(&self.bytes);
         Ok(Self { dtype: self.dtype, shape: self.shape.clone(), bytes })
     }
 
-    /// The same elements under another shape.
+    /// Gives the tensor another shape, without a copy. It fails if the number of elements differs.
     pub fn reshape(mut self, shape: &[usize]) -> Result<Self> {
         let what = format_args!("elements when reshaping {:?} to {shape:?}", self.shape());
         Error::expect_equal(what, self.len(), element_count(shape)?)?;
@@ -96,49 +99,50 @@ impl Tensor {
         Ok(self)
     }
 
-    /// The element type.
+    /// Returns the type of the tensor's elements.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
-    /// The extent of each axis.
+    /// Returns the size of each of the tensor's axes.
     pub fn shape(&self) -> &[usize] {
         self.shape.slice()
     }
 
-    /// The number of elements.
+    /// Returns the number of elements over all axes, like PyTorch's `numel`.
     pub fn len(&self) -> usize {
         self.bytes.len() / self.dtype.size()
     }
 
-    /// Whether there are no elements.
+    /// Returns whether the tensor has no elements.
     pub fn is_empty(&self) -> bool {
         self.bytes.is_empty()
     }
 
-    /// The elements as native-endian bytes.
+    /// Borrows the tensor's elements as native-endian bytes, in row-major order.
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// The elements, if they are of type `T`.
+    /// Borrows the tensor's elements in row-major order. It fails unless they are of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.expect_type::<T>()?;
         Ok(bytemuck::checked::cast_slice(&self.bytes))
     }
 
-    /// The elements, if they are of type `T`.
+    /// Borrows the tensor's elements mutably, in row-major order. It fails unless they are of type
+    /// `T`.
     pub fn as_slice_mut<T: Element>(&mut self) -> Result<&mut [T]> {
         self.expect_type::<T>()?;
         Ok(bytemuck::checked::cast_slice_mut(&mut self.bytes))
     }
 
-    /// An ndarray view, if the elements are of type `T`.
+    /// Borrows the tensor as an ndarray view. It fails unless the elements are of type `T`.
     pub fn view<T: Element>(&self) -> Result<ArrayViewD<'_, T>> {
         ArrayViewD::from_shape(self.shape.clone(), self.as_slice()?).map_err(Error::external)
     }
 
-    /// An ndarray view, if the elements are of type `T`.
+    /// Borrows the tensor as a mutable ndarray view. It fails unless the elements are of type `T`.
     pub fn view_mut<T: Element>(&mut self) -> Result<ArrayViewMutD<'_, T>> {
         ArrayViewMutD::from_shape(self.shape.clone(), self.as_slice_mut()?).map_err(Error::external)
     }

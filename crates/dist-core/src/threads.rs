@@ -8,15 +8,17 @@ use crate::{Error, Result};
 
 const MAX_THREADS: usize = 1024;
 
-/// What a [`ThreadPool`] has done.
+/// The counters of a [`ThreadPool`], as [`ThreadPool::stats`] returns them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ThreadPoolStats {
-    /// Calls that ran closures.
+    /// The number of finished calls of the pool's `run`, `for_each` and `try_for_each`.
     pub calls: u64,
-    /// Closures run by those calls.
+    /// The number of tasks given to the pool: one per `run`, and one per item of a `for_each` or
+    /// `try_for_each`.
     pub tasks: u64,
-    /// Time from the start of each call to its end, summed. A nested call counts again.
+    /// The time from the start of each call on the pool to its end, summed. A nested call counts
+    /// again.
     pub busy: Duration,
 }
 
@@ -33,7 +35,7 @@ struct Shared {
 pub struct ThreadPool(Arc<Shared>);
 
 impl ThreadPool {
-    /// Starts `threads` threads, from 1 to 1,024.
+    /// Starts a pool of `threads` threads. It fails unless that is from 1 to 1,024.
     pub fn new(threads: usize) -> Result<Self> {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::mismatch("threads", format_args!("1 to {MAX_THREADS}"), threads));
@@ -47,7 +49,7 @@ impl ThreadPool {
         Ok(Self(Arc::new(Shared { pool, calls: zero(), tasks: zero(), busy_nanos: zero() })))
     }
 
-    /// The number of threads.
+    /// Returns the number of threads in the pool.
     pub fn threads(&self) -> usize {
         self.0.pool.current_num_threads()
     }
@@ -60,8 +62,9 @@ impl ThreadPool {
         result
     }
 
-    /// Calls `task` on every item, in no fixed order. A pool of one thread runs them on the
-    /// caller's. Cut the work by shape, never by [`ThreadPool::threads`], to keep its bits.
+    /// Calls `task` on every item in parallel, in no fixed order. A pool of one thread runs them on
+    /// the caller's thread. Cut the work by shape, never by [`ThreadPool::threads`], so that the
+    /// result has the same bits on any number of threads.
     pub fn for_each<I: Send>(&self, items: impl IntoIterator<Item = I>, task: impl Fn(I) + Sync) {
         _ = self.try_for_each(items, |item| {
             task(item);
@@ -69,7 +72,8 @@ impl ThreadPool {
         });
     }
 
-    /// [`ThreadPool::for_each`] that gives up at an error.
+    /// Calls `task` on the items in parallel, as [`ThreadPool::for_each`] does. If a task fails, it
+    /// returns an error of one, and the other items may not all be run.
     pub fn try_for_each<I: Send>(
         &self,
         items: impl IntoIterator<Item = I>,
@@ -87,7 +91,7 @@ impl ThreadPool {
         result
     }
 
-    /// The counts so far.
+    /// Returns the pool's counts of calls, tasks and time so far.
     pub fn stats(&self) -> ThreadPoolStats {
         ThreadPoolStats {
             calls: self.0.calls.load(Relaxed),

@@ -15,7 +15,7 @@ pub struct Subtree {
 }
 
 impl Subtree {
-    /// A single leaf.
+    /// Returns the subtree that is only the leaf `index`, which stands for one micro-batch.
     pub fn leaf(index: usize) -> Self {
         Self { start: index, end: index + 1 }
     }
@@ -36,12 +36,13 @@ impl Subtree {
         subtrees
     }
 
-    /// The leaves under this node.
+    /// Returns the range of the leaves under this node.
     pub fn leaves(self) -> Range<usize> {
         self.start..self.end
     }
 
-    /// The parent, if `right` is this node's right sibling in a tree of `total` leaves.
+    /// Returns the parent of this node and `right`, or `None` unless `right` is this node's right
+    /// sibling in a tree of `total` leaves.
     pub fn join(self, right: Self, total: usize) -> Option<Self> {
         let width = self.end - self.start;
         let siblings = width.is_power_of_two()
@@ -67,7 +68,9 @@ impl Subtree {
 ///
 /// let mut sum = TreeSum::new(3);
 /// for (leaf, term) in ["a", "b", "c"].into_iter().enumerate() {
-///     sum.push(Subtree::leaf(leaf), term.to_owned(), |left, right| Ok(format!("({left}+{right})")))?;
+///     sum.push(Subtree::leaf(leaf), term.to_owned(), |left, right| {
+///         Ok(format!("({left}+{right})"))
+///     })?;
 /// }
 /// assert_eq!(sum.into_root().as_deref(), Some("((a+b)+c)"));
 /// # Ok::<(), dist_core::Error>(())
@@ -80,18 +83,18 @@ pub struct TreeSum<V> {
 }
 
 impl<V> TreeSum<V> {
-    /// An empty sum over a tree of this many leaves.
+    /// Creates an empty sum over a tree of this many leaves.
     pub fn new(leaves: usize) -> Self {
         Self { leaves: Some(leaves), stack: Vec::new() }
     }
 
-    /// An empty sum that ignores the tree, and adds each term to the one sum so far.
+    /// Creates an empty sum that ignores the tree, and adds each term to one running total.
     pub fn unordered() -> Self {
         Self { leaves: None, stack: Vec::new() }
     }
 
-    /// Takes the sum of the next subtree, and calls `add` on each pair of siblings that this
-    /// completes, the left one first.
+    /// Adds `term`, the sum of the leaves of `subtree`, which must be the next from the left. It
+    /// calls `add(left, right)` on each pair of siblings that this completes.
     pub fn push(
         &mut self,
         mut subtree: Subtree,
@@ -113,17 +116,18 @@ impl<V> TreeSum<V> {
         self.stack.pop().map(|(_, sum)| (parent, sum))
     }
 
-    /// The partial sums, from left to right. After the last leaf, the only one is the root.
+    /// Returns the partial sums, from left to right. After the last leaf, the only one is the root.
     pub fn partial_sums(&self) -> impl ExactSizeIterator<Item = &V> {
         self.stack.iter().map(|(_, sum)| sum)
     }
 
-    /// The same, to change.
+    /// Returns the partial sums mutably, from left to right.
     pub fn partial_sums_mut(&mut self) -> impl ExactSizeIterator<Item = &mut V> {
         self.stack.iter_mut().map(|(_, sum)| sum)
     }
 
-    /// The sum of all the terms, unless there were none or some are still to be added.
+    /// Returns the sum of all the terms pushed, or `None` if there were none, or if several partial
+    /// sums are still waiting for their siblings.
     pub fn into_root(mut self) -> Option<V> {
         self.stack.pop().filter(|_| self.stack.is_empty()).map(|(_, sum)| sum)
     }

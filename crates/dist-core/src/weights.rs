@@ -4,20 +4,20 @@ use half::{bf16, f16};
 
 use crate::{DType, Error, Float, Real, Result};
 
-/// Borrowed weights, in the type that they are held in.
+/// A borrowed slice of weights, held either in the model's type `T` or in 16 bits.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Weights<'a, T = f32> {
-    /// In the type that the model computes in.
+    /// The weights are in full precision, the type that the model computes in.
     Full(&'a [T]),
-    /// In bf16.
+    /// The weights are held in bf16.
     BF16(&'a [bf16]),
-    /// In f16.
+    /// The weights are held in f16.
     F16(&'a [f16]),
 }
 
 impl<T: Real> Weights<'_, T> {
-    /// The type that they are held in.
+    /// Returns the type that the weights are held in.
     pub fn dtype(self) -> DType {
         match self {
             Self::Full(_) => T::DTYPE,
@@ -26,7 +26,7 @@ impl<T: Real> Weights<'_, T> {
         }
     }
 
-    /// The number of weights.
+    /// Returns the number of weights in the slice.
     pub fn len(self) -> usize {
         match self {
             Self::Full(values) => values.len(),
@@ -35,12 +35,12 @@ impl<T: Real> Weights<'_, T> {
         }
     }
 
-    /// Whether there are none.
+    /// Returns whether the slice has no weights.
     pub fn is_empty(self) -> bool {
         self.len() == 0
     }
 
-    /// A part of them, such as one parameter.
+    /// Returns a range of the weights, such as those of one parameter.
     ///
     /// # Panics
     /// If `range` is out of bounds, as indexing a slice does.
@@ -52,8 +52,9 @@ impl<T: Real> Weights<'_, T> {
         }
     }
 
-    /// Writes their exact values to `wide`. This is how weights that were stored in 16 bits are
-    /// loaded into the master copy.
+    /// Writes the weights' exact values to `wide`, as when 16-bit weights are loaded into the
+    /// master copy. It fails if the lengths differ, or if the weights are 16-bit and `T` is not
+    /// f32.
     pub fn widen_into(self, wide: &mut [T]) -> Result<()> {
         Error::expect_equal("room for the widened weights", self.len(), wide.len())?;
         match self {

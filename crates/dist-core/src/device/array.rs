@@ -6,147 +6,153 @@ use std::ops::Range;
 
 use crate::{DType, Result};
 
-/// A framework's tensor, wherever it lies.
+/// A tensor of a framework such as candle or burn, on whichever device the framework keeps it.
 pub type Array = Box<dyn DeviceArray>;
 
-/// What a framework's tensor must do to be an [`Array`]. None of it is recorded for a backward pass.
+/// The operations that a trainer needs from a framework's tensor, which make it an [`Array`].
+/// Autograd records none of them, as under `torch.no_grad`.
 ///
 /// An array may share its memory with the one that it was made from, and so may or may not see
 /// later writes to that.
 pub trait DeviceArray: Any + Send + Sync {
-    /// The type of its elements.
+    /// Returns the type of the array's elements.
     fn dtype(&self) -> DType;
 
-    /// The extent of each axis.
+    /// Returns the size of each of the array's axes.
     fn shape(&self) -> &[usize];
 
-    /// Another handle on it, which needs no copy.
+    /// Returns another handle on the same array, without copying its elements.
     fn share(&self) -> Array;
 
-    /// Shows `reader` the elements in the host's memory, as native-endian bytes in row-major order.
+    /// Calls `reader` with the array's elements in the host's memory, as native-endian bytes in
+    /// row-major order.
     fn read(self: Box<Self>, reader: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
 
-    /// Overwrites its elements from `start` on. Both arrays have one axis and one type.
+    /// Overwrites the array's elements from index `start` on with `values`. Both arrays must have
+    /// one axis and the same element type.
     fn write(&mut self, start: usize, values: Array) -> Result<()>;
 
-    /// The result of `operation` on a floating-point array.
+    /// Returns the result of `operation` on this array, which must be floating-point.
     fn apply(self: Box<Self>, operation: Operation) -> Result<Array>;
 }
 
-/// What [`DeviceArray::apply`] computes. All but the first three get f32 arrays of one or two axes.
+/// An operation that [`DeviceArray::apply`] computes. Except for `Reshape`, `Narrow` and `Cast`, it
+/// is only applied to f32 arrays of one or two axes.
 ///
 /// An element's result must depend on the values alone, and not on where they lie. Only
 /// [`Operation::SumRows`] may add in an order that depends on the shape.
 #[derive(Debug)]
 pub enum Operation {
-    /// The same elements under this shape.
+    /// Gives the elements this shape, in the same row-major order.
     Reshape(Vec<usize>),
-    /// This range of the last axis.
+    /// Keeps this range of the last axis.
     Narrow(Range<usize>),
-    /// The nearest values of this type.
+    /// Converts each element to the nearest value of this type.
     Cast(DType),
-    /// Each element times this number.
+    /// Multiplies each element by this number.
     Scale(f32),
-    /// Each element plus this number.
+    /// Adds this number to each element.
     Shift(f32),
-    /// The smaller of each element and this number.
+    /// Limits each element to at most this number, like `torch.clamp` with `max`.
     AtMost(f32),
-    /// Each element's square root.
+    /// Takes the square root of each element.
     Sqrt,
-    /// Each element, rounded down to an integer.
+    /// Rounds each element down to an integer.
     Floor,
-    /// The sum of each row of a matrix, as an array of one axis.
+    /// Sums each row of a matrix, and gives an array of one axis.
     SumRows,
-    /// Each element with that of another array. An axis of extent 1 in either is repeated.
+    /// Combines each element with that of a second array. An axis of size 1 in either is broadcast.
     With(Binary, Array),
-    /// Each element where `condition` is not 0, and that of `otherwise` elsewhere.
+    /// Keeps each element where `condition` is not 0, and takes that of `otherwise` elsewhere, like
+    /// `torch.where`.
     Where {
-        /// An array of the same shape.
+        /// The mask, of the array's shape: an element is kept where this is not 0.
         condition: Array,
-        /// Another of that shape.
+        /// The values to take where `condition` is 0, in an array of the same shape.
         otherwise: Array,
     },
 }
 
-/// An operation on two elements.
+/// An element-wise operation on two arrays, for [`Operation::With`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Binary {
-    /// Their sum.
+    /// Adds the two elements.
     Add,
-    /// The first less the second.
+    /// Subtracts the second element from the first.
     Subtract,
-    /// Their product.
+    /// Multiplies the two elements.
     Multiply,
-    /// The first over the second.
+    /// Divides the first element by the second.
     Divide,
-    /// 1 if they are equal, and otherwise 0.
+    /// Gives 1 if the two elements are equal, and otherwise 0.
     Equal,
 }
 
 impl dyn DeviceArray {
-    /// The number of its elements.
+    /// Returns the number of elements in the array.
     pub fn len(&self) -> usize {
         self.shape().iter().product()
     }
 
-    /// Whether it has no elements.
+    /// Returns whether the array has no elements.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// The bytes that its elements take.
+    /// Returns the size of the array's elements in bytes.
     pub fn bytes(&self) -> usize {
         self.len() * self.dtype().size()
     }
 
-    /// [`Operation::Reshape`].
+    /// Returns the array under another `shape`, which must have as many elements.
     pub fn reshape(self: Box<Self>, shape: &[usize]) -> Result<Array> {
         if self.shape() == shape { Ok(self) } else { self.apply(Operation::Reshape(shape.into())) }
     }
 
-    /// The same elements along one axis.
+    /// Returns the array's elements along one axis, in row-major order.
     pub fn flatten(self: Box<Self>) -> Result<Array> {
         let len = self.len();
         self.reshape(&[len])
     }
 
-    /// [`Operation::Narrow`].
+    /// Returns `range` of the array's last axis. The range must lie within that axis.
     pub fn narrow(self: Box<Self>, range: Range<usize>) -> Result<Array> {
         let is_all = self.shape().last() == Some(&range.len());
         if is_all { Ok(self) } else { self.apply(Operation::Narrow(range)) }
     }
 
-    /// [`Operation::Cast`].
+    /// Converts each element to the nearest value of `dtype`.
     pub fn cast(self: Box<Self>, dtype: DType) -> Result<Array> {
         if self.dtype() == dtype { Ok(self) } else { self.apply(Operation::Cast(dtype)) }
     }
 
-    /// [`Operation::Scale`] by the nearest f32.
+    /// Multiplies each element by `factor`, which is first rounded to f32.
     pub fn scale(self: Box<Self>, factor: f64) -> Result<Array> {
         self.apply(Operation::Scale(factor as f32))
     }
 
-    /// [`Binary::Add`].
+    /// Adds `other` element by element. An axis of size 1 in either array is broadcast.
     pub fn plus(self: Box<Self>, other: Array) -> Result<Array> {
         self.apply(Operation::With(Binary::Add, other))
     }
 
-    /// [`Binary::Subtract`].
+    /// Subtracts `other` element by element. An axis of size 1 in either array is broadcast.
     pub fn minus(self: Box<Self>, other: Array) -> Result<Array> {
         self.apply(Operation::With(Binary::Subtract, other))
     }
 
-    /// [`Binary::Multiply`].
+    /// Multiplies by `other` element by element. An axis of size 1 in either array is broadcast.
     pub fn times(self: Box<Self>, other: Array) -> Result<Array> {
         self.apply(Operation::With(Binary::Multiply, other))
     }
 
-    /// [`Binary::Equal`].
+    /// Returns 1 where the elements equal those of `other`, and 0 elsewhere. An axis of size 1 in
+    /// either array is broadcast.
     pub fn equals(self: Box<Self>, other: Array) -> Result<Array> {
         self.apply(Operation::With(Binary::Equal, other))
     }
 
-    /// Each element times itself.
+    /// Squares each element of the array.
     pub fn squared(self: Box<Self>) -> Result<Array> {
         self.share().times(self)
     }

@@ -14,22 +14,24 @@ pub use self::array::{Array, Binary, DeviceArray, Operation};
 pub use self::value::{Elements, Value};
 use crate::{DType, Result};
 
-/// A framework's device, such as a GPU.
+/// A framework's device, such as a GPU, on which a trainer can allocate arrays.
 pub trait Accelerator: Send + Sync {
-    /// An array of one axis, filled with zeros.
+    /// Allocates an array of one axis on the device, filled with `len` zeros.
     fn zeros(&self, dtype: DType, len: usize) -> Result<Array>;
 
-    /// An array of one axis, with a copy of these native-endian floating-point elements.
+    /// Copies `bytes`, which are native-endian floating-point elements of `dtype`, to a new array
+    /// of one axis on the device.
     fn upload(&self, dtype: DType, bytes: &[u8]) -> Result<Array>;
 
-    /// Comes before another thread takes over this thread's arrays. A device that has a stream for
-    /// each thread must wait here for this one's.
+    /// Is called before another thread takes over this thread's arrays. A device that has a stream
+    /// for each thread must wait here for this thread's stream. By default it does nothing.
     fn fence(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Its own links between the ranks of `group`, which is a `dist_comm::Group`, if that group has
-    /// any. Without them, arrays travel through the host. All ranks must give the same answer.
+    /// Returns the direct device-to-device links, such as NCCL's, between the ranks of `group`,
+    /// which is a `dist_comm::Group`. With `None`, the default, arrays travel through the host. All
+    /// ranks must give the same answer.
     fn links(&self, group: &dyn Any) -> Result<Option<Box<dyn Links>>> {
         let _ = group;
         Ok(None)
@@ -39,7 +41,8 @@ pub trait Accelerator: Send + Sync {
 /// Moves arrays of one axis between the devices of a group's ranks, as NCCL does. A *shard* is one
 /// rank's run of an array, and shards lie in the order of the ranks. Any of them may be empty.
 pub trait Links {
-    /// Collective: all ranks' shards, which have these `lengths`. `own` starts with this rank's.
+    /// Collective: returns all ranks' shards, concatenated in rank order. `lengths` has the number
+    /// of elements in each, and `own` starts with this rank's shard.
     fn all_gather(&self, own: Array, lengths: &[usize]) -> Result<Array>;
 
     /// Collective: sends shard `r` of `sent` to rank `r`, and returns the shards that came. Either
@@ -52,16 +55,16 @@ pub trait Links {
     ) -> Result<Array>;
 }
 
-/// What [`DeviceModel::lend_arrays`] shows the name and the values of a parameter to.
+/// The callback of [`DeviceModel::lend_arrays`], which gets each parameter's name and values.
 pub type ArrayVisitor<'a> = &'a mut dyn FnMut(&str, &mut Array) -> Result<()>;
 
 /// A [`Parameters`](crate::Parameters) model whose tensors are all on one [`Accelerator`].
 pub trait DeviceModel {
-    /// That device.
+    /// Returns the device that holds all of the model's tensors.
     fn accelerator(&self) -> Arc<dyn Accelerator>;
 
-    /// Shows `visitor` each parameter whose name is `wanted`, in any order, as an array of one axis.
-    /// What the visitor [writes](DeviceArray::write) there is the model's from then on.
+    /// Shows `visitor` each parameter whose name is `wanted`, in any order, as an array of one
+    /// axis. What the visitor [writes](DeviceArray::write) there is the model's from then on.
     fn lend_arrays(
         &mut self,
         wanted: &dyn Fn(&str) -> bool,

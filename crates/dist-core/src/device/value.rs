@@ -5,17 +5,18 @@ use std::any::Any;
 use super::{Array, DeviceArray};
 use crate::{BufferPool, DType, Error, Result, Tensor};
 
-/// A tensor on its way from one piece of a model to the next.
+/// A tensor that one piece of a model passes to the next, either in the host's memory or on a
+/// framework's device.
 #[derive(Debug)]
 pub enum Value {
-    /// In the host's memory, as when it has come from another pipeline stage.
+    /// The tensor is in the host's memory, as when it has come from another pipeline stage.
     Host(Tensor),
-    /// Where the framework left it.
+    /// The tensor is a framework's own, on whichever device the framework left it.
     Device(Array),
 }
 
 impl Value {
-    /// The type of its elements.
+    /// Returns the type of the tensor's elements.
     pub fn dtype(&self) -> DType {
         match self {
             Self::Host(tensor) => tensor.dtype(),
@@ -23,7 +24,7 @@ impl Value {
         }
     }
 
-    /// The extent of each axis.
+    /// Returns the size of each of the tensor's axes.
     pub fn shape(&self) -> &[usize] {
         match self {
             Self::Host(tensor) => tensor.shape(),
@@ -31,7 +32,8 @@ impl Value {
         }
     }
 
-    /// A value with the same elements, which stays as it is when this one is used up.
+    /// Returns a second value with the same elements. A host tensor is copied into memory from
+    /// `pool`, and a framework's tensor is shared without a copy.
     pub fn duplicate(&self, pool: &BufferPool) -> Result<Self> {
         match self {
             Self::Host(tensor) => tensor.duplicate(pool).map(Self::Host),
@@ -39,7 +41,8 @@ impl Value {
         }
     }
 
-    /// It as a tensor in the host's memory, which is a copy if it was a framework's.
+    /// Returns the value as a tensor in the host's memory, like PyTorch's `Tensor.cpu`. A
+    /// framework's tensor is copied into memory from `pool`.
     pub fn into_host(self, pool: &BufferPool) -> Result<Tensor> {
         let array = match self {
             Self::Host(tensor) => return Ok(tensor),
@@ -55,7 +58,8 @@ impl Value {
         copy.ok_or_else(|| Error::invalid("a framework's tensor", "reading it showed nothing"))
     }
 
-    /// It as an array of the type `A`. Any other is brought to the host, and given to `upload`.
+    /// Returns the value as a framework's array of type `A`. A value of any other type is brought
+    /// to the host and passed to `upload`.
     pub fn into_array<A: DeviceArray>(
         self,
         pool: &BufferPool,
@@ -69,7 +73,8 @@ impl Value {
 }
 
 impl dyn DeviceArray {
-    /// The framework's own type behind it, which must be `A`.
+    /// Returns the framework's own array type `A` behind this array. It fails if the array is of
+    /// another type.
     pub fn downcast<A: DeviceArray>(self: Box<Self>) -> Result<A> {
         let own = (self as Box<dyn Any>).downcast().map(|own| *own);
         own.map_err(|_| Error::invalid("a tensor on a device", "it is another framework's"))
@@ -79,14 +84,14 @@ impl dyn DeviceArray {
 /// The row-major elements of a weight or of its gradient.
 #[derive(Debug)]
 pub enum Elements<'a, T = f32> {
-    /// In the host's memory.
+    /// The elements are a slice in the host's memory.
     Host(&'a [T]),
-    /// In a framework's tensor, of any shape and any floating-point type.
+    /// The elements are in a framework's tensor, of any shape and any floating-point type.
     Device(Array),
 }
 
 impl<T> Elements<'_, T> {
-    /// The number of elements.
+    /// Returns the number of elements, wherever they are held.
     pub fn len(&self) -> usize {
         match self {
             Self::Host(values) => values.len(),
@@ -94,14 +99,15 @@ impl<T> Elements<'_, T> {
         }
     }
 
-    /// Whether there are none.
+    /// Returns whether there are no elements.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 }
 
 impl Elements<'_> {
-    /// Shows `reader` the elements in the host's memory.
+    /// Calls `reader` with the elements as f32 in the host's memory, which takes a copy if they are
+    /// on a device such as a GPU.
     pub fn read(self, mut reader: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
         match self {
             Self::Host(values) => reader(values),

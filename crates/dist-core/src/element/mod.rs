@@ -22,7 +22,7 @@ pub trait Element:
     + Send
     + Sync
 {
-    /// The run-time name of this type.
+    /// The [`DType`] that stands for this type at run time.
     const DTYPE: DType;
 
     /// Lets `fill` overwrite `values` as native-endian bytes. Bytes that are no valid value (a
@@ -30,24 +30,24 @@ pub trait Element:
     fn fill_bytes(values: &mut [Self], fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()>;
 }
 
-/// Every [`Element`] but `bool`: any bit pattern is a value.
+/// A numeric element type, in which any bit pattern is a value: every [`Element`] but `bool`.
 pub trait Number: Element + bytemuck::Pod {}
 
-/// The floating-point types.
+/// A floating-point element type: `f16`, `bf16`, `f32` or `f64`.
 pub trait Float: Number {
-    /// The type in which sums of this one are made: `f64` for `f64`, otherwise `f32`.
+    /// The type in which values of this type are summed: `f64` for `f64`, and otherwise `f32`.
     type Wide: Real;
 
-    /// The same value, exactly.
+    /// Converts the value to the type `Wide`, which is exact.
     fn to_wide(self) -> Self::Wide;
-    /// The nearest value, ties to even.
+    /// Rounds a value of the type `Wide` to the nearest of this type, with ties to even.
     fn from_wide(value: Self::Wide) -> Self;
-    /// [`Float::to_wide`] on a slice, with SIMD.
+    /// Converts each value of `from` exactly to the type `Wide` and writes it to `to`, with SIMD.
     ///
     /// # Panics
     /// If the lengths differ.
     fn widen(from: &[Self], to: &mut [Self::Wide]);
-    /// [`Float::from_wide`] on a slice, with SIMD.
+    /// Rounds each value of `from` to the nearest of this type and writes it to `to`, with SIMD.
     ///
     /// # Panics
     /// If the lengths differ.
@@ -58,20 +58,21 @@ pub trait Float: Number {
 pub trait Real:
     Float<Wide = Self> + num_traits::Float + num_traits::NumAssign + std::iter::Sum + fmt::Display
 {
-    /// The nearest value.
+    /// Converts an `f64` to the nearest value of this type.
     fn of(value: f64) -> Self;
-    /// The same value, exactly.
+    /// Converts the value to `f64`, which is exact.
     fn as_f64(self) -> f64;
 }
 
 macro_rules! elements {
     ($($variant:ident $name:ident),*) => {
-        /// The run-time name of an [`Element`].
+        /// The type of a tensor's elements as a run-time value, like `torch.dtype`. There is one
+        /// for each [`Element`].
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[serde(rename_all = "lowercase")]
         #[non_exhaustive]
         pub enum DType {
-            /// `bool`, as one byte.
+            /// The elements are `bool`s of one byte each.
             Bool,
             $(#[doc = concat!("`", stringify!($name), "`.")] $variant,)*
         }
@@ -80,7 +81,7 @@ macro_rules! elements {
             /// Every element type.
             pub const ALL: &[DType] = &[DType::Bool, $(DType::$variant),*];
 
-            /// Bytes per element.
+            /// Returns the size of one element in bytes.
             pub const fn size(self) -> usize {
                 match self {
                     Self::Bool => 1,
@@ -88,12 +89,12 @@ macro_rules! elements {
                 }
             }
 
-            /// Whether it is one of the [`Float`] types.
+            /// Returns whether this is a floating-point type: `f16`, `bf16`, `f32` or `f64`.
             pub const fn is_float(self) -> bool {
                 matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
             }
 
-            /// The type's name in Rust.
+            /// Returns the type's name in Rust, such as `"f32"`.
             pub const fn name(self) -> &'static str {
                 match self {
                     Self::Bool => "bool",

@@ -36,12 +36,14 @@ pub use snapshot::{SavedTensor, Snapshot};
 
 use crate::Result;
 
-/// Something that a checkpoint can save and bring back, on the same layout or another.
+/// Something that a checkpoint can save and load again, on the same layout of ranks or another. It
+/// is the counterpart of PyTorch's `state_dict` and `load_state_dict`.
 pub trait State {
-    /// Lends this rank's tensors and values to `to`.
+    /// Adds this rank's tensors and small values to the snapshot `to`, which may borrow them.
     fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()>;
 
-    /// Reads the parts that this rank holds now, whichever ranks saved them.
+    /// Overwrites the parts of the state that this rank holds now with those in `from`, whichever
+    /// ranks saved them.
     fn load(&mut self, from: &Restore<'_>) -> Result<()>;
 }
 

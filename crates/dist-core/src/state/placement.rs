@@ -2,33 +2,36 @@ use std::ops::Range;
 
 use crate::{Error, Result, element_count};
 
-/// Which part of a logical tensor some values are.
+/// Which part of a tensor a rank holds when it saves or loads it, like the placements of PyTorch's
+/// `DTensor`. The *logical* tensor is the whole one, however it is sharded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Placement {
-    /// All of it. Every rank that lists it holds the same values, so it is stored once.
+    /// The rank holds the whole tensor. Every rank that lists it has the same values, so it is
+    /// stored once.
     Replicated,
-    /// All of the copy that belongs to this rank number. Each rank's copy is stored.
+    /// The rank of this number holds a whole tensor of its own. Each rank's copy is stored.
     PerRank(usize),
-    /// A part. A rank may list any number of pieces under one name; equal pieces on several ranks
-    /// are replicas, and all the pieces together must cover the tensor.
+    /// The rank holds a part of the tensor. It may list any number of pieces under one name; equal
+    /// pieces on several ranks are replicas, and all the pieces together must cover the tensor.
     Piece(Piece),
 }
 
-/// A box of a logical tensor, or a flat range of that box's elements in row-major order.
+/// A shard of a tensor: a rectangular box of it, or a flat range of that box's elements in
+/// row-major order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Piece {
-    /// Where the box starts on each axis.
+    /// The index in the whole tensor at which the box starts, on each axis.
     pub offset: Vec<usize>,
-    /// The box's extent on each axis.
+    /// The size of the box on each axis.
     pub shape: Vec<usize>,
-    /// The part of the box that is held, or `None` for all of it.
+    /// The range of the box's elements that is held, in row-major order, or `None` for all.
     pub range: Option<Range<usize>>,
 }
 
 impl Placement {
-    /// The number of elements that this places in a tensor of `shape`, or an error if it does not
-    /// lie inside one.
+    /// Returns the number of elements that this placement covers in a tensor of `shape`. It fails
+    /// if the placement does not lie inside such a tensor.
     pub fn element_count(&self, shape: &[usize]) -> Result<usize> {
         let total = element_count(shape)?;
         let Self::Piece(piece) = self else { return Ok(total) };

@@ -6,20 +6,20 @@ use super::value::from_json;
 use super::{Placement, qualified};
 use crate::{DType, Element, Error, Result};
 
-/// What a [`Source`] knows of a logical tensor.
+/// The description of a saved tensor in a [`Source`], without its values.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TensorInfo {
-    /// The element type.
+    /// The type of the saved tensor's elements.
     pub dtype: DType,
-    /// The logical shape.
+    /// The shape of the whole tensor, however it was sharded.
     pub shape: Vec<usize>,
     /// The ranks that saved a copy of their own, ascending. Empty unless it was saved per rank.
     pub ranks: Vec<usize>,
 }
 
 impl TensorInfo {
-    /// A tensor's description.
+    /// Describes a saved tensor. `ranks` must be empty unless it was saved per rank.
     pub fn new(dtype: DType, shape: Vec<usize>, ranks: Vec<usize>) -> Self {
         Self { dtype, shape, ranks }
     }
@@ -27,10 +27,10 @@ impl TensorInfo {
 
 /// Saved state that can be read by name: a checkpoint, or a [`Snapshot`](super::Snapshot).
 pub trait Source {
-    /// The JSON text of a small value, if there is one of this name.
+    /// Returns the JSON text of the small value `name`, or `None` if none was saved.
     fn value(&self, name: &str) -> Result<Option<String>>;
 
-    /// A tensor's description, if there is one of this name.
+    /// Returns the type and shape of the tensor `name`, or `None` if none was saved.
     fn describe(&self, name: &str) -> Result<Option<TensorInfo>>;
 
     /// Fills `bytes` with a part of a tensor, native-endian. A part that was not saved is an
@@ -38,7 +38,8 @@ pub trait Source {
     fn read(&self, name: &str, placement: &Placement, bytes: &mut [u8]) -> Result<()>;
 }
 
-/// Typed, checked reading from a [`Source`], under a prefix.
+/// The reader that `State::load` gets. It reads values and tensors from a [`Source`] by name, under
+/// a prefix, and checks their types and shapes.
 pub struct Restore<'a> {
     source: &'a dyn Source,
     prefix: String,
@@ -51,34 +52,37 @@ impl fmt::Debug for Restore<'_> {
 }
 
 impl<'a> Restore<'a> {
-    /// Reads from the top of `source`.
+    /// Creates a reader of `source` with no prefix, which takes names in full.
     pub fn new(source: &'a dyn Source) -> Self {
         Self { source, prefix: String::new() }
     }
 
-    /// Reads what [`Snapshot::nest`](super::Snapshot::nest) saved under `name`.
+    /// Returns a reader of what [`Snapshot::nest`](super::Snapshot::nest) saved under `name`.
     pub fn nest(&self, name: &str) -> Self {
         Self { source: self.source, prefix: qualified(&self.prefix, name) }
     }
 
-    /// A small value, which must be there.
+    /// Reads the small value `name`. It fails if none was saved, or if it is not a `V`.
     pub fn value<V: DeserializeOwned>(&self, name: &str) -> Result<V> {
         self.optional_value(name)?.ok_or_else(|| missing("value", &qualified(&self.prefix, name)))
     }
 
-    /// A small value, if it is there.
+    /// Reads the small value `name`, or returns `None` if none was saved. It fails if the value is
+    /// not a `V`.
     pub fn optional_value<V: DeserializeOwned>(&self, name: &str) -> Result<Option<V>> {
         let name = qualified(&self.prefix, name);
         let parsed = self.source.value(&name)?.map(|json| from_json(&json)).transpose();
         parsed.map_err(|error| Error::invalid(format_args!("loading value `{name}`"), error))
     }
 
-    /// A tensor's description, if it is there.
+    /// Returns the type and shape of the tensor `name`, or `None` if none was saved.
     pub fn describe(&self, name: &str) -> Result<Option<TensorInfo>> {
         self.source.describe(&qualified(&self.prefix, name))
     }
 
-    /// Fills `values` with a part of a tensor, which must have this type and logical `shape`.
+    /// Fills `values` with the part `placement` of the tensor `name`. It fails unless the tensor
+    /// was saved with the type `T` and the whole shape `shape`, and `values` is as long as that
+    /// part.
     pub fn tensor<T: Element>(
         &self,
         name: &str,

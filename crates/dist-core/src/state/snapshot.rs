@@ -7,24 +7,26 @@ use super::value::to_json;
 use super::{Placement, Source, State, TensorInfo, qualified};
 use crate::{DType, Element, Error, Result};
 
-/// What one rank holds of a logical tensor.
+/// The parts of one tensor that a rank has added to a [`Snapshot`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SavedTensor<'a> {
-    /// The element type.
+    /// The type of the tensor's elements.
     pub dtype: DType,
-    /// The logical shape.
+    /// The shape of the whole tensor, however it is sharded.
     pub shape: Vec<usize>,
-    /// Each part, with its elements as native-endian bytes. Only pieces come several to a tensor.
+    /// Each part that the rank holds, with its elements as native-endian bytes. There is more than
+    /// one only if they are all pieces.
     pub parts: Vec<(Placement, Cow<'a, [u8]>)>,
-    /// Whether it was added within [`Snapshot::constants`].
+    /// Whether the tensor was added within [`Snapshot::constants`], and so seldom changes.
     pub is_constant: bool,
 }
 
-/// One rank's state, borrowed from its owners. Names nest with dots.
+/// One rank's tensors and small values by name, like a PyTorch `state_dict`. It borrows the tensors
+/// from their owners where it can. Names nest with dots.
 ///
-/// As a [`Source`] it serves each part as it was saved, or a run of one; putting pieces together for
-/// another layout is a checkpoint's job.
+/// As a [`Source`] it serves each part as it was saved, or a run of one; putting pieces together
+/// for another layout is a checkpoint's job.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot<'a> {
     prefix: String,
@@ -34,14 +36,14 @@ pub struct Snapshot<'a> {
 }
 
 impl<'a> Snapshot<'a> {
-    /// Everything that `state` saves.
+    /// Takes a snapshot of everything that `state` saves on this rank.
     pub fn of(state: &'a (impl State + ?Sized)) -> Result<Self> {
         let mut snapshot = Self::default();
         state.save(&mut snapshot)?;
         Ok(snapshot)
     }
 
-    /// Runs `save` with `name` put before every name that it uses.
+    /// Runs `save` with `name` and a dot put before every name that it adds.
     pub fn nest(&mut self, name: &str, save: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let inner = qualified(&self.prefix, name);
         let outer = std::mem::replace(&mut self.prefix, inner);
@@ -61,7 +63,7 @@ impl<'a> Snapshot<'a> {
     }
 
     /// Adds a small value that is the same on every rank. It comes back exactly, with its NaNs and
-    /// infinities. What differs by rank belongs in a tensor.
+    /// infinities. What differs by rank belongs in a tensor. It fails if `name` is already taken.
     pub fn value(&mut self, name: &str, value: &(impl Serialize + ?Sized)) -> Result<()> {
         let name = qualified(&self.prefix, name);
         let refuse = |reason: String| Error::invalid(format_args!("saving value `{name}`"), reason);
@@ -73,7 +75,9 @@ impl<'a> Snapshot<'a> {
         Ok(())
     }
 
-    /// Adds the part of a tensor of logical `shape` that this rank holds.
+    /// Adds `values`, the part `placement` that this rank holds of a tensor whose whole shape is
+    /// `shape`. It fails if their number does not fit that part, or if `name` is already taken by
+    /// anything but other pieces of the same tensor.
     pub fn tensor<T: Element>(
         &mut self,
         name: &str,
@@ -109,12 +113,12 @@ impl<'a> Snapshot<'a> {
         Ok(())
     }
 
-    /// The tensors, in name order.
+    /// Returns the snapshot's tensors with their names, in name order.
     pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &SavedTensor<'a>)> {
         self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
 
-    /// The small values as JSON text, in name order.
+    /// Returns the name and the JSON text of each of the snapshot's small values, in name order.
     pub fn values(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {
         self.values.iter().map(|(name, json)| (name.as_str(), json.as_str()))
     }
