@@ -8,18 +8,20 @@ use dist_core::{Context, Error, LossSum, ParameterSpec, Real, Result, Stash, ker
 
 use crate::device::{Cpu, Device, DeviceBuffer, ModelBuffer, ModelDevice, View, ViewMut, modify};
 
-/// Who has a block's weights while it computes.
+/// Whether the engine or the block holds a [`Block`]'s weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Holding {
-    /// The engine holds them, and lends them to every pass. Under ZeRO-3 it gathers them for each.
+    /// The engine holds the weights, and lends them to every pass. Under ZeRO-3 it gathers them for
+    /// each pass.
     Borrowed,
-    /// The engine holds them, and the block computes on a copy, which [`Block::load`] brings up to
-    /// date once per step. Under ZeRO-3 they are gathered only for that.
+    /// The engine holds the weights, and the block computes on a copy, which [`Block::load`] brings
+    /// up to date once per step. Under ZeRO-3 they are gathered only for that.
     Copied,
-    /// As `Copied` for the weights that are trained. The frozen ones are the block's alone.
+    /// The engine holds the trained weights, and the block computes on a copy that [`Block::load`]
+    /// brings up to date. The block alone holds the frozen weights.
     CopiedIfTrained,
-    /// The block is the whole model and holds them itself. The engine updates them through
+    /// The block is the whole model and holds the weights itself. The engine updates them through
     /// [`Block::lend`].
     Owned,
 }
@@ -28,22 +30,24 @@ pub enum Holding {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Declaration {
-    /// Its parameters, in an order that is the same in every process. One that several blocks
-    /// declare is tied.
+    /// The block's parameters, in an order that is the same in every process. One that several
+    /// blocks declare is tied.
     pub parameters: Vec<ParameterSpec>,
-    /// Its work per sample, in any unit that all blocks share. Pipelines cut the model by it.
+    /// The block's work per sample, in any unit that all blocks share. Pipelines balance their
+    /// stages by it.
     pub cost: f64,
-    /// Who has its weights while it computes.
+    /// Whether the engine or the block holds the block's weights.
     pub holding: Holding,
-    /// Whether it implements [`Block::backward_input`] and [`Block::backward_weights`].
+    /// Whether the block implements [`Block::backward_input`] and [`Block::backward_weights`]. The
+    /// default is false.
     pub splits_backward: bool,
-    /// Whether its tape is always dropped and computed again, as under
-    /// [`recompute`](crate::Config::recompute).
+    /// Whether the block's activations are always dropped and computed again for its backward pass,
+    /// as under [`recompute`](crate::Config::recompute). The default is false.
     pub is_recomputed: bool,
 }
 
 impl Declaration {
-    /// A block whose backward pass has no halves, and whose cost is its number of weights.
+    /// Declares a block whose backward pass is not split, and whose cost is its number of weights.
     pub fn new(parameters: Vec<ParameterSpec>, holding: Holding) -> Self {
         let elements = |shape: &[usize]| shape.iter().map(|&extent| extent as f64).product::<f64>();
         let cost = parameters.iter().map(|parameter| elements(&parameter.shape)).sum();
@@ -51,11 +55,11 @@ impl Declaration {
     }
 }
 
-/// One pass over one micro-batch.
+/// What a [`Block`] is told about one forward or backward pass over one micro-batch.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Pass<'a> {
-    /// The mode, the random key, and memory and threads on the host.
+    /// The pass's mode and random key, and the host's memory and threads that it may use.
     pub context: Context<'a>,
     /// The positions of the micro-batch's samples in the global batch.
     pub positions: Range<usize>,
@@ -63,11 +67,11 @@ pub struct Pass<'a> {
     pub loss_factor: f64,
 }
 
-/// Weights that an update may change.
+/// The values of one weight, which a block lends to the engine to be updated in place.
 pub enum Lent<'a, D: Device> {
-    /// In the device's memory.
+    /// The values are in the device's memory.
     OnDevice(ViewMut<'a, D::Buffer>),
-    /// In the host's.
+    /// The values are in the host's memory.
     OnHost(&'a mut [D::Real]),
 }
 
@@ -100,7 +104,8 @@ impl<D: Device> Lent<'_, D> {
     }
 }
 
-/// Is shown the number and the values of each weight that a block [owns](Holding::Owned).
+/// The callback of [`Block::lend`], which gets the number and the values of each weight that a
+/// block [owns](Holding::Owned).
 pub type Borrower<'a, D> = &'a mut dyn FnMut(usize, Lent<'_, D>) -> Result<()>;
 
 /// One of the consecutive pieces of a model: a layer with a written-out backward pass, a segment
@@ -109,24 +114,25 @@ pub type Borrower<'a, D> = &'a mut dyn FnMut(usize, Lent<'_, D>) -> Result<()>;
 /// Its passes take `weights`, one view per parameter if they are [borrowed](Holding::Borrowed) and
 /// none otherwise. What a pass leaves for a later one goes on the `tape`.
 pub trait Block<D: Device> {
-    /// Its parameters, and how it is to be run.
+    /// Declares the block's parameters, and how the engine is to run it.
     fn declare(&self) -> Declaration;
 
-    /// Brings a [copy](Holding::Copied) of the weights up to date. Those that the block alone has
-    /// are `None`.
+    /// Brings the block's [copy](Holding::Copied) of the weights up to date. `weights` has one
+    /// entry per parameter, which is `None` if the block alone holds it. The default fails.
     fn load(&mut self, weights: &[Option<View<'_, D::Buffer>>]) -> Result<()> {
         let _ = weights;
         Err(lacks("load"))
     }
 
     /// Shows `borrower` each trained weight that the block [owns](Holding::Owned), in any order.
-    /// What is left there is the weight from then on.
+    /// What is left there is the weight from then on. The default fails.
     fn lend(&mut self, borrower: Borrower<'_, D>) -> Result<()> {
         let _ = borrower;
         Err(lacks("lend"))
     }
 
-    /// Returns the outputs.
+    /// Runs the forward pass: returns the outputs for `inputs`, and pushes on `tape` what the
+    /// backward pass needs.
     fn forward(
         &mut self,
         pass: &Pass<'_>,
@@ -135,8 +141,8 @@ pub trait Block<D: Device> {
         tape: &mut Stash,
     ) -> Result<Vec<D::Tensor>>;
 
-    /// Hands over the gradients of the weights that want one, and returns those of the
-    /// floating-point inputs if the context needs them.
+    /// Runs the backward pass. It adds to `gradients` those of the weights that want one, and
+    /// returns the gradients of the floating-point inputs if the context needs them.
     fn backward(
         &mut self,
         pass: &Pass<'_>,
@@ -146,7 +152,8 @@ pub trait Block<D: Device> {
         gradients: &mut Gradients<'_, D>,
     ) -> Result<Vec<D::Tensor>>;
 
-    /// The half of [`Block::backward`] that the block before it waits for.
+    /// Computes only the inputs' gradients, the half of [`Block::backward`] that the previous block
+    /// waits for. A block that declares `splits_backward` must implement it.
     fn backward_input(
         &mut self,
         pass: &Pass<'_>,
@@ -158,7 +165,8 @@ pub trait Block<D: Device> {
         Err(lacks("backward_input"))
     }
 
-    /// The other half, which a zero-bubble schedule puts off.
+    /// Computes only the weights' gradients, after [`Block::backward_input`]. A zero-bubble
+    /// schedule puts this half off. A block that declares `splits_backward` must implement it.
     fn backward_weights(
         &mut self,
         pass: &Pass<'_>,
@@ -184,8 +192,9 @@ pub(crate) struct Target {
     pub(crate) range: Range<usize>,
 }
 
-/// Takes one micro-batch's gradients of one block's parameters, by their numbers. A parameter that
-/// is given none counts as not reached.
+/// Collects the gradients of one block's parameters for one micro-batch. Parameters are numbered as
+/// the block declares them, and a number out of range panics. A parameter that is given no gradient
+/// counts as not reached.
 pub struct Gradients<'a, D: Device> {
     device: &'a D,
     buffers: Vec<&'a mut D::Buffer>,
@@ -216,12 +225,13 @@ impl<'a, D: Device> Gradients<'a, D> {
         self.targets[parameter].is_some()
     }
 
-    /// Whether a parameter has been given a gradient.
+    /// Returns whether the parameter of this number has been given a gradient in this pass.
     pub fn is_reached(&self, parameter: usize) -> bool {
         self.reached[parameter]
     }
 
-    /// Hands over a gradient. Several for one parameter add up.
+    /// Hands over a gradient for the parameter of this number. Several for one parameter add up,
+    /// and one for a frozen parameter is dropped. It fails if the number of elements is wrong.
     pub fn add(&mut self, parameter: usize, gradient: View<'_, D::Buffer>) -> Result<()> {
         let device = self.device;
         match self.reach(parameter, gradient.range.len())? {
@@ -231,7 +241,8 @@ impl<'a, D: Device> Gradients<'a, D> {
         }
     }
 
-    /// [`Gradients::add`] for a gradient in the host's memory.
+    /// Hands over a gradient that is in the host's memory, as [`Gradients::add`] does one on the
+    /// device.
     pub fn add_from_host(&mut self, parameter: usize, gradient: &[D::Real]) -> Result<()> {
         let device = self.device;
         match self.reach(parameter, gradient.len())? {
@@ -244,7 +255,7 @@ impl<'a, D: Device> Gradients<'a, D> {
         }
     }
 
-    /// Adds a loss that the block has computed itself to the step's.
+    /// Adds a loss that the block has computed itself to the step's loss.
     pub fn add_loss(&mut self, loss: LossSum) {
         self.loss = self.loss + loss;
     }
@@ -296,8 +307,8 @@ impl<T: Real> Gradients<'_, ModelDevice<T>> {
 }
 
 impl<T: Real> Gradients<'_, Cpu<T>> {
-    /// One slice per parameter, for the block to *overwrite*, so that no gradient is copied. That
-    /// of a frozen parameter is empty, and all the others count as reached.
+    /// Returns one slice per parameter, which the block must *overwrite* with its gradient, so that
+    /// none is copied. A frozen parameter's slice is empty, and all the others count as reached.
     pub fn slices(&mut self) -> Result<Vec<&mut [T]>> {
         let mut slices: Vec<&mut [T]> = self.targets.iter().map(|_| Default::default()).collect();
         let targets = self.targets.iter().enumerate();

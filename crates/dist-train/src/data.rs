@@ -9,15 +9,16 @@ use dist_core::{BufferPool, Error, RandomKey, Result, Sampler, Tensor};
 /// Turns samples into tensors, on any rank. A sample is by default a number, and otherwise
 /// whatever a [`Batch`] gives.
 pub trait Dataset<S = usize>: Sync {
-    /// The first layer's inputs for these samples, which lie along the first axis.
+    /// Returns the first layer's inputs for these samples, which lie along each tensor's first
+    /// axis.
     fn inputs(&self, samples: &[S], pool: &BufferPool) -> Result<Vec<Tensor>>;
 
-    /// The loss's targets for these samples.
+    /// Returns the targets that the loss compares the model's outputs with, for these samples.
     fn targets(&self, samples: &[S], pool: &BufferPool) -> Result<Vec<Tensor>>;
 
-    /// Roughly the weight that a sample has in the loss, such as its number of tokens. It only
-    /// keeps gradients in a good range for 16 bits: the true weight is what they are divided by.
-    /// It must be the same on every rank.
+    /// Returns roughly the weight that a sample has in the loss, such as its number of tokens. It
+    /// only keeps gradients in a good range for 16 bits: the true weight is what they are divided
+    /// by. It must be above 0 and the same on every rank. The default is 1.
     fn nominal_weight(&self) -> f64 {
         1.0
     }
@@ -26,26 +27,28 @@ pub trait Dataset<S = usize>: Sync {
 /// The samples of one step or one evaluation. Every rank has the same batch, and reads only the
 /// micro-batches that it computes. A list or a range of sample numbers is one.
 pub trait Batch: Sync {
-    /// One sample: its number in a data set, or the record itself.
+    /// The type of one sample: its number in a data set, or the record itself.
     type Sample: Clone;
 
-    /// The number of samples, over all ranks.
+    /// Returns the number of samples in the global batch, over all ranks.
     fn size(&self) -> usize;
 
-    /// The samples at these positions, which are those of one micro-batch.
+    /// Returns the samples at these positions of the batch, which are those of one micro-batch.
+    /// There must be exactly one for each position.
     fn read(&self, positions: Range<usize>) -> Result<Cow<'_, [Self::Sample]>>;
 
-    /// A number that tells this batch from others. Ranks whose numbers differ get an error.
+    /// Returns a hash that tells this batch from others. A step fails if the ranks' hashes differ.
     fn fingerprint(&self) -> u64;
 }
 
 /// A source of one [`Batch`] after another, such as a stream that is larger than memory.
 ///
-/// As a [`State`] it saves its position. Save it with the trainer, as `(&mut trainer, &mut batches)`.
+/// As a [`State`] it saves its position. Save it with the trainer, as
+/// `(&mut trainer, &mut batches)`.
 pub trait Batches: Batch + State {
-    /// Makes itself the batch of `step`, which counts from 0. That is the step after the last one
-    /// that it was asked for, or the same again if that failed. A source that can only go on in
-    /// order must refuse any other, which shows that it was not resumed with the trainer.
+    /// Makes this source the batch of `step`, which counts from 0. That is the step after the last
+    /// one that it was asked for, or the same again if that failed. A source that can only go on in
+    /// order must refuse any other step, which shows that it was not resumed with the trainer.
     fn prepare(&mut self, step: u64) -> Result<()>;
 }
 

@@ -6,9 +6,11 @@ use dist_core::{Error, Result};
 use crate::agreement::same_everywhere;
 use crate::config::Config;
 
-/// A job's ranks, arranged as replicas × pipeline stages × tensor-parallel ranks.
+/// A job's ranks, arranged as replicas × pipeline stages × tensor-parallel ranks, like PyTorch's
+/// `DeviceMesh`. It also carries the config that a trainer runs with.
 ///
-/// Neighbouring ranks share a layer, then a pipeline, so that the busiest traffic stays on one host.
+/// Neighbouring ranks share a layer, then a pipeline, so that the busiest traffic stays on one
+/// host.
 #[derive(Debug)]
 pub struct Mesh {
     pub(crate) config: Config,
@@ -24,8 +26,9 @@ pub struct Mesh {
 }
 
 impl Mesh {
-    /// Collective: checks `config`, and that every rank has the same one, and arranges `group`.
-    /// The mesh's traffic never crosses `group`'s own.
+    /// Collective: arranges the ranks of `group` as `config` asks. It fails if the config is
+    /// invalid for that many ranks, or if the ranks' configs differ in more than `threads`. The
+    /// mesh has groups of its own, so its messages never mix with those on `group`.
     pub fn new(group: &Group, config: &Config) -> Result<Self> {
         config.validate(group.size()).inspect_err(|error| group.abort(error))?;
         same_config(group, config)?;
@@ -43,7 +46,8 @@ impl Mesh {
         })
     }
 
-    /// The ranks that split each layer with this one. Build tensor-parallel layers on it.
+    /// Returns the tensor-parallel group: the ranks that split each layer with this one. Build
+    /// tensor-parallel layers on it.
     pub fn tensor_group(&self) -> &Group {
         &self.tensor
     }

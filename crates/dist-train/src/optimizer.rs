@@ -1,4 +1,5 @@
-//! The update rules' state for the weights that this rank updates, and the one place that applies them.
+//! The update rules' state for the weights that this rank updates, and the one place that applies
+//! them.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -6,34 +6,36 @@ use dist_core::Profiler;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Steps taken by this process.
+    /// The number of steps that this process has taken, without those before a resume.
     pub steps: u64,
-    /// Collectives and messages.
+    /// The number of collectives and point-to-point messages in this rank's steps.
     pub calls: u64,
-    /// Bytes that went to other ranks.
+    /// The bytes that this rank's steps sent to other ranks.
     pub bytes_sent: u64,
-    /// Bytes that came from other ranks.
+    /// The bytes that this rank's steps received from other ranks.
     pub bytes_received: u64,
     /// Bytes that came to the host from a device such as a GPU, besides each micro-batch's loss
     /// and what the first step's gradient check reads.
     pub bytes_from_device: u64,
-    /// Time in steps.
+    /// The total wall-clock time of this rank's steps.
     pub step_time: Duration,
-    /// The part of that spent on the model, its gradients and its update.
+    /// The part of `step_time` that was spent computing the model, its gradients and its update.
     pub compute_time: Duration,
-    /// Time in communication, what overlapped compute and waiting for other ranks included.
+    /// The time spent in communication. It includes waiting for other ranks, and communication that
+    /// overlapped with compute.
     pub communication_time: Duration,
     /// The most bytes of activations that were kept for backward passes at one time.
     pub peak_activation_bytes: usize,
 }
 
 impl Stats {
-    /// The share of the steps' time that was compute: 1 if communication held nothing up.
+    /// Returns `compute_time` ÷ `step_time`, which is 1 if communication held nothing up, and 0
+    /// before the first step.
     pub fn efficiency(&self) -> f64 {
         per_second(self.compute_time.as_secs_f64(), self.step_time)
     }
 
-    /// Bytes sent per second of communication.
+    /// Returns the bytes sent per second of `communication_time`, or 0 if there has been none.
     pub fn bandwidth(&self) -> f64 {
         per_second(self.bytes_sent as f64, self.communication_time)
     }

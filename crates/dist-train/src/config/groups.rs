@@ -10,8 +10,9 @@ use crate::rules::{AdamW, Muon, Rule, Sgd};
 const MAX_PATTERNS: usize = 4096;
 const MAX_PATTERN_BYTES: usize = 1024;
 
-/// Settings for some of the parameters, in place of those of the [`Config`]. Where several groups
-/// match a parameter, each setting comes from the last group that gives it.
+/// Settings for some of the parameters, in place of those of the [`Config`], like an entry of a
+/// PyTorch optimizer's `param_groups`. Where several groups match a parameter, each setting comes
+/// from the last group that gives it.
 ///
 /// ```
 /// use dist_train::{Config, ParameterGroup};
@@ -27,17 +28,21 @@ const MAX_PATTERN_BYTES: usize = 1024;
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct ParameterGroup {
-    /// Patterns, in which `*` stands for any text and `?` for one character. One matches a
-    /// parameter's whole name or the name up to a dot: `h.1` matches `h.1.ln_1.bias`, and not
-    /// `h.10.ln_1.bias`. A pattern that matches no parameter is an error.
+    /// The patterns that select the group's parameters, in which `*` stands for any text and `?`
+    /// for one character. One matches a parameter's whole name or the name up to a dot: `h.1`
+    /// matches `h.1.ln_1.bias`, and not `h.10.ln_1.bias`. A pattern that matches no parameter is an
+    /// error.
     pub paths: Vec<String>,
-    /// What the learning rate is multiplied by.
+    /// The factor on the learning rate of the group's parameters. If no group sets one, it is 1.
     pub lr_factor: Option<f64>,
-    /// The weight decay, which then applies to vectors too.
+    /// The weight decay of the group's parameters. Unlike [`Config::weight_decay`], it applies to
+    /// vectors too.
     pub weight_decay: Option<f64>,
-    /// The update rule. Muon then takes every matrix of the group, hidden or not.
+    /// The built-in optimizer for the group's parameters, in place of the config's. Muon then takes
+    /// every matrix of the group, embeddings and heads included.
     pub optimizer: Option<Optimizer>,
-    /// An update rule of your own, in place of `optimizer`. Only code can give it.
+    /// An update rule of your own for the group's parameters. It is an error to set `optimizer`
+    /// too, and a configuration file cannot give it.
     #[serde(skip)]
     pub rule: Option<Rule>,
     /// Whether the parameters are frozen, whatever role the model gives them. A burn parameter that
@@ -46,32 +51,33 @@ pub struct ParameterGroup {
 }
 
 impl ParameterGroup {
-    /// A group of the parameters that match one of these [patterns](ParameterGroup::paths).
+    /// Creates a group of the parameters that match one of these [patterns](ParameterGroup::paths).
+    /// Give it at least one setting, or the config is refused.
     pub fn new(paths: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { paths: paths.into_iter().map(Into::into).collect(), ..Self::default() }
     }
 
-    /// The same with its learning rate multiplied by `factor`.
+    /// Multiplies the learning rate of the group's parameters by `factor`.
     pub fn with_lr_factor(self, factor: f64) -> Self {
         Self { lr_factor: Some(factor), ..self }
     }
 
-    /// The same with a weight decay of its own.
+    /// Sets the weight decay of the group's parameters, vectors such as biases included.
     pub fn with_weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay: Some(weight_decay), ..self }
     }
 
-    /// The same with one of the built-in update rules.
+    /// Has the group's parameters updated by this built-in optimizer.
     pub fn with_optimizer(self, optimizer: Optimizer) -> Self {
         Self { optimizer: Some(optimizer), ..self }
     }
 
-    /// The same with an update rule of your own.
+    /// Has the group's parameters updated by a rule of your own.
     pub fn with_rule(self, rule: Rule) -> Self {
         Self { rule: Some(rule), ..self }
     }
 
-    /// The same, frozen or not.
+    /// Freezes the group's parameters, or with `false` trains those that would be frozen.
     pub fn with_frozen(self, frozen: bool) -> Self {
         Self { frozen: Some(frozen), ..self }
     }
@@ -137,7 +143,8 @@ impl Config {
         Err(Error::invalid(format_args!("pattern `{pattern}`"), reason))
     }
 
-    /// The role of a parameter to which its model gives the role `declared`.
+    /// Returns the role that the parameter `name` has once the groups have frozen or thawed it.
+    /// `declared` is the role that its model gives it. A running statistic always stays one.
     pub fn role_of(&self, name: &str, declared: Role) -> Role {
         let mut groups = self.groups.iter().rev().filter(|group| group.has(name));
         match (declared, groups.find_map(|group| group.frozen)) {

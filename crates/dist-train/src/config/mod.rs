@@ -14,19 +14,20 @@ pub(crate) use self::groups::Settings;
 pub use self::schedule::{Decay, LrSchedule};
 use crate::rules::Rule;
 
-/// The built-in update rules. Each follows PyTorch's.
+/// The built-in optimizers. Each computes as PyTorch's does, with its settings from [`Config`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Optimizer {
-    /// Adam with decoupled weight decay.
+    /// Adam with decoupled weight decay, as `torch.optim.AdamW`. This is the default.
     #[default]
     AdamW,
-    /// Gradient descent with momentum. Weight decay is added to the gradient.
+    /// Gradient descent with momentum, as `torch.optim.SGD`. Weight decay is added to the gradient.
     Sgd,
     /// [`Muon`](crate::Muon) for the hidden matrices, and AdamW for the rest: vectors, and matrices
     /// whose names mark them as an embedding or a head. Those names have a part `wte`, `wpe`,
-    /// `head`, `lm_head`, `classifier` or `score`, a word `emb` or `embed…`, or start with `output`.
+    /// `head`, `lm_head`, `classifier` or `score`, a word `emb` or `embed…`, or start with
+    /// `output`.
     Muon,
 }
 
@@ -36,79 +37,103 @@ pub enum Optimizer {
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct Config {
-    /// The seed of the first weights, of dropout and of random compression: 0.
+    /// The seed of the initial weights, of dropout and of random compression. The default is 0.
     pub seed: u64,
-    /// Samples per forward pass: 4. Unlike the layout, it changes the bits.
+    /// The number of samples in one forward pass on one rank. Gradients are accumulated over as
+    /// many micro-batches as the global batch needs. The default is 4. Unlike the layout of the
+    /// ranks, it changes the bits of the result.
     pub micro_batch: usize,
-    /// The update rule: AdamW.
+    /// The built-in optimizer that updates the weights. The default is AdamW.
     pub optimizer: Optimizer,
-    /// An update rule of your own, in place of `optimizer`. Only code can give it.
+    /// An update rule of your own, in place of `optimizer`, which must then stay at its default.
+    /// There is none by default, and a configuration file cannot give one.
     #[serde(skip)]
     pub rule: Option<Rule>,
-    /// Parameters with a rate, a decay or a rule of their own, and frozen ones: none.
+    /// The parameter groups, which give some parameters their own learning rate, weight decay or
+    /// optimizer, or freeze them. There are none by default.
     pub groups: Vec<ParameterGroup>,
-    /// The peak learning rate: 10⁻³.
+    /// The peak learning rate, which the schedule scales. The default is 10⁻³.
     pub lr: f64,
-    /// Updates over which the learning rate rises linearly to its peak: 0.
+    /// The number of updates over which the learning rate rises linearly to `lr`. The default is 0.
+    /// A skipped step is not an update.
     pub warmup_steps: u64,
-    /// What the learning rate does after the warm-up: it stays constant.
+    /// How the learning rate falls after the warm-up. By default it stays constant.
     pub decay: Decay,
-    /// The update at which a decay ends, the warm-up counted.
+    /// The update at which the learning rate's decay ends, counted from the start of training. The
+    /// default is 0, and with any `decay` but the constant one it must be above `warmup_steps`.
     pub decay_steps: u64,
-    /// The learning rate at which a decay ends: 0.
+    /// The learning rate at the end of the decay and after it, at most `lr`. The default is 0.
     pub min_lr: f64,
-    /// The updates over which [`Decay::Wsd`] falls. With 0, the default, they are the last fifth of
-    /// those after the warm-up.
+    /// The number of updates over which the learning rate falls under [`Decay::Wsd`]. With 0, the
+    /// default, it falls over the last fifth of the updates between the warm-up and `decay_steps`.
     pub cooldown_steps: u64,
-    /// A schedule of your own, in place of the warm-up and the decay. Only code can give it.
+    /// A learning-rate schedule of your own. It is an error to set `warmup_steps` or `decay` too.
+    /// There is none by default, and a configuration file cannot give one.
     #[serde(skip)]
     pub lr_schedule: Option<LrSchedule>,
-    /// The momentum of SGD and Muon, and AdamW's β₁: 0.9.
+    /// The momentum of SGD and Muon, and AdamW's β₁, from 0 to below 1. The default is 0.9.
     pub momentum: f64,
-    /// AdamW's β₂: 0.95.
+    /// AdamW's β₂, from 0 to below 1. The default is 0.95, where PyTorch's is 0.999.
     pub beta2: f64,
-    /// AdamW's ε: 10⁻⁸.
+    /// AdamW's ε, which is added to the denominator and must be above 0. The default is 10⁻⁸.
     pub epsilon: f64,
-    /// The weight decay of matrices: 0. Biases and norms' gains decay only if a group says so.
+    /// The weight decay of the parameters with two axes or more. Biases and norms' gains decay only
+    /// if a group says so. The default is 0.
     pub weight_decay: f64,
-    /// The global gradient norm above which a gradient is scaled down: 1. With 0, none is.
+    /// The global gradient norm above which the gradient is scaled down, like `max_norm` of
+    /// PyTorch's `clip_grad_norm_`. The default is 1, and 0 turns clipping off.
     pub clip: f64,
-    /// The type of working weights, activations and their gradients: `f32`.
+    /// The type of the working weights, the activations and their gradients under mixed precision.
+    /// The default is `f32`.
     pub precision: Precision,
-    /// The loss scaler. Its scale is used only with `f16`; its limit on skipped steps always is.
+    /// The settings of the loss scaler, the counterpart of PyTorch's `GradScaler`. The loss is
+    /// scaled only under the precision `f16`, but the limit on skipped steps always holds.
     pub scaler: ScalerConfig,
-    /// Compute threads per rank. With 0, the default, each rank uses its part of the cores.
+    /// The number of compute threads per rank, at most 1,024. With 0, the default, each rank uses
+    /// its part of the host's cores.
     pub threads: usize,
-    /// The MiB of gradient that are reduced together: 25. A larger parameter has a bucket to itself.
+    /// The size in MiB of the buckets in which gradients are reduced, like DDP's `bucket_cap_mb`. A
+    /// larger parameter has a bucket to itself. The default is 25.
     pub bucket_mb: f64,
-    /// Whether buckets are reduced while the backward pass still runs: yes.
+    /// Whether buckets of gradients are reduced while the backward pass still runs. The default is
+    /// true.
     pub overlap: bool,
-    /// Adds gradients one after another, and across ranks with the group's own all-reduce. That
-    /// saves about log₂(micro-batches per rank) copies of them, and gives up the same bits.
+    /// Whether gradients are added one after another, and across ranks with the group's own
+    /// all-reduce. That saves about log₂(micro-batches per rank) copies of them, but the bits of
+    /// the result then depend on the layout. The default is false.
     pub unordered_sum: bool,
-    /// Keeps only the inputs of each layer or segment, and runs it again in the backward pass.
+    /// Whether to keep only the inputs of each layer or segment and run it again in the backward
+    /// pass, like `torch.utils.checkpoint`. The default is false.
     pub recompute: bool,
-    /// What replicas shard: 1 the optimizer's state, 2 also the gradients, 3 also the weights.
+    /// The ZeRO stage, which says what the replicas shard: 1 the optimizer's state, 2 also the
+    /// gradients, and 3 also the weights, as FSDP does. With 0, the default, nothing is sharded.
     pub zero: u8,
-    /// Ranks that split each layer: 1.
+    /// The number of tensor-parallel ranks that split each layer. The default is 1, and more need a
+    /// `Trainer` with layers that are written for it.
     pub tensor: usize,
-    /// Ranks in each pipeline: 1. More need the feature `pipeline`.
+    /// The number of ranks in each pipeline. The default is 1, which is no pipeline parallelism.
+    /// More need the feature `pipeline`.
     pub stages: usize,
-    /// The order in which a pipeline works: 1F1B.
+    /// The pipeline schedule, which orders the forward and backward passes. The default is 1F1B.
     #[cfg(feature = "pipeline")]
     pub schedule: dist_pipeline::ScheduleKind,
-    /// Parts of the model per rank under the interleaved schedule: 2.
+    /// The number of model chunks (virtual stages) on each rank under the interleaved pipeline
+    /// schedule. The default is 2, and other schedules ignore it.
     #[cfg(feature = "pipeline")]
     pub chunks: usize,
     /// How many of the last ranks are parameter servers, which share the optimizer's work and
-    /// compute no gradient: 0.
+    /// compute no gradient. The default is 0. Servers cannot be combined with `zero`, `stages` or
+    /// `tensor`.
     pub servers: usize,
-    /// How many steps a worker may run ahead of the servers' weights: 0, which is synchronous.
+    /// How many steps a worker may run ahead of the parameter servers' weights, at most 64. With 0,
+    /// the default, training is synchronous. More need `servers`, and a precision other than `f16`.
     pub staleness: usize,
-    /// How gradients are compressed between replicas: not at all.
+    /// How gradients are compressed between replicas, like a DDP communication hook. By default
+    /// they are not. It cannot be combined with ZeRO-2 or ZeRO-3, `tensor` or `servers`.
     #[cfg(feature = "compress")]
     pub compress: dist_compress::Compression,
-    /// From which step on gradients are compressed, and which tensors are too small for it.
+    /// The settings for the method in `compress`: the step at which compression starts, the
+    /// smallest tensor that is compressed, error feedback and momentum correction.
     #[cfg(feature = "compress")]
     pub compression: dist_compress::SumConfig,
 }

@@ -13,15 +13,16 @@ use super::Config;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Decay {
-    /// It stays at its peak.
+    /// The learning rate stays at its peak. This is the default.
     #[default]
     Constant,
-    /// It follows half a cosine.
+    /// The learning rate falls along half a cosine, like PyTorch's `CosineAnnealingLR`.
     Cosine,
-    /// It falls in a straight line.
+    /// The learning rate falls in a straight line.
     Linear,
-    /// Warmup-stable-decay: it stays at its peak, and falls in a straight line over the last
-    /// [`Config::cooldown_steps`]. So a run can be made longer until its cooldown has begun.
+    /// Warmup-stable-decay: the learning rate stays at its peak, and falls in a straight line over
+    /// the last [`Config::cooldown_steps`]. So a run can be made longer until its cooldown has
+    /// begun.
     Wsd,
 }
 
@@ -39,8 +40,9 @@ pub enum Decay {
 pub struct LrSchedule(Arc<dyn Fn(u64) -> f64 + Send + Sync>);
 
 impl LrSchedule {
-    /// `factor` takes the number of updates so far, and returns what [`Config::lr`] is multiplied
-    /// by for the next. It must give the same on every rank, which each step checks.
+    /// Creates a schedule from `factor`, which takes the number of updates so far and returns what
+    /// [`Config::lr`] is multiplied by for the next. It must give the same on every rank, which
+    /// each step checks.
     pub fn new(factor: impl Fn(u64) -> f64 + Send + Sync + 'static) -> Self {
         Self(Arc::new(factor))
     }
@@ -59,7 +61,8 @@ impl fmt::Debug for LrSchedule {
 }
 
 impl Config {
-    /// The learning rate of the update that follows `updates` applied ones.
+    /// Returns the learning rate of the next update once `updates` have been applied, before any
+    /// parameter group's factor.
     pub fn lr_after(&self, updates: u64) -> f64 {
         if let Some(LrSchedule(factor)) = &self.lr_schedule {
             return self.lr * factor(updates);

@@ -125,7 +125,8 @@ impl Arrays {
         Ok(())
     }
 
-    /// Calls `each` with a few numbers whose exact total is that of `terms`, which are not negative.
+    /// Calls `each` with a few numbers whose exact total is that of `terms`, which are not
+    /// negative.
     ///
     /// Each term is cut into digits of base 256. Those are small integers, so the device adds them
     /// exactly in any order, and only one total for each place has to come to the host.

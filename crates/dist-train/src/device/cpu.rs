@@ -26,7 +26,7 @@ impl<T> Default for Cpu<T> {
     }
 }
 
-/// A buffer of [`Cpu`].
+/// A flat array of floating-point numbers in the host's memory: the buffer of the device [`Cpu`].
 #[derive(Debug)]
 pub struct CpuBuffer {
     dtype: DType,
@@ -83,13 +83,14 @@ impl DeviceBuffer for CpuBuffer {
 }
 
 impl<'a> View<'a, CpuBuffer> {
-    /// The elements, if they are of type `E`.
+    /// Borrows the view's elements as a slice. It fails unless they are of type `E`.
     pub fn as_slice<E: Float>(&self) -> Result<&'a [E]> {
         self.buffer.expect::<E>()?;
         Ok(&bytemuck::cast_slice(self.buffer.bytes())[self.range.clone()])
     }
 
-    /// The elements in whichever type they are held, for a model that computes in `T`.
+    /// Borrows the view's elements as weights for a model that computes in `T`. It fails unless
+    /// they are bf16, f16 or `T`.
     pub fn as_weights<T: Real>(&self) -> Result<Weights<'a, T>> {
         match self.buffer.dtype {
             DType::BF16 => self.as_slice().map(Weights::BF16),
@@ -100,7 +101,7 @@ impl<'a> View<'a, CpuBuffer> {
 }
 
 impl<'a> ViewMut<'a, CpuBuffer> {
-    /// The elements, if they are of type `E`.
+    /// Turns the view into a mutable slice of its elements. It fails unless they are of type `E`.
     pub fn into_slice<E: Float>(self) -> Result<&'a mut [E]> {
         self.buffer.expect::<E>()?;
         Ok(&mut bytemuck::cast_slice_mut(self.buffer.bytes_mut()?)[self.range])

@@ -19,43 +19,43 @@ use crate::rules::{Update, UpdateRule};
 
 /// A flat array of floating-point numbers in a [`Device`]'s memory.
 pub trait DeviceBuffer: Send + Sync + Sized + 'static {
-    /// The type of its elements: the device's [`Real`](Device::Real), bf16 or f16.
+    /// Returns the type of the buffer's elements: the device's [`Real`](Device::Real), bf16 or f16.
     fn dtype(&self) -> DType;
 
-    /// The number of its elements.
+    /// Returns the number of elements in the buffer.
     fn len(&self) -> usize;
 
-    /// Whether it has no elements.
+    /// Returns whether the buffer has no elements.
     fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// All of it, to read.
+    /// Returns a read-only view of the whole buffer.
     fn view(&self) -> View<'_, Self> {
         View { range: 0..self.len(), buffer: self }
     }
 
-    /// All of it, to change.
+    /// Returns a mutable view of the whole buffer.
     fn view_mut(&mut self) -> ViewMut<'_, Self> {
         ViewMut { range: 0..self.len(), buffer: self }
     }
 }
 
-/// A run of a buffer's elements, to read.
+/// A read-only view of a contiguous range of a [`DeviceBuffer`]'s elements.
 #[derive(Debug)]
 pub struct View<'a, B> {
-    /// The whole buffer.
+    /// The whole buffer that the view is a part of.
     pub buffer: &'a B,
-    /// Which of its elements are meant.
+    /// The range of the buffer's elements that the view covers.
     pub range: Range<usize>,
 }
 
-/// A run of a buffer's elements, to change.
+/// A mutable view of a contiguous range of a [`DeviceBuffer`]'s elements.
 #[derive(Debug)]
 pub struct ViewMut<'a, B> {
-    /// The whole buffer.
+    /// The whole buffer that the view is a part of.
     pub buffer: &'a mut B,
-    /// Which of its elements are meant.
+    /// The range of the buffer's elements that the view covers.
     pub range: Range<usize>,
 }
 
@@ -65,7 +65,7 @@ fn within(outer: &Range<usize>, inner: Range<usize>) -> Range<usize> {
 }
 
 impl<B> View<'_, B> {
-    /// A part of it, counted from its start.
+    /// Returns a view of `range`, which is counted from the start of this view.
     ///
     /// # Panics
     /// If `range` is out of bounds, as indexing a slice does.
@@ -81,7 +81,7 @@ impl<B> Clone for View<'_, B> {
 }
 
 impl<B> ViewMut<'_, B> {
-    /// A part of it, counted from its start.
+    /// Narrows the view to `range`, which is counted from the start of this view.
     ///
     /// # Panics
     /// If `range` is out of bounds, as indexing a slice does.
@@ -89,18 +89,20 @@ impl<B> ViewMut<'_, B> {
         Self { buffer: self.buffer, range: within(&self.range, range) }
     }
 
-    /// The same elements, to change for a shorter time.
+    /// Returns a shorter-lived mutable view of the same elements, so that this one can be used
+    /// again.
     pub fn reborrow(&mut self) -> ViewMut<'_, B> {
         ViewMut { buffer: self.buffer, range: self.range.clone() }
     }
 
-    /// The same elements, to read.
+    /// Returns a read-only view of the same elements.
     pub fn view(&self) -> View<'_, B> {
         View { buffer: self.buffer, range: self.range.clone() }
     }
 }
 
-/// Memory, and the few operations that the engine needs on it. [`Cpu`] is the host's.
+/// The memory that holds the engine's weights, gradients and optimizer state, with the few
+/// operations that the engine needs on it. [`Cpu`] is the host's.
 ///
 /// The views of one call have equal lengths. For the same bits on any layout, each result must
 /// depend on the values alone: not on where they lie in a buffer, nor on timing. Calls come from
@@ -108,37 +110,41 @@ impl<B> ViewMut<'_, B> {
 pub trait Device: Clone + Send + Sync + 'static {
     /// The type of master weights, gradients and optimizer state.
     type Real: Real;
-    /// A flat array in its memory.
+    /// A flat array in the device's memory.
     type Buffer: DeviceBuffer;
-    /// What one block passes to the next.
+    /// The type of the activations and gradients that one block passes to the next.
     type Tensor: Send;
 
-    /// A buffer of zeros, to be kept for the whole run.
+    /// Allocates a buffer of `len` zeros, which may be kept for the whole run.
     fn zeros(&self, dtype: DType, len: usize) -> Result<Self::Buffer>;
 
-    /// A buffer to overwrite and to drop within a step.
+    /// Allocates a buffer of `len` arbitrary elements, which is overwritten and dropped within a
+    /// step. By default it calls [`Device::zeros`].
     fn scratch(&self, dtype: DType, len: usize) -> Result<Self::Buffer> {
         self.zeros(dtype, len)
     }
 
-    /// Copies elements. If `to` has a narrower type than `from`, they are rounded to the nearest.
+    /// Copies the elements of `from` into `to`. If `to` has a narrower type, they are rounded to
+    /// the nearest.
     fn copy(&self, from: View<'_, Self::Buffer>, to: ViewMut<'_, Self::Buffer>) -> Result<()>;
 
-    /// Overwrites elements with zeros.
+    /// Overwrites the elements of `values` with zeros.
     fn clear(&self, values: ViewMut<'_, Self::Buffer>) -> Result<()>;
 
-    /// `sum[i] += term[i]`.
+    /// Adds `term` to `sum` element by element.
     fn add(&self, sum: ViewMut<'_, Self::Buffer>, term: View<'_, Self::Buffer>) -> Result<()>;
 
-    /// [`Device::add`] for two runs of one buffer, which do not overlap.
+    /// Adds the range `term` of `sum`'s whole buffer to `sum`, element by element. The two ranges
+    /// do not overlap.
     fn add_within(&self, sum: ViewMut<'_, Self::Buffer>, term: Range<usize>) -> Result<()> {
         let mut copy = self.scratch(sum.buffer.dtype(), term.len())?;
         self.copy(sum.buffer.view().slice(term), copy.view_mut())?;
         self.add(sum, copy.view())
     }
 
-    /// Cuts each view into runs of `run` elements, which is a power of two, and a shorter last one.
-    /// It calls `each` with every run's sum of squares, or with any numbers of the same exact total.
+    /// Computes the sums of squares for the gradient norm. It cuts each view into runs of `run`
+    /// elements, which is a power of two, and a shorter last one. It calls `each` with every run's
+    /// sum of squares, or with any numbers of the same exact total.
     fn sum_squares(
         &self,
         views: &[View<'_, Self::Buffer>],
@@ -146,14 +152,15 @@ pub trait Device: Clone + Send + Sync + 'static {
         each: &mut dyn FnMut(f64),
     ) -> Result<()>;
 
-    /// The elements, which are of type `E`, in the host's memory.
+    /// Returns the elements of `from`, which are of type `E`, in the host's memory.
     fn download<'a, E: Float>(&self, from: View<'a, Self::Buffer>) -> Result<Cow<'a, [E]>>;
 
-    /// Overwrites the elements, which are of type `E`, with values from the host's memory.
+    /// Overwrites the elements of `to`, which are of type `E`, with `values` from the host's
+    /// memory.
     fn upload<E: Float>(&self, values: &[E], to: ViewMut<'_, Self::Buffer>) -> Result<()>;
 
-    /// The whole buffer as a slice, if it lies in the host's memory and has elements of type `E`.
-    /// What runs on the host then needs no download and no upload.
+    /// Returns the whole buffer as a slice, if it lies in the host's memory and has elements of
+    /// type `E`. What runs on the host then needs no download and no upload. The default is `None`.
     fn in_place<'a, E: Float>(&self, buffer: &'a mut Self::Buffer) -> Option<&'a mut [E]> {
         let _ = buffer;
         None
@@ -175,7 +182,9 @@ pub trait Device: Clone + Send + Sync + 'static {
         self.update_on_host(rule, update, weights, gradient_factor, gradient, state)
     }
 
-    /// The default of [`Device::update`], for an override to call with the rules that it does not know.
+    /// Applies `rule` on the host, and writes the new weights and state back to the device. It is
+    /// the default of [`Device::update`], for an override to call with the rules that it does not
+    /// know.
     fn update_on_host(
         &self,
         rule: &dyn UpdateRule<Self::Real>,
@@ -190,23 +199,24 @@ pub trait Device: Clone + Send + Sync + 'static {
         })
     }
 
-    /// A tensor with the same values, which stays as it is when `tensor` is used up.
+    /// Returns a tensor with the same values, which stays as it is when `tensor` is used up.
     fn duplicate(&self, tensor: &Self::Tensor) -> Result<Self::Tensor>;
 
-    /// The bytes that a tensor takes.
+    /// Returns the size of `tensor`'s elements in bytes.
     fn tensor_bytes(&self, tensor: &Self::Tensor) -> usize;
 
     /// Moves a tensor to the host, on its way to another pipeline stage.
     fn download_tensor(&self, tensor: Self::Tensor) -> Result<Tensor>;
 
-    /// The reverse of [`Device::download_tensor`].
+    /// Moves a tensor from the host to the device, as when it has come from another pipeline stage.
     fn upload_tensor(&self, tensor: Tensor) -> Result<Self::Tensor>;
 
-    /// The host's memory for transfers, and for the scratch of blocks.
+    /// Returns the pool of host memory for transfers, and for the scratch of blocks.
     fn host_buffers(&self) -> &BufferPool;
 
-    /// Comes before another thread takes over buffers that this one has worked on. A device that
-    /// has a stream for each thread waits here for this one's.
+    /// Is called before another thread takes over buffers that this one has worked on. A device
+    /// that has a stream for each thread waits here for this thread's stream. By default it does
+    /// nothing.
     fn fence(&self) -> Result<()> {
         Ok(())
     }

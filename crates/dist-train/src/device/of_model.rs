@@ -1,5 +1,5 @@
-//! The device of a model that keeps its own storage: the host's memory, or a framework's accelerator.
-//! Which one is known only when the model is at hand.
+//! The device of a model that keeps its own storage: the host's memory, or a framework's
+//! accelerator. Which one is known only when the model is at hand.
 
 use std::borrow::Cow;
 use std::ops::Range;

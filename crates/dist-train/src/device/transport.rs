@@ -8,14 +8,15 @@ use dist_core::{Element, Float, Result, TreeSum};
 use super::host::{modify, with_element};
 use super::{Device, DeviceBuffer, View, ViewMut};
 
-/// How a [`Device`]'s buffers travel. It only moves them, so the order of additions stays the
-/// engine's.
+/// The collectives that move a [`Device`]'s buffers between ranks. They only move them, so the
+/// order of additions stays the engine's.
 ///
 /// Every method has a default that goes through the host, on any group, so an empty `impl` is a
 /// whole one. A device with links of its own overrides `all_gather` and `all_to_all`. A *shard*
 /// is one rank's run of a buffer, and shards lie in the order of the ranks.
 pub trait Transport: Device {
-    /// Collective: a buffer of zeros that [`Transport::sum`] will be called on in `group`.
+    /// Collective: allocates a buffer of `len` zeros that [`Transport::sum`] will be called on in
+    /// `group`.
     fn sum_buffer(&self, group: &Group, len: usize) -> Result<Self::Buffer> {
         let _ = group;
         self.zeros(Self::Real::DTYPE, len)
@@ -38,7 +39,8 @@ pub trait Transport: Device {
         all_gather_through_host(self, group, all, lengths)
     }
 
-    /// Collective: sends shard `r` of `sent` to rank `r`, and fills shard `r` of `received` from it.
+    /// Collective: sends shard `r` of `sent` to rank `r`, and fills shard `r` of `received` from
+    /// it.
     fn all_to_all(
         &self,
         group: &Group,
@@ -50,8 +52,10 @@ pub trait Transport: Device {
         all_to_all_through_host(self, group, sent, sent_lengths, received, received_lengths)
     }
 
-    /// Collective: [`Group::ordered_sum`], or with the lengths of `shards`
-    /// [`Group::ordered_reduce_scatter`]. The leaves of `plan` lie in the order of the ranks.
+    /// Collective: sums all ranks' terms, `first` and then `rest`, into `first` in the order of
+    /// `plan`, as [`Group::ordered_sum`] does. Given the lengths of `shards`, each rank gets only
+    /// its shard of the sum, as from [`Group::ordered_reduce_scatter`]. The leaves of `plan` lie in
+    /// the order of the ranks.
     ///
     /// By default each rank receives its shard of every term, and adds them on the device.
     fn sum(

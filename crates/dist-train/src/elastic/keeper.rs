@@ -13,8 +13,9 @@ use crate::engine::saved_steps;
 use crate::mesh::Mesh;
 use crate::warning::warn;
 
-/// Owns a trainer while it trains, and a copy of its state between two groups.
-/// [`run_elastic`](super::run_elastic) gives one to the program.
+/// Carries a trainer's state over a change of ranks in an elastic job. It owns the trainer while
+/// that trains, and a copy of its state between two groups. [`run_elastic`](super::run_elastic)
+/// gives one to the program.
 pub struct Keeper<S> {
     live: Option<S>,
     held: Option<Held>,
@@ -58,11 +59,11 @@ impl<S: State> Keeper<S> {
     /// Collective: takes a trainer that has just been built, or any state that holds one, and loads
     /// into it the newest step that the ranks of `group` have whole between them.
     ///
-    /// If they have none, it is left as it is, at step 0: the job has just begun, or a shard was lost
-    /// with its rank. Resume from a checkpoint then.
+    /// If they have none, it is left as it is, at step 0: the job has just begun, or a shard was
+    /// lost with its rank. Resume from a checkpoint then.
     ///
-    /// What is saved [per rank](dist_core::state::Placement::PerRank), such as error feedback, stays
-    /// with the process that has it. A new process starts with what it was built with.
+    /// What is saved [per rank](dist_core::state::Placement::PerRank), such as error feedback,
+    /// stays with the process that has it. A new process starts with what it was built with.
     pub fn keep(&mut self, group: &Group, mut state: S) -> Result<&mut S> {
         if self.live.is_some() {
             self.put_aside();
@@ -73,7 +74,8 @@ impl<S: State> Keeper<S> {
         Ok(self.live.insert(state))
     }
 
-    /// Copies the trainer's state to the host's memory and drops the trainer, and with it its groups.
+    /// Copies the trainer's state to the host's memory and drops the trainer, and with it its
+    /// groups.
     pub fn put_aside(&mut self) {
         if let Some(live) = self.live.take() {
             self.held = Snapshot::of(&live).ok().as_ref().and_then(Held::copy_of);

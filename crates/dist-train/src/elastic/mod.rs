@@ -18,8 +18,8 @@ const MAX_IDLE_GROUPS: usize = 20;
 /// ranks or gains some. The process and the training's state live on, so no step is lost.
 ///
 /// `train` is the usual program. It builds its model and its trainer, and hands the trainer to
-/// [`Keeper::keep`], which loads the state that the ranks had. It must make everything that it takes
-/// from the group anew, such as a `Directory`, and pass every error on.
+/// [`Keeper::keep`], which loads the state that the ranks had. It must make everything that it
+/// takes from the group anew, such as a `Directory`, and pass every error on.
 ///
 /// ```
 /// use dist_comm::Options;
@@ -55,8 +55,9 @@ const MAX_IDLE_GROUPS: usize = 20;
 /// follows the last step, another rank becomes rank 0 and does that. An error that is not the loss
 /// of a rank is the program's own, and ends the job as usual.
 ///
-/// The job regroups only under `distkit run` with a range of hosts or with restarts, and not on MPI,
-/// Gloo or NCCL. Otherwise `train` runs once, on [`Group::from_env`]. Call this once in a process.
+/// The job regroups only under `distkit run` with a range of hosts or with restarts, and not on
+/// MPI, Gloo or NCCL. Otherwise `train` runs once, on [`Group::from_env`]. Call this once in a
+/// process.
 pub fn run_elastic<S: State, R, E: From<Error>>(
     options: &Options,
     mut train: impl FnMut(&Group, &mut Keeper<S>) -> Result<R, E>,
@@ -86,8 +87,8 @@ pub fn run_elastic<S: State, R, E: From<Error>>(
     outcome
 }
 
-/// Two states for one [`Keeper`], such as a trainer and its [`Batches`](crate::Batches). It is saved
-/// as `(&mut first, &mut second)` is.
+/// Two states for one [`Keeper`], such as a trainer and its [`Batches`](crate::Batches). It is
+/// saved as `(&mut first, &mut second)` is.
 #[derive(Debug)]
 pub struct Pair<A, B>(pub A, pub B);
 

@@ -1,4 +1,5 @@
-//! What follows from a step's totals. Every rank reaches the same decision, and changes nothing yet.
+//! What follows from a step's totals. Every rank reaches the same decision, and changes nothing
+//! yet.
 
 use dist_amp::LossScaler;
 use dist_core::{Error, Health, LossSum, Result};
@@ -9,24 +10,27 @@ use super::step::Work;
 use crate::device::Transport;
 use crate::optimizer::Rates;
 
-/// What a training step did. Every rank gets the same.
+/// The result of one training step, which is the same on every rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Step {
     /// The loss of the global batch, before the update.
     pub loss: LossSum,
-    /// The norm of the mean gradient, before clipping. It is not finite if the step was not applied.
+    /// The norm of the mean gradient, before clipping. It is not finite if the step was not
+    /// applied.
     pub gradient_norm: f64,
-    /// The learning rate, before any group's factor.
+    /// The learning rate of this step, before any parameter group's factor.
     pub lr: f64,
-    /// What the loss was multiplied by.
+    /// The loss scale of this step, which is 1 unless the precision is `f16`.
     pub loss_scale: f64,
-    /// False if the gradient was not finite or the batch weighed nothing. The weights, the
-    /// optimizer and the learning-rate schedule then stay as they were.
+    /// Whether the weights were updated. It is false if the gradient was not finite, or if nothing
+    /// in the batch counted in the loss. The weights, the optimizer and the learning-rate schedule
+    /// then stay as they were.
     pub applied: bool,
 }
 
-/// As a line of a log: the mean `loss`, `lr`, `gradient_norm`, `loss_scale` and `applied`.
+/// A step serializes as a line of a log: the mean `loss`, `lr`, `gradient_norm`, `loss_scale` and
+/// `applied`.
 impl Serialize for Step {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut fields = serializer.serialize_struct("Step", 5)?;

@@ -91,8 +91,8 @@ impl<D: Transport> fmt::Debug for Engine<D> {
 }
 
 impl<D: Transport> Engine<D> {
-    /// Collective: checks that every rank has the same model, and draws the first values of the
-    /// weights that the engine holds. Every rank passes all the blocks.
+    /// Collective: creates the engine. It checks that every rank has the same model, and draws the
+    /// initial values of the weights that the engine holds. Every rank passes all the blocks.
     pub fn new(mesh: Mesh, device: D, blocks: &[impl Block<D>]) -> Result<Self> {
         let world = mesh.world.clone();
         let declared: Vec<_> = blocks.iter().map(Block::declare).collect();
@@ -135,6 +135,7 @@ impl<D: Transport> Engine<D> {
     }
 
     /// Collective: compresses gradients with a codec of your own, in place of the configured one.
+    /// It fails with ZeRO-2 or ZeRO-3, tensor parallelism or parameter servers.
     #[cfg(feature = "compress")]
     pub fn set_codec(&mut self, codec: dist_compress::PayloadCodec<D::Real>) -> Result<()> {
         let config = &self.mesh.config;
@@ -171,8 +172,9 @@ impl<D: Transport> Engine<D> {
         self.store.load(from)
     }
 
-    /// Collective: [`Engine::load_weights`] for the parameters whose names are `chosen`. The ranks
-    /// of a host then hold one copy of the frozen weights between them, if the device can do that.
+    /// Collective: replaces the weights whose names are `chosen` with the tensors of those names in
+    /// `from`. The ranks of a host then hold one copy of the frozen weights between them, if the
+    /// device can do that.
     pub fn load_pretrained(
         &mut self,
         from: &Restore<'_>,
@@ -185,6 +187,8 @@ impl<D: Transport> Engine<D> {
     }
 
     /// Replaces one parameter that the engine holds with `values`, which every rank passes whole.
+    /// It fails if the engine holds no parameter called `name`, or if the number of values is
+    /// wrong.
     pub fn set_weights(&mut self, name: &str, values: &[D::Real]) -> Result<()> {
         self.require_settled()?;
         let index = self.layout.find(name).filter(|&index| self.layout.parameters[index].is_held);
@@ -204,27 +208,29 @@ impl<D: Transport> Engine<D> {
         )
     }
 
-    /// Whether one of this rank's pipeline stages has this block.
+    /// Returns whether the block at this index is in one of this rank's pipeline stages. It panics
+    /// if there is no such block.
     pub fn runs(&self, block: usize) -> bool {
         self.layout.runs(block)
     }
 
-    /// Steps so far, the skipped ones and those before a resume included.
+    /// Returns the number of steps so far, the skipped ones and those before a resume included.
     pub fn steps(&self) -> u64 {
         self.progress.steps
     }
 
-    /// The steps that were applied.
+    /// Returns the number of steps that updated the weights, which the learning-rate schedule
+    /// counts. Skipped steps are left out.
     pub fn updates(&self) -> u64 {
         self.progress.updates
     }
 
-    /// What this rank's steps have cost.
+    /// Returns the time, traffic and activation memory that this rank's steps have cost.
     pub fn stats(&self) -> Stats {
         self.meter.stats
     }
 
-    /// The timers of a step's parts. They start switched off.
+    /// Returns the profiler that times the parts of a step. It starts switched off.
     pub fn profiler(&self) -> &Profiler {
         &self.meter.profiler
     }

@@ -3,25 +3,27 @@ use dist_core::{LossSum, Result};
 use crate::block::Pass;
 use crate::device::Device;
 
-/// The two ends of one step or one evaluation: the first block's inputs for each micro-batch of the
-/// global batch, and what the last block's outputs are judged by.
+/// The data and the loss of one step or one evaluation. It gives the first block's inputs for each
+/// micro-batch of the global batch, and computes the loss of the last block's outputs.
 pub trait Objective<D: Device> {
     /// The number of samples in the global batch.
     fn size(&self) -> usize;
 
-    /// A number that tells this batch from others. Ranks whose numbers differ get an error.
+    /// Returns a hash that tells this batch from others. A step fails if the ranks' hashes differ.
     fn fingerprint(&self) -> u64;
 
-    /// The [nominal weight](crate::Dataset::nominal_weight) of a sample.
+    /// Returns the [nominal weight](crate::Dataset::nominal_weight) of a sample: roughly its weight
+    /// in the loss, such as its number of tokens. The default is 1.
     fn nominal_weight(&self) -> f64 {
         1.0
     }
 
-    /// The first block's inputs for a micro-batch.
+    /// Returns the first block's inputs for the micro-batch of `pass`.
     fn inputs(&mut self, pass: &Pass<'_>) -> Result<Vec<D::Tensor>>;
 
-    /// A micro-batch's loss. When training it also returns, for each floating-point output, the
-    /// gradient of [`Pass::loss_factor`] × the summed loss.
+    /// Returns the loss of the last block's `outputs` for one micro-batch. When training it also
+    /// returns, for each floating-point output, the gradient of [`Pass::loss_factor`] × the summed
+    /// loss.
     fn loss(
         &mut self,
         pass: &Pass<'_>,

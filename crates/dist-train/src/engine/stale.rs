@@ -101,9 +101,10 @@ impl<D: Transport> Engine<D> {
         Ok(last)
     }
 
-    /// Waits until the servers have applied this worker's every step, and returns the last if it
-    /// had to. Only a run with a [staleness](crate::Config::staleness) needs it, before its
-    /// weights are saved, read or replaced.
+    /// Waits until the parameter servers have applied all of this worker's steps. It returns the
+    /// last of them, or `None` if none was outstanding. Only a run with a
+    /// [staleness](crate::Config::staleness) needs it, before its weights are saved, read or
+    /// replaced.
     pub fn settle(&mut self, blocks: &mut [impl Block<D>]) -> Result<Option<Step>> {
         let result = self.receive(blocks, 0);
         self.is_torn |= result.is_err();

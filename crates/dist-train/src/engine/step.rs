@@ -39,7 +39,8 @@ impl Work {
 }
 
 impl<D: Transport> Engine<D> {
-    /// Collective: one step on the global batch of `objective`, which is the same on every rank.
+    /// Collective: runs the forward pass, the backward pass and the optimizer's update on the
+    /// global batch of `objective`, which is the same on every rank. An empty batch is an error.
     ///
     /// With a [staleness](crate::Config::staleness), a worker may return before its gradient has
     /// been applied. It then gets the newest step that the servers have reported.
@@ -67,8 +68,8 @@ impl<D: Transport> Engine<D> {
         result
     }
 
-    /// Collective: ends the group, so that the job can take in new ranks. It waits for the next step
-    /// to do so, since by then the loop has logged and saved the last one on every rank.
+    /// Collective: ends the group, so that the job can take in new ranks. It waits for the next
+    /// step to do so, since by then the loop has logged and saved the last one on every rank.
     fn leave_group(&self) -> Error {
         // Workers that run ahead of their servers are already in a later step.
         let met = if self.mesh.config.staleness == 0 { self.mesh.world.barrier() } else { Ok(()) };
@@ -158,8 +159,9 @@ impl<D: Transport> Engine<D> {
         meter.wait("agree", || work.totals.add_up(&mesh.world))
     }
 
-    /// Collective: runs the batch of `objective` forward in [evaluation mode](dist_core::Mode::Evaluate), and
-    /// returns the totals of the `sums` sums that it [measures](Objective::measure), at most 65,536.
+    /// Collective: runs the batch of `objective` forward in
+    /// [evaluation mode](dist_core::Mode::Evaluate), and returns the totals of the `sums` sums that
+    /// it [measures](Objective::measure), at most 65,536.
     ///
     /// The ranks share the work. Each sample counts once, and micro-batches are added exactly, so
     /// the result is the same on any layout. A sum with a term that is not finite is NaN.

@@ -1,4 +1,5 @@
-//! Parameters that get no gradient: an error if they are trained, and a warning if they are optional.
+//! Parameters that get no gradient: an error if they are trained, and a warning if they are
+//! optional.
 
 use dist_core::{Result, Role};
 
@@ -30,7 +31,8 @@ impl<D: Transport> Engine<D> {
         Err(parameter_error(first, reason))
     }
 
-    /// The optional parameters that no step has updated yet, those before a resume included.
+    /// Returns the names of the optional parameters that no step has updated yet, counting the
+    /// steps before a resume too.
     pub fn never_updated(&self) -> Vec<&str> {
         let parameters = self.layout.parameters.iter().zip(self.optimizer.counts());
         let idle =

@@ -19,10 +19,11 @@ use crate::totals::{LOSS_SUMS, read_loss, write_loss};
 /// The name of the random keys of a step's micro-batches.
 const TRAINING: &str = "micro-batches";
 
-/// Data-parallel training of a model that keeps its own weights and runs its own backward pass.
-/// It has all of [`Config`](crate::Config) but what needs a model in pieces: ZeRO-3, stages,
-/// recomputation and tensor parallelism. If the model is [on a device](Parameters::on_device), the
-/// gradient's sums and the optimizer's state are too.
+/// Data-parallel training of a model that keeps its own weights and runs its own backward pass,
+/// like PyTorch's `DistributedDataParallel` together with its optimizer. It has all of
+/// [`Config`](crate::Config) but what needs a model in pieces: ZeRO-3, stages, recomputation and
+/// tensor parallelism. If the model is [on a device](Parameters::on_device), the gradient's sums
+/// and the optimizer's state are too.
 ///
 /// As a [`State`] it saves the model and the optimizer, and loads on any number of ranks.
 ///
@@ -70,7 +71,9 @@ impl<M, T: Real> fmt::Debug for DataParallel<M, T> {
 }
 
 impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
-    /// Collective: checks that every rank has the same model, and gives them all rank 0's weights.
+    /// Collective: creates a trainer for `model`. It checks that every rank has the same model, and
+    /// gives them all rank 0's weights. It fails if the config needs a model in pieces, as ZeRO-3
+    /// does.
     pub fn new(mesh: Mesh, model: M) -> Result<Self> {
         let world = mesh.world.clone();
         Mesh::or_abort(&world, Self::set_up(mesh, model))
@@ -89,12 +92,15 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
         Ok(Self { engine, storage: storage.into(), nominal_weight: 1.0 })
     }
 
-    /// The same with another [nominal weight](crate::Dataset::nominal_weight) of a sample than 1.
+    /// Sets the [nominal weight](crate::Dataset::nominal_weight) of a sample: roughly its weight in
+    /// the loss, such as its number of tokens. That keeps 16-bit gradients in range. The default
+    /// is 1.
     pub fn with_nominal_weight(self, nominal_weight: f64) -> Self {
         Self { nominal_weight, ..self }
     }
 
-    /// Collective: one step on the global `batch`, which every rank passes whole.
+    /// Collective: takes one optimizer step on the global `batch` of sample numbers, which every
+    /// rank passes whole. An empty batch is an error.
     ///
     /// `pass` is called for each of this rank's micro-batches. It hands that micro-batch's
     /// gradients to [`MicroBatch::add_gradient`], and returns its loss. The profiler counts it as
@@ -108,7 +114,8 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
         self.step_on(batch, pass)
     }
 
-    /// Collective: [`DataParallel::step`] on the next of `batches`.
+    /// Collective: takes one optimizer step on the next batch of `batches`, as
+    /// [`DataParallel::step`] does on a list of sample numbers.
     pub fn step_from<B: Batches>(
         &mut self,
         batches: &mut B,
@@ -172,8 +179,9 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
         (key, Outline { size: batch.size(), fingerprint: batch.fingerprint(), nominal_weight })
     }
 
-    /// Collective: the loss of `samples`. The ranks share the work: `loss` is called for each of
-    /// this rank's micro-batches, and should run the model with dropout off.
+    /// Collective: returns the loss of all `samples`, without training. The ranks share the work:
+    /// `loss` is called for each of this rank's micro-batches, and should run the model with
+    /// dropout off.
     pub fn evaluate(
         &mut self,
         samples: &[usize],
@@ -208,15 +216,15 @@ impl<M: Parameters<T>, T: Real> DataParallel<M, T> {
         self.storage.get_mut().after_evaluation(self.engine.world()).map(|()| sums)
     }
 
-    /// Waits until the servers have applied this worker's every step, and returns the last if it
-    /// had to. Only a run with a [staleness](crate::Config::staleness) needs it, before it is saved
-    /// or its model is read.
+    /// Waits until the parameter servers have applied all of this worker's steps. It returns the
+    /// last of them, or `None` if none was outstanding. Only a run with a
+    /// [staleness](crate::Config::staleness) needs it, before it is saved or its model is read.
     pub fn settle(&mut self) -> Result<Option<Step>> {
         self.engine.settle(&mut WholeModel::idle(self.storage.get_mut()))
     }
 
-    /// The model, with the weights of the last step that has come back from the servers if there
-    /// are any, and otherwise of the last step. Change them on all ranks alike or on none.
+    /// Returns the model, with the weights of the last step, or with parameter servers of the last
+    /// step that has come back from them. Change the weights on all ranks alike or on none.
     pub fn model(&mut self) -> &mut M {
         &mut self.storage.get_mut().model
     }

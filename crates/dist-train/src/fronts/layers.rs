@@ -12,7 +12,8 @@ use crate::totals::write_loss;
 pub(super) struct LayerBlock<T: Real> {
     layer: Box<dyn Layer<T>>,
     precision: Precision,
-    /// Per parameter, the elements of scratch that the layer needs for its gradient if it is frozen.
+    /// Per parameter, the elements of scratch that the layer needs for its gradient if it is
+    /// frozen.
     scratch_lengths: Vec<usize>,
 }
 

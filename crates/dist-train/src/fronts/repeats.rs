@@ -1,5 +1,5 @@
-//! Checks that a segment which is computed again gives the same outputs. If it did not, its gradient
-//! would be that of another loss.
+//! Checks that a segment which is computed again gives the same outputs. If it did not, its
+//! gradient would be that of another loss.
 
 use std::collections::HashMap;
 
@@ -34,7 +34,8 @@ impl Repeats {
         }
     }
 
-    /// Whether `outputs` are those of the first pass over the micro-batch at `position`, or are the first.
+    /// Whether `outputs` are those of the first pass over the micro-batch at `position`, or are the
+    /// first.
     pub(super) fn agrees(&mut self, position: usize, outputs: &[Value]) -> Result<bool> {
         match self {
             Self::OnHost(hashes) => {

@@ -10,34 +10,38 @@ use dist_core::{BufferPool, Context, Error, Result, Tensor};
 /// dist-candle and dist-burn make segments out of closures. For another framework, implement this
 /// or, to keep its tensors on their device, [`DeviceSegment`].
 pub trait Segment: Send {
-    /// The names, within the whole model, of the weights that it uses. One that several segments
-    /// name is tied.
+    /// Returns the names, within the whole model, of the weights that the segment uses. One that
+    /// several segments name is tied.
     fn weights(&self) -> Vec<String>;
 
-    /// Copies in the values of those weights, in that order. It comes once per step, before the
-    /// first forward pass.
+    /// Copies in the values of the segment's weights, in the order of [`Segment::weights`]. It is
+    /// called once per step, before the first forward pass.
     fn load(&mut self, weights: &[&[f32]]) -> Result<()>;
 
-    /// Whether it implements [`Segment::load_changed`]. If all of a model's segments do, that comes
-    /// in place of `load`, and the trainer keeps no copy of the frozen weights.
+    /// Returns whether the segment implements [`Segment::load_changed`]; the default is false. If
+    /// all of a model's segments do, that is called in place of `load`, and the trainer keeps no
+    /// copy of the frozen weights.
     fn can_load_changed(&self) -> bool {
         false
     }
 
-    /// [`Segment::load`], in which a weight that is `None` keeps the values that it was last given.
+    /// Copies in the values of the segment's weights, as [`Segment::load`] does, but a weight that
+    /// is `None` keeps the values that it was last given. The default fails.
     fn load_changed(&mut self, weights: &[Option<&[f32]>]) -> Result<()> {
         let _ = weights;
         Err(Error::invalid("a segment", "it does not implement `load_changed`"))
     }
 
-    /// Returns the outputs for one micro-batch, and their backward pass. Several may be under way.
+    /// Runs the forward pass on one micro-batch, and returns the outputs and their backward pass.
+    /// Several micro-batches may be waiting for their backward passes at once.
     fn forward(
         &mut self,
         context: &Context<'_>,
         inputs: Vec<Tensor>,
     ) -> Result<(Vec<Tensor>, Box<dyn Backward>)>;
 
-    /// It in the form that a trainer runs. There is no need to implement this.
+    /// Converts the segment to a [`DeviceSegment`], the form that a trainer runs. There is no need
+    /// to implement this.
     fn into_device_segment(self: Box<Self>) -> Box<dyn DeviceSegment>
     where
         Self: 'static,
@@ -65,24 +69,30 @@ pub trait Backward: Send {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WeightCopy {
-    /// It must be given all of them at every load.
+    /// The segment must be given all its weights at every load, the frozen ones too.
     Whole,
-    /// It keeps a weight that a load leaves out, so the trainer needs no copy of a frozen one.
+    /// The segment keeps a weight that a load leaves out, so the trainer needs no copy of a frozen
+    /// one.
     Kept,
-    /// As `Kept`, in the model's own memory, which its user can reach between steps. The trainer
-    /// then loads it after each step in place of before, and refuses changes to it.
+    /// The segment keeps its weights between loads in the model's own memory, which the user can
+    /// reach between steps. The trainer then loads them after each step rather than before, and
+    /// refuses changes to them.
     InModel,
-    /// As `Kept`, and it can be [released](DeviceSegment::release). A backward pass that is still
-    /// to come keeps them, so ZeRO-3 drops that and computes the forward pass again.
+    /// The segment keeps its weights between loads, and can [release](DeviceSegment::release) them.
+    /// A backward pass that is still to come holds on to them, so ZeRO-3 drops that pass and
+    /// computes the forward pass again.
     Releasable,
-    /// As `Releasable`, but a backward pass keeps nothing, and is given the weights again.
+    /// The segment keeps its weights between loads, and can release them even while a backward pass
+    /// is still to come. They are loaded again for that pass.
     Refillable,
 }
 
-/// Takes the name of a weight and its gradient.
+/// The callback to which a segment's backward pass gives the name and the gradient of each weight.
 pub type GradientSink<'a> = &'a mut dyn FnMut(&str, Elements<'_>) -> Result<()>;
 
-/// [`Backward::run`] for a [`DeviceSegment`].
+/// The backward pass of one call of [`DeviceSegment::forward_values`]. Like [`Backward::run`], it
+/// takes the outputs' gradients, passes the weights' gradients to the sink, and returns those of
+/// the inputs.
 pub type DeviceBackward = Box<
     dyn FnOnce(&Context<'_>, Vec<Value>, GradientSink<'_>) -> Result<Vec<Option<Value>>> + Send,
 >;
@@ -90,31 +100,37 @@ pub type DeviceBackward = Box<
 /// A [`Segment`] whose weights, inputs, outputs and gradients may stay on its framework's device.
 /// It must also take those that are on the host, as they are when they come from another stage.
 pub trait DeviceSegment: Send {
-    /// As [`Segment::weights`].
+    /// Returns the names, within the whole model, of the weights that the segment uses. One that
+    /// several segments name is tied.
     fn weight_names(&self) -> Vec<String>;
 
-    /// How it keeps its copy of them.
+    /// Returns how the segment keeps its copy of the weights, which decides when it is loaded.
     fn weight_copy(&self) -> WeightCopy;
 
-    /// Whether its passes run on a device such as a GPU, wherever the trainer's state is.
+    /// Returns whether the segment's passes run on a device such as a GPU, wherever the trainer's
+    /// state is. The default is false.
     fn is_on_accelerator(&self) -> bool {
         false
     }
 
-    /// Says for each of its weights whether it is trained. It comes once, before the first load.
+    /// Tells the segment which of its weights are trained, in the order of
+    /// [`DeviceSegment::weight_names`]. It is called once, before the first load.
     fn set_trained(&mut self, trained: &[bool]) {
         let _ = trained;
     }
 
-    /// Copies in the values of those weights, in that order. One that is `None` stays as it is.
+    /// Copies in the values of the segment's weights, in the order of
+    /// [`DeviceSegment::weight_names`]. One that is `None` stays as it is.
     fn load_elements(&mut self, weights: Vec<Option<Elements<'_>>>) -> Result<()>;
 
-    /// Lets the memory of its weights go, until the next load. Under ZeRO-3 it ends every pass.
+    /// Frees the memory of the segment's weights until the next load. Under ZeRO-3 it is called
+    /// after every pass. By default it does nothing.
     fn release(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// As [`Segment::forward`].
+    /// Runs the forward pass on one micro-batch, and returns the outputs and their backward pass.
+    /// It is [`Segment::forward`] for tensors that may stay on the device.
     fn forward_values(
         &mut self,
         context: &Context<'_>,

@@ -50,8 +50,9 @@ impl<M> fmt::Debug for Segmented<M> {
 }
 
 impl<M: Parameters> Segmented<M> {
-    /// Collective: checks that every rank has the same model and segments, and starts from rank
-    /// 0's weights. Each weight must belong to a segment, and each trained one must be f32.
+    /// Collective: creates a trainer for `model`, which runs as `segments` in order. It checks that
+    /// every rank has the same model and segments, and starts from rank 0's weights. It fails
+    /// unless each weight belongs to a segment, and each trained one is f32.
     pub fn new(mesh: Mesh, model: M, segments: Vec<Box<dyn Segment>>) -> Result<Self> {
         let world = mesh.world.clone();
         Mesh::or_abort(&world, Self::set_up(mesh, model, segments))
@@ -174,12 +175,14 @@ impl<M: Parameters> Segmented<M> {
         Ok(())
     }
 
-    /// Collective: one step on the global `batch`, which every rank passes whole.
+    /// Collective: takes one optimizer step on the global `batch` of sample numbers, which every
+    /// rank passes whole. `task` gives the inputs and the loss. An empty batch is an error.
     pub fn step(&mut self, batch: &[usize], task: &Task<'_>) -> Result<Step> {
         self.step_on(batch, task)
     }
 
-    /// Collective: [`Segmented::step`] on the next of `batches`.
+    /// Collective: takes one optimizer step on the next batch of `batches`, as [`Segmented::step`]
+    /// does on a list of sample numbers.
     pub fn step_from<B: Batches>(
         &mut self,
         batches: &mut B,
@@ -205,7 +208,7 @@ impl<M: Parameters> Segmented<M> {
         step
     }
 
-    /// Collective: the loss of `samples`, in evaluation mode. The ranks share the work.
+    /// Collective: returns the loss of all `samples`, in evaluation mode. The ranks share the work.
     pub fn evaluate(&mut self, samples: &[usize], task: &Task<'_>) -> Result<LossSum> {
         self.evaluate_on(samples, task, LOSS_SUMS, None).map(read_loss)
     }
@@ -242,8 +245,9 @@ impl<M: Parameters> Segmented<M> {
         })
     }
 
-    /// Waits until the servers have applied this worker's every step, and returns the last if it
-    /// had to. Only a run with a [staleness](crate::Config::staleness) needs it, before it is saved.
+    /// Waits until the parameter servers have applied all of this worker's steps. It returns the
+    /// last of them, or `None` if none was outstanding. Only a run with a
+    /// [staleness](crate::Config::staleness) needs it, before it is saved.
     pub fn settle(&mut self) -> Result<Option<Step>> {
         match self.engine.config().staleness {
             0 => Ok(None),
@@ -267,7 +271,8 @@ impl<M: Parameters> Segmented<M> {
         self.engine.or_abort(result)
     }
 
-    /// Collective: the whole model, with the weights of the last step, on every rank.
+    /// Collective: gathers the weights of the last step on every rank, and returns the whole model.
+    /// For a model that no rank can hold, use [`Segmented::visit_weights`].
     pub fn model(&mut self) -> Result<&M> {
         self.refuse_changes()?;
         self.settle()?;
@@ -293,8 +298,8 @@ impl<M: Parameters> Segmented<M> {
         Ok(&self.storage.get_mut().model)
     }
 
-    /// Collective: lets `change` set weights in [that model](Segmented::model), and goes on from
-    /// rank 0's. The optimizer's state stays as it is.
+    /// Collective: gathers [the whole model](Segmented::model) on every rank, lets `change` set its
+    /// weights, and goes on training from rank 0's. The optimizer's state stays as it is.
     pub fn change_model(
         &mut self,
         change: impl FnOnce(&mut M) -> Result<(), BoxError>,
@@ -305,7 +310,8 @@ impl<M: Parameters> Segmented<M> {
         self.engine.or_abort(result)
     }
 
-    /// Collective: ends training, and gives [that model](Segmented::model) back.
+    /// Collective: ends training, and gives every rank [the whole model](Segmented::model) with the
+    /// weights of the last step.
     pub fn into_model(mut self) -> Result<M> {
         self.model()?;
         Ok(self.storage.into_inner().model)

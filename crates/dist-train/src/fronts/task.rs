@@ -27,9 +27,10 @@ pub struct Task<'a, S = usize> {
 }
 
 impl<'a> Task<'a> {
-    /// `inputs` reads samples by number. `judge` takes a micro-batch's outputs, its samples and a
-    /// factor, and returns their loss. When training it also returns, for each floating-point output,
-    /// the gradient of that factor × the summed loss, or `None` if the loss does not depend on it.
+    /// Creates a task from two closures. `inputs` reads samples by number. `judge` takes a
+    /// micro-batch's outputs, its samples and a factor, and returns their loss. When training it
+    /// also returns, for each floating-point output, the gradient of that factor × the summed loss,
+    /// or `None` if the loss does not depend on it.
     pub fn new(
         inputs: impl Fn(&[usize], &BufferPool) -> Result<Vec<Tensor>> + Send + Sync + 'a,
         judge: impl Fn(&Context<'_>, &[Tensor], &[usize], f32) -> Result<(LossSum, Vec<Option<Tensor>>)>
@@ -42,7 +43,7 @@ impl<'a> Task<'a> {
 }
 
 impl<'a, S> Task<'a, S> {
-    /// [`Task::new`] for samples of any type, as a [`Batch`] gives them.
+    /// Creates a task as [`Task::new`] does, for samples of any type that a [`Batch`] gives.
     pub fn of(
         inputs: impl Fn(&[S], &BufferPool) -> Result<Vec<Tensor>> + Send + Sync + 'a,
         judge: impl Fn(&Context<'_>, &[Tensor], &[S], f32) -> Result<(LossSum, Vec<Option<Tensor>>)>
@@ -60,7 +61,8 @@ impl<'a, S> Task<'a, S> {
         )
     }
 
-    /// [`Task::of`] on tensors that may stay on a framework's device.
+    /// Creates a task as [`Task::of`] does, from closures whose tensors may stay on a framework's
+    /// device.
     pub fn on_device(
         inputs: impl Fn(&[S], &BufferPool) -> Result<Vec<Value>> + Send + Sync + 'a,
         judge: impl Fn(&Context<'_>, Vec<Value>, &[S], f32) -> Result<(LossSum, Vec<Option<Value>>)>
@@ -71,7 +73,9 @@ impl<'a, S> Task<'a, S> {
         Self { inputs: Box::new(inputs), judge: Box::new(judge), nominal_weight: 1.0 }
     }
 
-    /// The same with another [nominal weight](crate::Dataset::nominal_weight) of a sample than 1.
+    /// Sets the [nominal weight](crate::Dataset::nominal_weight) of a sample: roughly its weight in
+    /// the loss, such as its number of tokens. That keeps 16-bit gradients in range. The default
+    /// is 1.
     pub fn with_nominal_weight(self, nominal_weight: f64) -> Self {
         Self { nominal_weight, ..self }
     }

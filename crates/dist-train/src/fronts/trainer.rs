@@ -27,8 +27,8 @@ impl<T: Real> fmt::Debug for Trainer<T> {
 }
 
 impl<T: Real> Trainer<T> {
-    /// Collective: checks that every rank has the same model, and draws its first weights. Every
-    /// rank passes all the layers, which hold no storage.
+    /// Collective: creates a trainer for `layers`. It checks that every rank has the same model,
+    /// and draws the initial weights. Every rank passes all the layers, which hold no storage.
     pub fn new(mesh: Mesh, layers: Vec<Box<dyn Layer<T>>>) -> Result<Self> {
         let blocks = layers.into_iter().map(|layer| LayerBlock::new(layer, mesh.config.precision));
         let blocks: Vec<_> = Mesh::or_abort(&mesh.world, blocks.collect())?;
@@ -43,7 +43,8 @@ impl<T: Real> Trainer<T> {
         cut_into_stages(config, &Vec::from_iter(layers.iter().map(|layer| layer.cost()))).map(drop)
     }
 
-    /// Collective: one step on the global `batch` of samples of `data`, which every rank passes whole.
+    /// Collective: takes one optimizer step on the global `batch` of sample numbers of `data`,
+    /// which every rank passes whole. An empty batch is an error.
     ///
     /// With a [staleness](Config::staleness), a worker may return before its gradient has been
     /// applied. It then gets the newest step that the servers have reported.
@@ -56,7 +57,8 @@ impl<T: Real> Trainer<T> {
         self.step_on(data, batch, loss)
     }
 
-    /// Collective: [`Trainer::step`] on the next of `batches`.
+    /// Collective: takes one optimizer step on the next batch of `batches`, as [`Trainer::step`]
+    /// does on a list of sample numbers.
     pub fn step_from<B: Batches>(
         &mut self,
         data: &dyn Dataset<B::Sample>,
@@ -81,7 +83,7 @@ impl<T: Real> Trainer<T> {
         })
     }
 
-    /// Collective: the loss of `samples`, with dropout off. The ranks share the work.
+    /// Collective: returns the loss of all `samples`, with dropout off. The ranks share the work.
     pub fn evaluate(
         &mut self,
         data: &dyn Dataset,
@@ -100,7 +102,8 @@ impl<T: Real> Trainer<T> {
     /// Collective: the totals over `samples` of `count` sums of your own, such as the cells of a
     /// confusion matrix, [the same on any layout](Engine::evaluate). Dropout is off.
     ///
-    /// `measure` takes a micro-batch's outputs, targets and samples, and adds their terms to the sums.
+    /// `measure` takes a micro-batch's outputs, targets and samples, and adds their terms to the
+    /// sums.
     pub fn evaluate_sums<B: Batch + ?Sized>(
         &mut self,
         data: &dyn Dataset<B::Sample>,
@@ -135,8 +138,9 @@ impl<T: Real> Trainer<T> {
         self.engine.load_weights(from)
     }
 
-    /// Collective: [`Trainer::load_weights`] for the parameters whose names are `chosen`, such as
-    /// all but a new adapter's. The ranks of a host then hold one copy of the frozen weights.
+    /// Collective: replaces the weights whose names are `chosen`, such as all but a new adapter's,
+    /// with the tensors of those names in `from`. The ranks of a host then hold one copy of the
+    /// frozen weights.
     pub fn load_pretrained(
         &mut self,
         from: &Restore<'_>,
@@ -146,8 +150,9 @@ impl<T: Real> Trainer<T> {
         self.engine.load_pretrained(from, chosen)
     }
 
-    /// Waits until the servers have applied this worker's every step, and returns the last if it
-    /// had to. Only a run with a [staleness](Config::staleness) needs it, before it is saved.
+    /// Waits until the parameter servers have applied all of this worker's steps. It returns the
+    /// last of them, or `None` if none was outstanding. Only a run with a
+    /// [staleness](Config::staleness) needs it, before it is saved.
     pub fn settle(&mut self) -> Result<Option<Step>> {
         self.engine.settle(&mut self.blocks)
     }

@@ -23,13 +23,13 @@ type Check = Box<dyn FnOnce(&[&str], &mut dyn FnMut() -> Result<()>) -> Result<(
 /// One micro-batch for [`DataParallel::step`](super::DataParallel::step)'s closure to run forward
 /// and backward.
 pub struct MicroBatch<'a, T = f32, S = usize> {
-    /// Its part of the global batch.
+    /// The samples of this micro-batch, which are a part of the global batch.
     pub samples: &'a [S],
-    /// Where those samples stand in the global batch.
+    /// The positions of this micro-batch's samples in the global batch.
     pub positions: Range<usize>,
     /// What to multiply the *summed* loss by before the backward pass.
     pub loss_factor: T,
-    /// A key for its random numbers, which does not depend on the rank.
+    /// The key for this micro-batch's random numbers, which does not depend on the rank.
     pub key: RandomKey,
     /// `None` in a trial.
     gradients: Option<Sink<'a, T>>,
@@ -37,19 +37,21 @@ pub struct MicroBatch<'a, T = f32, S = usize> {
 }
 
 impl<T, S> MicroBatch<'_, T, S> {
-    /// Hands over a parameter's gradient of [`MicroBatch::loss_factor`] × the summed loss, row-major.
-    /// Several for one parameter add up, and one for a frozen parameter is dropped.
+    /// Hands over a parameter's gradient of [`MicroBatch::loss_factor`] × the summed loss,
+    /// row-major. Several for one parameter add up, and one for a frozen parameter is dropped. It
+    /// fails if the model has no weight called `name`, or if the length is wrong.
     pub fn add_gradient(&mut self, name: &str, gradient: &[T]) -> Result<()> {
         self.add_elements(name, Elements::Host(gradient))
     }
 
-    /// [`MicroBatch::add_gradient`] for a gradient that may be on a framework's device.
+    /// Hands over a parameter's gradient as [`MicroBatch::add_gradient`] does, but one that may be
+    /// on a framework's device.
     pub fn add_elements(&mut self, name: &str, gradient: Elements<'_, T>) -> Result<()> {
         self.gradients.as_mut().map_or(Ok(()), |sink| sink(name, gradient))
     }
 
-    /// Whether a gradient check is running the closure again, with other weights. Nothing of a trial
-    /// is kept, so a closure that counts or records something should skip that.
+    /// Whether a gradient check is running the closure again, with other weights. Nothing of a
+    /// trial is kept, so a closure that counts or records something should skip that.
     pub fn is_trial(&self) -> bool {
         self.gradients.is_none()
     }
@@ -58,8 +60,8 @@ impl<T, S> MicroBatch<'_, T, S> {
     /// names of the trained parameters, and a function that runs the closure on this micro-batch
     /// again as a [trial](MicroBatch::is_trial). It must leave the model as it found it.
     ///
-    /// dist-candle checks its first gradient in this way. If the closure has made a collective call,
-    /// no trial could match it, so `check` is left out with a warning.
+    /// dist-candle checks its first gradient in this way. If the closure has made a collective
+    /// call, no trial could match it, so `check` is left out with a warning.
     pub fn check_afterwards(
         &mut self,
         check: impl FnOnce(&[&str], &mut dyn FnMut() -> Result<()>) -> Result<()> + 'static,

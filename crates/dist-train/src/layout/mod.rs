@@ -3,7 +3,8 @@
 //! A *flat* is a run of one block's parameters laid end to end, as FSDP's flat parameter. It is the
 //! unit that ranks reduce and gather, and each rank of the data group has one *shard* of it. A tied
 //! parameter is a flat by itself, so that it is cut alike wherever it is used, and so is one whose
-//! update rule needs it whole. A *use* is one block's gradient for one flat: a tied flat has several.
+//! update rule needs it whole. A *use* is one block's gradient for one flat: a tied flat has
+//! several.
 
 mod flat;
 mod parameter;

@@ -7,11 +7,11 @@ use super::{StateSpec, Update, UpdateRule, flushed};
 /// Adam with decoupled weight decay, as `torch.optim.AdamW`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AdamW {
-    /// The fraction of the gradient's moving average that is kept at each update.
+    /// β₁: the fraction of the gradient's moving average that is kept at each update.
     pub beta1: f64,
-    /// The same for the moving average of its square.
+    /// β₂: the fraction of the squared gradient's moving average that is kept at each update.
     pub beta2: f64,
-    /// What is added to the root of that average before it divides.
+    /// ε: what is added to the denominator, the root of the squared gradient's moving average.
     pub epsilon: f64,
 }
 

@@ -33,8 +33,16 @@ pub use self::sgd::Sgd;
 ///         vec![StateSpec::per_weight("average")]
 ///     }
 ///
-///     fn apply(&self, update: &Update<'_>, weights: &mut [f32], gradient: &[f32], state: &mut [&mut [f32]]) {
-///         for ((weight, gradient), average) in weights.iter_mut().zip(gradient).zip(&mut *state[0]) {
+///     fn apply(
+///         &self,
+///         update: &Update<'_>,
+///         weights: &mut [f32],
+///         gradient: &[f32],
+///         state: &mut [&mut [f32]],
+///     ) {
+///         for ((weight, gradient), average) in
+///             weights.iter_mut().zip(gradient).zip(&mut *state[0])
+///         {
 ///             *average = 0.9 * *average + 0.1 * gradient;
 ///             *weight -= update.lr as f32 * average.signum();
 ///         }
@@ -45,14 +53,16 @@ pub use self::sgd::Sgd;
 /// config.rule = Some(Rule::new(Signum));
 /// ```
 pub trait UpdateRule<T: Real = f32>: Any + Send + Sync {
-    /// The name under which a checkpoint records it. State that another rule wrote is refused.
+    /// Returns the name under which a checkpoint records the rule. Optimizer state that a rule of
+    /// another name wrote is refused.
     fn name(&self) -> &str;
 
-    /// The tensors that it keeps for a parameter of this shape. They start as zeros.
+    /// Declares the state tensors that the rule keeps for a parameter of this shape, such as a
+    /// momentum. They start as zeros.
     fn state(&self, shape: &[usize]) -> Vec<StateSpec>;
 
     /// Whether one weight's update depends on the others of its parameter, as through a norm or a
-    /// matrix product. Shards are then cut only between parameters.
+    /// matrix product. Shards are then cut only between parameters. The default is false.
     fn needs_whole_tensors(&self) -> bool {
         false
     }
@@ -70,19 +80,20 @@ pub trait UpdateRule<T: Real = f32>: Any + Send + Sync {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StateSpec {
-    /// A checkpoint holds it as `optimizer.NAME.PARAMETER`.
+    /// The state tensor's name. A checkpoint holds the tensor as `optimizer.NAME.PARAMETER`.
     pub name: String,
-    /// Its shape, if that is not the parameter's.
+    /// The state tensor's shape, or `None` if it has the parameter's.
     pub shape: Option<Vec<usize>>,
 }
 
 impl StateSpec {
-    /// A tensor with one value for each weight.
+    /// Declares a state tensor with one value for each weight of the parameter.
     pub fn per_weight(name: impl Into<String>) -> Self {
         Self { name: name.into(), shape: None }
     }
 
-    /// A tensor of another shape, such as one value per row. The rule must need whole tensors.
+    /// Declares a state tensor of another shape than the parameter's, such as one value per row.
+    /// The rule's [`UpdateRule::needs_whole_tensors`] must then return true.
     pub fn with_shape(name: impl Into<String>, shape: &[usize]) -> Self {
         Self { name: name.into(), shape: Some(shape.to_vec()) }
     }
@@ -96,13 +107,14 @@ pub struct Update<'a> {
     pub name: &'a str,
     /// The shape of the whole parameter.
     pub shape: &'a [usize],
-    /// Which of this parameter's updates it is, from 1.
+    /// The number of this update of the parameter, counted from 1, like `step` in the state of
+    /// PyTorch's Adam.
     pub count: u64,
     /// The learning rate, after the schedule and the group's factor.
     pub lr: f64,
     /// The parameter's weight decay, which is the rule's to apply.
     pub weight_decay: f64,
-    /// Threads for a rule that needs whole tensors to compute on.
+    /// The threads that a rule which needs whole tensors may compute on.
     pub threads: &'a ThreadPool,
 }
 
@@ -116,12 +128,12 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// A rule for an f32 model.
+    /// Wraps an update rule for a model that computes in f32.
     pub fn new(rule: impl UpdateRule) -> Self {
         Self::of::<f32>(rule)
     }
 
-    /// A rule for a model that computes in `T`.
+    /// Wraps an update rule for a model that computes in `T`. A trainer of another type refuses it.
     pub fn of<T: Real>(rule: impl UpdateRule<T>) -> Self {
         Self {
             name: rule.name().to_owned(),

@@ -27,7 +27,8 @@ impl<D: Transport> Gathered<D> {
         Self { group: mesh.data.clone(), overlaps: mesh.config.overlap, current: None, next: None }
     }
 
-    /// Collective: gathers `block`, unless it is still here from the pass before, and starts on `next`.
+    /// Collective: gathers `block`, unless it is still here from the pass before, and starts on
+    /// `next`.
     pub(super) fn fetch(
         &mut self,
         device: &D,
