@@ -5,7 +5,8 @@ use dist_core::{Result, f16};
 
 /// Minimises 10⁻⁹ × (weight - 3)² ÷ 2, with a backward pass that rounds to f16.
 fn train(config: ScalerConfig) -> Result<(f32, LossScaler)> {
-    let (mut weight, mut scaler) = (0.0f32, LossScaler::new(config)?);
+    let mut weight = 0.0f32;
+    let mut scaler = LossScaler::new(config)?;
     for _ in 0..50 {
         let mut gradient = [f16::from_f32(scaler.scale() * 1e-9 * (weight - 3.0)).to_f32()];
         let finite = scaler.unscale(&mut gradient);

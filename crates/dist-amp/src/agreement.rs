@@ -1,8 +1,9 @@
 use dist_comm::{Group, ReduceOp};
 use dist_core::Result;
 
-/// Collective: whether every rank passed `true`. Give the answer to
-/// [`LossScaler::update`](crate::LossScaler::update), and all ranks skip together.
+/// Collective: returns whether every rank passed `true` for `finite`, which says that its gradients
+/// did not overflow. Give the answer to [`LossScaler::update`](crate::LossScaler::update), and all
+/// ranks skip a step together.
 ///
 /// ```
 /// let answers = dist_comm::run_ranks(2, &Default::default(), |group| {

@@ -10,9 +10,9 @@ struct Narrowed(Vec<bool>);
 
 /// Runs any [`Layer`] in mixed precision, with no help from the layer.
 ///
-/// The calls mirror [`Layer`]'s. Each widens its weights, tensors and stash into pooled memory, lets
-/// the layer compute in f32, and narrows what remains afterwards. So outputs, input gradients and
-/// saved activations are held in 16 bits, and weight gradients are f32. Tensors that are not
+/// The calls mirror [`Layer`]'s. Each widens its weights, tensors and stash into pooled memory,
+/// lets the layer compute in f32, and narrows what remains afterwards. So outputs, input gradients
+/// and saved activations are held in 16 bits, and weight gradients are f32. Tensors that are not
 /// floats, and inputs that are already f32, reach the layer as they are.
 ///
 /// Under [`Precision::F32`] every call goes straight to the layer.
@@ -30,7 +30,8 @@ struct Narrowed(Vec<bool>);
 ///         -> Result<Vec<Tensor>> { Ok(slopes) }
 /// }
 ///
-/// let (buffers, threads) = (BufferPool::default(), ThreadPool::new(1)?);
+/// let buffers = BufferPool::default();
+/// let threads = ThreadPool::new(1)?;
 /// let context = Context::new(Mode::Train, &buffers, &threads);
 /// let layer = MixedLayer::new(&Identity, Precision::BF16)?;
 /// let inputs = vec![Tensor::from_slice(&buffers, &[2], &[1.0f32, 2.0])?];
@@ -45,14 +46,16 @@ pub struct MixedLayer<'a, T: Real = f32> {
 }
 
 impl<'a, T: Real> MixedLayer<'a, T> {
-    /// Borrows `layer`, at no cost. It must compute in f32 unless `precision` is [`Precision::F32`].
+    /// Wraps `layer` to run in `precision`, without copying anything. It fails if the precision is
+    /// 16-bit and the layer does not compute in f32.
     pub fn new(layer: &'a dyn Layer<T>, precision: Precision) -> Result<Self> {
         precision.check_model::<T>()?;
         Ok(Self { layer, precision })
     }
 
-    /// [`Layer::forward`]. `stash` must be this layer's alone, and go back only to a `MixedLayer`
-    /// of the same precision.
+    /// Runs [`Layer::forward`], and rounds the outputs and the saved activations to the precision.
+    /// `stash` must be this layer's alone, and go back only to a `MixedLayer` of the same
+    /// precision.
     pub fn forward(
         &self,
         context: &Context<'_>,
@@ -71,7 +74,7 @@ impl<'a, T: Real> MixedLayer<'a, T> {
         Ok(outputs)
     }
 
-    /// [`Layer::backward_input`].
+    /// Runs [`Layer::backward_input`], and returns the inputs' gradients rounded to the precision.
     ///
     /// What it leaves on `stash` is narrowed only where that loses nothing, as for the activations
     /// that the forward pass saved. Gradients made inside the layer wait in f32, so that the two
@@ -95,7 +98,8 @@ impl<'a, T: Real> MixedLayer<'a, T> {
         Ok(gradients)
     }
 
-    /// [`Layer::backward_weights`].
+    /// Runs [`Layer::backward_weights`] on the `stash` that `backward_input` left, and overwrites
+    /// `gradients` in full precision.
     pub fn backward_weights(
         &self,
         context: &Context<'_>,
@@ -106,7 +110,8 @@ impl<'a, T: Real> MixedLayer<'a, T> {
         self.layer.backward_weights(context, stash, gradients)
     }
 
-    /// [`Layer::backward`].
+    /// Runs the whole backward pass, [`Layer::backward`]. It overwrites the weights' `gradients` in
+    /// full precision, and returns the inputs' gradients rounded to the precision.
     pub fn backward(
         &self,
         context: &Context<'_>,

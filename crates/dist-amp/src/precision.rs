@@ -12,12 +12,13 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "lowercase", try_from = "String")]
 #[non_exhaustive]
 pub enum Precision {
-    /// Nothing is rounded or copied. An `f64` model stays in `f64`.
+    /// Full precision, the default: nothing is rounded or copied. An `f64` model stays in `f64`.
     #[default]
     F32,
-    /// The range of f32 with 8 significant bits. It needs no loss scaling.
+    /// bfloat16, which has the range of f32 and 8 significant bits. It needs no loss scaling.
     BF16,
-    /// 11 significant bits between 6·10⁻⁵ and 65,504. It needs a [`LossScaler`](crate::LossScaler).
+    /// IEEE half precision, which has 11 significant bits between 6·10⁻⁵ and 65,504. It needs a
+    /// [`LossScaler`](crate::LossScaler).
     F16,
 }
 

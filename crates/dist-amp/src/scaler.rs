@@ -13,21 +13,27 @@ use serde::{Deserialize, Serialize};
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct ScalerConfig {
-    /// The scale of the first step: 65,536.
+    /// The loss scale of the first step, like `init_scale` of PyTorch's `GradScaler`. The default
+    /// is 65,536.
     pub initial_scale: f32,
-    /// Whether the scale moves at all: yes. A fixed scale need not lie within the bounds.
+    /// Whether the loss scale adapts to overflows. The default is true. A fixed scale need not lie
+    /// between `min_scale` and `max_scale`.
     pub dynamic: bool,
-    /// What the scale is multiplied by after a run of clean steps: 2.
+    /// What the loss scale is multiplied by after `growth_interval` steps in a row without an
+    /// overflow. It must be above 1, and the default is 2.
     pub growth_factor: f64,
-    /// The length of that run: 2,000.
+    /// The number of steps in a row without an overflow after which the loss scale grows. It must
+    /// be at least 1, and the default is 2,000.
     pub growth_interval: u64,
-    /// What the scale is multiplied by after an overflow: 0.5.
+    /// What the loss scale is multiplied by after an overflow. It must be above 0 and below 1, and
+    /// the default is 0.5.
     pub backoff_factor: f64,
-    /// The least scale: 1.
+    /// The least value that a dynamic loss scale falls to. The default is 1.
     pub min_scale: f32,
-    /// The greatest scale: 2³².
+    /// The greatest value that a dynamic loss scale grows to. The default is 2³².
     pub max_scale: f32,
-    /// How many steps in a row may be skipped before the next skip is an error: 50.
+    /// How many steps in a row may be skipped for overflow before the next skip is an error. The
+    /// default is 50.
     pub max_consecutive_skips: u64,
 }
 
@@ -47,8 +53,8 @@ impl Default for ScalerConfig {
 }
 
 impl ScalerConfig {
-    /// A scale that never moves. Steps that overflow are still skipped and counted, so a scale of 1
-    /// suits f32 and bf16.
+    /// Returns the settings for a loss scale that stays at `scale`. Steps that overflow are still
+    /// skipped and counted, so a scale of 1 suits f32 and bf16.
     pub fn fixed(scale: f32) -> Self {
         Self { initial_scale: scale, dynamic: false, ..Self::default() }
     }
@@ -107,7 +113,7 @@ impl Default for LossScaler {
 }
 
 impl LossScaler {
-    /// A scaler at its first step, or an error that names the field of `config` at fault.
+    /// Creates a scaler at its first step. If `config` is invalid, the error names the field.
     pub fn new(config: ScalerConfig) -> Result<Self> {
         config.validate()?;
         Ok(Self::starting(config))
@@ -119,17 +125,18 @@ impl LossScaler {
         Self { config, progress }
     }
 
-    /// What to multiply this step's loss by.
+    /// Returns the current loss scale, which this step's loss is to be multiplied by.
     pub fn scale(&self) -> f32 {
         self.progress.scale
     }
 
-    /// How many steps have been skipped in all.
+    /// Returns the total number of steps that were skipped because their gradient was not finite.
     pub fn skipped_steps(&self) -> u64 {
         self.progress.skipped_steps
     }
 
-    /// Divides `gradient` by the scale, and in the same pass finds whether all of it is finite.
+    /// Divides `gradient` by the loss scale in place, like `GradScaler.unscale_`, and returns
+    /// whether all of it is finite.
     #[must_use = "a step whose gradient is not finite must be skipped"]
     pub fn unscale<T: Real>(&self, gradient: &mut [T]) -> bool {
         let inverse = T::of(f64::from(self.scale()).recip());
@@ -149,7 +156,8 @@ impl LossScaler {
     /// Ends a step whose gradient was `finite` on every rank, or was not. Returns whether to apply
     /// the step, and sets the scale of the next.
     ///
-    /// Skipping more than `max_consecutive_skips` steps in a row is an error: training has diverged.
+    /// Skipping more than `max_consecutive_skips` steps in a row is an error: training has
+    /// diverged.
     pub fn update(&mut self, finite: bool) -> Result<bool> {
         let progress = &mut self.progress;
         if finite {

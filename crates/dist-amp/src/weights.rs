@@ -21,7 +21,8 @@ pub struct WorkingCopy {
 }
 
 impl WorkingCopy {
-    /// A fresh copy of `master`, which must be f32 unless `precision` is [`Precision::F32`].
+    /// Creates a copy of `master` that is rounded to `precision`. It fails if the precision is
+    /// 16-bit and `master` is not f32.
     pub fn new<T: Real>(precision: Precision, master: &[T]) -> Result<Self> {
         let len = master.len();
         let storage = match precision {
@@ -34,7 +35,8 @@ impl WorkingCopy {
         Ok(copy)
     }
 
-    /// Rounds `master` into the copy.
+    /// Rounds `master` into the copy. It fails if `master` has another length than at first, or if
+    /// the copy is 16-bit and `master` is not f32.
     pub fn refresh<T: Real>(&mut self, master: &[T]) -> Result<()> {
         Error::expect_equal("number of master weights", self.len, master.len())?;
         match &mut self.storage {
