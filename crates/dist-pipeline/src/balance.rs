@@ -4,8 +4,9 @@ use dist_core::{Error, Result};
 
 use crate::simulator::check_cost;
 
-/// Cuts layers of these `costs` into `stages` consecutive ranges, none empty, so that the dearest
-/// is as cheap as can be. Among such cuts it prefers even ones.
+/// Cuts layers of these `costs` into `stages` consecutive ranges, none empty, so that the costliest
+/// stage is as cheap as can be. Among such cuts it prefers even ones. It fails unless `stages` is
+/// from 1 to the number of layers, and every cost is finite and at least 0.
 ///
 /// ```
 /// assert_eq!(dist_pipeline::balance(&[4.0, 1.0, 1.0, 1.0, 1.0], 2)?, [0..1, 1..5]);

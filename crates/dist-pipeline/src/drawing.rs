@@ -8,9 +8,9 @@ use crate::{Action, Pass, Simulation, Span};
 const MAX_BANDS: usize = 8;
 
 impl Simulation {
-    /// The timeline in lines of at most `columns` characters, and at least 40. An action shows its
-    /// pass and micro-batch (`F3`), after its stage unless that is its rank; dots are idle time. A
-    /// long step shows only `#` for busy time.
+    /// Draws the timeline as text, in lines of at most `columns` characters; fewer than 40 count
+    /// as 40. An action shows its pass and micro-batch (`F3`), after its stage unless that is its
+    /// rank; dots are idle time. A long step shows only `#` for busy time.
     pub fn to_text(&self, columns: usize) -> String {
         let name_width = format!("rank {}  ", self.spans.len().saturating_sub(1)).len();
         let room = columns.clamp(40, 1 << 12) - name_width;

@@ -12,7 +12,8 @@ use crate::{Action, Pass, Schedule, Span};
 /// The first stage's forward pass and the last stage's backward pass are given an empty list. What
 /// the last stage's forward pass and the first stage's backward pass return is dropped.
 pub trait Stages {
-    /// Returns the stage's outputs, and keeps what its backward pass needs.
+    /// Runs the forward pass of `stage` on one micro-batch. It returns the stage's outputs, and
+    /// keeps what the backward pass needs.
     fn forward(
         &mut self,
         stage: usize,
@@ -31,7 +32,9 @@ pub trait Stages {
     /// Makes the gradients of the stage's weights, and frees what was kept for the micro-batch.
     fn backward_weights(&mut self, stage: usize, micro_batch: usize) -> Result<()>;
 
-    /// Both halves at once.
+    /// Runs the whole backward pass of `stage` on one micro-batch, and returns the inputs'
+    /// gradients. By default it calls [`Stages::backward_input`] and then
+    /// [`Stages::backward_weights`].
     fn backward(
         &mut self,
         stage: usize,
@@ -48,9 +51,10 @@ pub trait Stages {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Timings {
-    /// The calls of [`Stages`], in seconds since every rank had arrived.
+    /// When each call of [`Stages`] began and ended, in seconds since all ranks had entered
+    /// [`execute`].
     pub spans: Vec<Span>,
-    /// The rest of the time: waiting for other ranks, and moving tensors.
+    /// The time outside the calls of [`Stages`], spent waiting for other ranks and moving tensors.
     pub waiting: Duration,
 }
 

@@ -9,8 +9,10 @@
 //! // Two ranks as threads. Under a launcher, each process calls `Group::from_env` instead.
 //! run_ranks(2, &Options::default(), |group| -> Result<()> {
 //!     let schedule = Schedule::generate(ScheduleKind::OneFOneB, group.size(), 1, 3)?;
-//!     let (layers, loss) = (dist_nn::mlp::<f32>(2, 2), dist_nn::CrossEntropy);
-//!     let mut pipeline = Pipeline::new(&group, schedule, layers, loss, &PipelineOptions::default())?;
+//!     let layers = dist_nn::mlp::<f32>(2, 2);
+//!     let loss = dist_nn::CrossEntropy;
+//!     let options = PipelineOptions::default();
+//!     let mut pipeline = Pipeline::new(&group, schedule, layers, loss, &options)?;
 //!
 //!     let pool = BufferPool::default();
 //!     let inputs = [Tensor::from_slice(&pool, &[4, 2], &[0.0f32, 0., 0., 1., 1., 0., 1., 1.])?];

@@ -3,15 +3,16 @@ use dist_core::{Error, Result};
 use crate::schedule::play;
 use crate::{Action, Pass, Schedule, Span};
 
-/// A step as [`Schedule::simulate`] plays it.
+/// The timeline, bubble and activation memory of one step, as [`Schedule::simulate`] predicts them.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Simulation {
-    /// Each rank's actions, in order.
+    /// Each rank's actions in order, with the times at which they start and end.
     pub spans: Vec<Vec<Span>>,
-    /// When the last rank is done.
+    /// The time at which the last rank is done, in the unit of the costs.
     pub duration: f64,
-    /// Idle ÷ busy time, over all ranks and the whole step; 0 if nothing is busy.
+    /// The pipeline bubble: idle ÷ busy time, over all ranks and the whole step. It is 0 if nothing
+    /// is busy.
     pub bubble: f64,
     /// The most micro-batches that any rank holds stashes for, each from its forward pass until its
     /// weight gradients. On a rank with `v` stages, one stage's stash counts as 1 / `v`.
@@ -19,8 +20,8 @@ pub struct Simulation {
 }
 
 impl Schedule {
-    /// Plays one step, in which an action takes `cost(action)` and tensors take `latency` to reach
-    /// another rank.
+    /// Simulates one step, in which an action takes `cost(action)` and tensors take `latency` to
+    /// reach another rank, both in any one unit. It fails if a time is negative or not finite.
     ///
     /// ```
     /// use dist_pipeline::{Schedule, ScheduleKind};

@@ -50,7 +50,9 @@ pub struct Pipeline<T: Real = f32> {
 }
 
 impl<T: Real> Pipeline<T> {
-    /// Collective: every rank passes all the `layers`, and draws the weights of its own.
+    /// Collective: cuts `layers` into the stages of `schedule`, and draws the initial weights of
+    /// this rank's stages. Every rank passes all the layers. It fails if the schedule is for
+    /// another number of ranks, or if the ranks' models differ.
     pub fn new(
         group: &Group,
         schedule: Schedule,
@@ -108,7 +110,8 @@ impl<T: Real> Pipeline<T> {
         })
     }
 
-    /// Collective: the batch's loss on every rank, with dropout off and nothing stashed.
+    /// Collective: returns the batch's loss on every rank, with dropout off and no activations
+    /// kept.
     pub fn evaluate(&mut self, inputs: &[Tensor], targets: &[Tensor]) -> Result<LossSum> {
         abort_on_error(&self.group.clone(), || {
             let results = self.run(Goal::Loss, inputs, targets)?;
@@ -116,8 +119,8 @@ impl<T: Real> Pipeline<T> {
         })
     }
 
-    /// Collective: the last stage's rank gets the model's outputs for each micro-batch, and the
-    /// others get none. Dropout is off.
+    /// Collective: runs the model forward with dropout off. The last stage's rank gets the outputs
+    /// of each micro-batch, and the other ranks get an empty list.
     pub fn predict(&mut self, inputs: &[Tensor]) -> Result<Vec<Vec<Tensor>>> {
         abort_on_error(&self.group.clone(), || Ok(self.run(Goal::Outputs, inputs, &[])?.outputs))
     }
@@ -135,8 +138,9 @@ impl<T: Real> Pipeline<T> {
         Ok(squares.iter().sum::<f64>().sqrt())
     }
 
-    /// Multiplies the gradients that flow between layers by `scale`, to keep f16 ones from
-    /// underflowing. The parameters' gradients come out unscaled. The last stage's rank decides.
+    /// Sets the factor on the gradients that flow between layers, which keeps f16 ones from
+    /// underflowing. The default is 1, and the last stage's rank decides. The parameters' gradients
+    /// come out unscaled. It fails unless `scale` is finite and above 0.
     pub fn set_loss_scale(&mut self, scale: f64) -> Result<()> {
         if !(T::of(scale).is_normal() && scale > 0.0) {
             return Err(Error::mismatch("loss scale", "a finite number above 0", scale));
@@ -145,12 +149,12 @@ impl<T: Real> Pipeline<T> {
         Ok(())
     }
 
-    /// Each stage's layers.
+    /// Returns, for each stage, the range of the model's layers that it runs.
     pub fn cuts(&self) -> &[Range<usize>] {
         &self.cuts
     }
 
-    /// Where this rank's time went in the last batch.
+    /// Returns how this rank's time in the last batch divided into passes and waiting.
     pub fn timings(&self) -> &Timings {
         &self.timings
     }
@@ -160,8 +164,8 @@ impl<T: Real> Pipeline<T> {
         &self.buffers
     }
 
-    /// Lends each parameter of this rank's stages: its values, and its gradient from the last step
-    /// if it has one.
+    /// Calls `visitor` on each parameter of this rank's stages, with its values, which it may
+    /// change, and its gradient from the last [`Pipeline::forward_backward`] if it has one.
     pub fn visit(
         &mut self,
         mut visitor: impl FnMut(&ParameterSpec, &mut [T], Option<&[T]>) -> Result<()>,
@@ -194,7 +198,8 @@ impl<T: Real> Pipeline<T> {
         Ok(results)
     }
 
-    /// The batch's loss and what it was multiplied by for the backward pass, as the last stage knows them.
+    /// The batch's loss and what it was multiplied by for the backward pass, as the last stage
+    /// knows them.
     fn share_loss(&self, results: &Results<T>) -> Result<(LossSum, f64)> {
         let total: LossSum = results.losses.iter().copied().sum();
         let mut words = [total.sum, total.weight, results.loss_factor.as_f64()];

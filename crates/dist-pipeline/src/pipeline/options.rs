@@ -12,14 +12,16 @@ use crate::balance;
 pub struct PipelineOptions {
     /// How many layers each stage takes. By default they are [`balance`]d by [`Layer::cost`].
     pub layers_per_stage: Option<Vec<usize>>,
-    /// Keep only each stage's inputs, and run it forward again for its backward pass.
+    /// Whether to keep only each stage's inputs and run it forward again for its backward pass,
+    /// like `torch.utils.checkpoint`. The default is false.
     pub recompute: bool,
     /// The type in which activations and their gradients are stashed and sent. Weights and
-    /// arithmetic stay in the model's type, which must be f32 for a 16-bit precision.
+    /// arithmetic stay in the model's type, which must be f32 for a 16-bit precision. The default
+    /// is f32.
     pub precision: Precision,
-    /// What the first weights and dropout are drawn from.
+    /// The seed of the initial weights and of dropout. The default is 0.
     pub seed: u64,
-    /// Threads to compute on; one by default.
+    /// The number of compute threads on this rank, from 1 to 1,024. The default is 1.
     pub threads: usize,
 }
 

@@ -4,13 +4,16 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pass {
-    /// `F`: inputs to outputs.
+    /// The forward pass, written `F`, which turns a stage's inputs into its outputs.
     Forward,
-    /// `B`: both halves of the backward pass, before anything is sent.
+    /// The whole backward pass, written `B`. It computes the gradients of both the inputs and the
+    /// weights before anything is sent.
     Backward,
-    /// `I`: the half that gives the inputs' gradients, which the stage before waits for.
+    /// The half of the backward pass that gives the inputs' gradients, written `I`. The previous
+    /// stage waits for it.
     BackwardInput,
-    /// `W`: the half that gives the weights' gradients, which nothing waits for.
+    /// The half of the backward pass that gives the weights' gradients, written `W`. No other stage
+    /// waits for it.
     BackwardWeights,
 }
 
@@ -28,7 +31,8 @@ impl Pass {
         }
     }
 
-    /// Its cost if the forward pass and each backward half cost 1.
+    /// Returns a nominal cost for simulations: 2 for a whole backward pass, and 1 for a forward
+    /// pass or either backward half.
     pub fn unit_cost(self) -> f64 {
         if self == Self::Backward { 2.0 } else { 1.0 }
     }
@@ -49,14 +53,15 @@ impl fmt::Display for Pass {
     }
 }
 
-/// One step of a schedule. It is written `2F5`: stage 2, forward, micro-batch 5.
+/// One entry of a pipeline schedule: one pass of one stage over one micro-batch. It is written like
+/// `2F5`, for stage 2, forward, micro-batch 5.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Action {
-    /// Which part of the model, counted from its input.
+    /// The stage that computes, counted from 0 at the model's input.
     pub stage: usize,
-    /// What is computed.
+    /// The pass that the stage runs: forward, backward, or one half of backward.
     pub pass: Pass,
-    /// Which part of the batch.
+    /// The micro-batch that the pass is for, counted from 0.
     pub micro_batch: usize,
 }
 

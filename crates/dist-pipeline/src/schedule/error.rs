@@ -50,8 +50,8 @@ impl ScheduleError {
         Self { reason: format!("rank {rank}, step {step}: {reason}"), grid }
     }
 
-    /// Lines that show the ranks' actions around the bad step, with a mark under it. It is empty
-    /// if no one step is at fault.
+    /// Returns lines of text that show the ranks' actions around the bad step, with a mark under
+    /// it. They are empty if no one step is at fault.
     pub fn grid(&self) -> &str {
         &self.grid
     }

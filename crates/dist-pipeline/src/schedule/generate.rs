@@ -10,8 +10,10 @@ use super::validate::check_size;
 use super::{Action, Pass, Schedule, ScheduleKind};
 
 impl Schedule {
-    /// A built-in schedule, for any count of micro-batches. `chunks`, the stages per rank, matters
-    /// only to [`ScheduleKind::Interleaved`]: the V form has two, and the others have one.
+    /// Generates a built-in schedule, for any count of micro-batches. `chunks`, the stages per
+    /// rank, matters only to [`ScheduleKind::Interleaved`]: `ZeroBubbleV` has two, and the others
+    /// have one. It fails with no ranks or no chunks, with more than 4,096 stages, or if stages ×
+    /// micro-batches is above 2²².
     pub fn generate(
         kind: ScheduleKind,
         ranks: usize,

@@ -4,28 +4,34 @@ use std::str::FromStr;
 use dist_core::{Error, Result};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// A built-in schedule. The bubbles, idle ÷ busy time, are for `p` ranks, `v` chunks and `m`
-/// micro-batches, when forward and both backward halves cost the same.
+/// A built-in pipeline schedule. Each variant gives its bubble, which is idle ÷ busy time, for the
+/// case that the forward pass and both backward halves cost the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ScheduleKind {
-    /// `1f1b`: one forward, one backward. Bubble (p − 1) / m; holds at most p micro-batches.
+    /// `1f1b`, the default, alternates forward and backward passes, like PyTorch's `Schedule1F1B`.
+    /// With p ranks and m micro-batches the bubble is (p − 1) / m, and a rank holds the activations
+    /// of at most p micro-batches.
     #[default]
     OneFOneB,
-    /// `gpipe`: every forward, then every backward. Bubble (p − 1) / m; holds all m.
+    /// `gpipe` runs every forward pass and then every backward pass, like PyTorch's
+    /// `ScheduleGPipe`. With p ranks and m micro-batches the bubble is (p − 1) / m, and a rank
+    /// holds the activations of all m.
     GPipe,
-    /// `interleaved`: 1F1B with stage `s` on rank `s mod p`. Bubble (p − 1) / (v m), for v times
-    /// the messages.
+    /// `interleaved` is 1F1B with v stages on each of p ranks, stage `s` on rank `s mod p`, like
+    /// PyTorch's `ScheduleInterleaved1F1B`. With m micro-batches the bubble is (p − 1) / (v m), for
+    /// v times the messages.
     Interleaved,
-    /// `zero-bubble`: ZB-H1, which fills 1F1B's gaps with weight gradients. Bubble (p − 1) / (3 m).
+    /// `zero-bubble` is ZB-H1, which fills 1F1B's gaps with weight gradients. With p ranks and m
+    /// micro-batches the bubble is (p − 1) / (3 m).
     ZeroBubble,
-    /// `zero-bubble-v`: ZB-V, whose 2 p stages run down the ranks and back up. Bubble
-    /// (p − 1) / (6 m).
+    /// `zero-bubble-v` is ZB-V, whose 2 p stages run down the p ranks and back up, like PyTorch's
+    /// `ScheduleZBVZeroBubble`. With m micro-batches the bubble is (p − 1) / (6 m).
     ZeroBubbleV,
 }
 
 impl ScheduleKind {
-    /// Every kind.
+    /// All the built-in kinds of schedule.
     pub const ALL: &[Self] =
         &[Self::OneFOneB, Self::GPipe, Self::Interleaved, Self::ZeroBubble, Self::ZeroBubbleV];
 

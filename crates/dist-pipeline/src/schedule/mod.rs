@@ -21,7 +21,8 @@ const MAX_STAGES: usize = 1 << 12;
 /// The most stages × micro-batches, which bounds every table that is sized by a schedule.
 const MAX_CELLS: usize = 1 << 22;
 
-/// What each rank does in one step, in order. A value of this type has been validated:
+/// A pipeline schedule: the passes that each rank runs in one training step, in order. A value of
+/// this type has been validated:
 ///
 /// - Each stage lives on one rank, and each rank has a stage.
 /// - Each stage takes each micro-batch through `F` and then `B`, or through `F`, `I` and `W`; or
@@ -49,32 +50,34 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// The most bytes of text that are parsed.
+    /// The longest text that is parsed as a schedule, in bytes: 16 MiB.
     pub const MAX_TEXT_BYTES: usize = 16 << 20;
 
-    /// Validates a list of actions per rank. The counts of stages and micro-batches, and where the
-    /// stages live, are read from the actions.
+    /// Creates a schedule from one list of actions per rank, and fails if they break a rule of
+    /// [`Schedule`]. The counts of stages and micro-batches, and where the stages live, are read
+    /// from the actions.
     pub fn new(actions: Vec<Vec<Action>>) -> Result<Self, ScheduleError> {
         let (placement, micro_batches) = validate::layout(&actions)?;
         Self { actions, placement, micro_batches }.validated()
     }
 
-    /// The number of ranks.
+    /// Returns the number of ranks that the schedule runs on.
     pub fn ranks(&self) -> usize {
         self.actions.len()
     }
 
-    /// The number of parts that the model is cut into.
+    /// Returns the number of stages that the model is cut into, over all ranks.
     pub fn stages(&self) -> usize {
         self.placement.len()
     }
 
-    /// The number of parts that the batch is cut into.
+    /// Returns the number of micro-batches that a batch is cut into.
     pub fn micro_batches(&self) -> usize {
         self.micro_batches
     }
 
-    /// Where `stage` lives. For a generated schedule, the count of micro-batches has no say in it.
+    /// Returns the rank that runs `stage`. For a generated schedule, that does not depend on the
+    /// count of micro-batches.
     ///
     /// # Panics
     /// If there is no such stage.
@@ -87,7 +90,7 @@ impl Schedule {
         (0..self.stages()).filter(move |&stage| self.placement[stage] == rank)
     }
 
-    /// What `rank` does, in order.
+    /// Returns the actions that `rank` runs, in order.
     ///
     /// # Panics
     /// If there is no such rank.
@@ -95,7 +98,7 @@ impl Schedule {
         &self.actions[rank]
     }
 
-    /// The same without its backward passes, for evaluation.
+    /// Returns a copy of the schedule without its backward passes, for evaluation.
     pub fn forward_only(&self) -> Self {
         self.filtered(|action| action.pass == Pass::Forward)
     }
@@ -112,7 +115,7 @@ impl Schedule {
         schedule
     }
 
-    /// Whether there is any backward pass.
+    /// Returns whether the schedule has any backward pass, and so can train.
     pub fn has_backward(&self) -> bool {
         self.actions.iter().flatten().any(|action| action.pass != Pass::Forward)
     }

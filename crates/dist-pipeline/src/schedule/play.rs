@@ -7,11 +7,11 @@ use super::{Action, Schedule};
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Span {
-    /// What ran.
+    /// The action that ran: its stage, pass and micro-batch.
     pub action: Action,
-    /// When it began.
+    /// When the action began, from the start of the step: in seconds, or in a simulation's unit.
     pub start: f64,
-    /// When it was done.
+    /// When the action ended, from the start of the step: in seconds, or in a simulation's unit.
     pub end: f64,
 }
 
