@@ -18,7 +18,9 @@ fn main() -> Result<()> {
     for method in ["none", "bf16", "quant:8", "topk:0.05"] {
         let codec = PayloadCodec::<f32>::new(method.parse::<Compression>()?);
         let mut sender = ErrorFeedback::new(codec.clone(), &SHAPE, 0, 1)?;
-        let (mut payload, mut received, mut total) = (Vec::new(), [0.0; LEN], [0.0; LEN]);
+        let mut payload = Vec::new();
+        let mut received = [0.0; LEN];
+        let mut total = [0.0; LEN];
         let mut errors = Vec::new();
         for step in 1..=STEPS {
             sender.compress(&gradient, 1.0, step, &mut payload)?;

@@ -32,19 +32,21 @@ struct Opened<'a> {
 }
 
 impl<T: Float> PayloadCodec<T> {
-    /// A codec with a buffer pool of its own.
+    /// Creates a codec for `compressor`, with a buffer pool of its own.
     pub fn new(compressor: impl Compressor<T> + 'static) -> Self {
         let label = format!("{} {compressor}", T::DTYPE).into();
         Self { compressor: Arc::new(compressor), buffers: BufferPool::default(), label }
     }
 
-    /// The same, taking its scratch and its results from `buffers`.
+    /// Has the codec take its scratch memory and its results from `buffers`, in place of its own
+    /// pool.
     pub fn with_buffers(self, buffers: BufferPool) -> Self {
         Self { buffers, ..self }
     }
 
     /// Overwrites `payload` with the compressed `values`, a row-major tensor of `shape`. Random
-    /// methods draw from `seed`, so give each call another; the rest ignore it.
+    /// methods draw from `seed`, so give each call another; the rest ignore it. It fails if
+    /// `values` do not fit `shape`, or if that has more than 32 axes.
     pub fn compress(
         &self,
         shape: &[usize],
@@ -69,7 +71,8 @@ impl<T: Float> PayloadCodec<T> {
         Ok(())
     }
 
-    /// [`PayloadCodec::compress`] for an ndarray array or view of any strides.
+    /// Overwrites `payload` with a compressed ndarray array or view of any strides, as
+    /// [`PayloadCodec::compress`] does with a slice.
     pub fn compress_array<'a, D: Dimension>(
         &self,
         array: impl AsArray<'a, T, D>,
@@ -84,8 +87,9 @@ impl<T: Float> PayloadCodec<T> {
         self.compress(packed.shape(), packed.as_slice()?, seed, payload)
     }
 
-    /// The tensor that `payload` stands for. A few bytes can stand for any number of zeros, so one
-    /// of more than `max_elements` is refused.
+    /// Decodes `payload` into a new tensor. It fails if the payload is damaged, or is of another
+    /// compressor or element type. A few bytes can stand for any number of zeros, so a tensor of
+    /// more than `max_elements` is refused too.
     pub fn decompress(&self, payload: &[u8], max_elements: usize) -> Result<Tensor> {
         let opened = self.open(payload)?;
         let elements = element_count(&opened.shape)?;
@@ -98,7 +102,8 @@ impl<T: Float> PayloadCodec<T> {
         Ok(tensor)
     }
 
-    /// Overwrites `values` with the tensor that `payload` stands for, which must have this `shape`.
+    /// Decodes `payload` into `values`. It fails if the payload is damaged, or is of another
+    /// compressor, element type or `shape`.
     pub fn decompress_into(&self, payload: &[u8], shape: &[usize], values: &mut [T]) -> Result<()> {
         check_shape(shape, values.len())?;
         let opened = self.open(payload)?;

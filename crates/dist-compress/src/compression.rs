@@ -14,9 +14,10 @@ use crate::{Call, Compressor, Exchange};
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Keep {
-    /// This many, at least 1, or all of them if there are fewer.
+    /// Sends this many values, or all of them if there are fewer. It must be at least 1.
     Count(usize),
-    /// This share, above 0 and at most 1, rounded to the nearest count but never to none.
+    /// Sends this fraction of the values, rounded to the nearest count but never to none. It must
+    /// be above 0 and at most 1.
     Ratio(f64),
 }
 
@@ -72,26 +73,29 @@ enum Method {
 pub struct Compression(Method);
 
 impl Compression {
-    /// The values as they are. This is the default.
+    /// No compression: the values are sent as they are. This is the default.
     pub const NONE: Self = Self(Method::None);
-    /// The values rounded to f16. Those beyond 65,504 become infinite.
+    /// Rounds the values to f16, like DDP's `fp16_compress_hook`. Those beyond 65,504 become
+    /// infinite.
     pub const F16: Self = Self(Method::F16);
-    /// The values rounded to bf16.
+    /// Rounds the values to bf16, like DDP's `bf16_compress_hook`.
     pub const BF16: Self = Self(Method::BF16);
 
-    /// The values of largest magnitude, exactly, with their indices. Ties go to the lower index,
-    /// and NaN counts as largest.
+    /// Top-k sparsification, which sends the values of largest magnitude exactly, with their
+    /// indices. Ties go to the lower index, and NaN counts as largest. It fails if `keep` is out of
+    /// range.
     pub fn top_k(keep: Keep) -> Result<Self> {
         Ok(Self(Method::TopK(keep.validated()?)))
     }
 
-    /// Values at distinct indices that the seed picks, each index with the same chance. No indices
-    /// are sent.
+    /// Random-k sparsification, which sends the values at distinct indices that the seed picks,
+    /// each index with the same chance. No indices are sent. It fails if `keep` is out of range.
     pub fn random_k(keep: Keep, estimate: Estimate) -> Result<Self> {
         Ok(Self(Method::RandomK(keep.validated()?, estimate)))
     }
 
-    /// Each value in `bits` bits, from 1 to 32, with a scale for every 256 values.
+    /// Quantization, which sends each value in `bits` bits, with a scale for every block of 256
+    /// values. It fails unless `bits` is from 1 to 32.
     ///
     /// With 2 bits or more, a block whose largest magnitude is m has levels m ÷ (2^(bits − 1) − 1)
     /// apart, zero among them. With 1 bit the two levels are ± the mean magnitude, or ±m when
@@ -103,8 +107,9 @@ impl Compression {
         }
     }
 
-    /// PowerSGD (Vogels, Karimireddy and Jaggi, 2019): two factors of `rank` columns in place of
-    /// the matrix whose rows are the first axis. A tensor that they would not shrink goes whole.
+    /// PowerSGD (Vogels, Karimireddy and Jaggi, 2019), like DDP's `powerSGD_hook`. It sends two
+    /// factors of `rank` columns in place of the matrix whose rows are the first axis. A tensor
+    /// that they would not shrink goes whole. It fails if `rank` is 0.
     pub fn power_sgd(rank: usize) -> Result<Self> {
         match rank {
             0 => Err(Error::mismatch("rank of PowerSGD", "at least 1", rank)),

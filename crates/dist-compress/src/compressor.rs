@@ -6,11 +6,12 @@ use dist_core::{BufferPool, Float, RandomKey, Result};
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Call<'a> {
-    /// The extent of each axis. The values have been checked against it.
+    /// The shape of the tensor being encoded or decoded. The number of values has been checked
+    /// against it.
     pub shape: &'a [usize],
     /// The only source of randomness that a compressor may use.
     pub key: RandomKey,
-    /// Memory for scratch.
+    /// The pool from which a compressor may take scratch memory.
     pub buffers: &'a BufferPool,
 }
 
@@ -21,24 +22,26 @@ impl<'a> Call<'a> {
     }
 }
 
-/// How W ranks add up what they have compressed. Under all but [`Exchange::LowRank`], a bucket's
-/// tensors are compressed together, as one flat tensor.
+/// The collective by which ranks add up their compressed gradients. Under all but
+/// [`Exchange::LowRank`], a bucket's tensors are compressed together, as one flat tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Exchange {
-    /// Every rank gets every payload, and adds the decoded tensors. A rank sends W − 1 payloads.
-    /// This suits any compressor, and sparse ones best.
+    /// An all-gather: every rank gets every payload, and adds the decoded tensors. Each of W ranks
+    /// sends W − 1 payloads. This suits any compressor, and sparse ones best.
     Gather,
-    /// The tensor is cut into W slices. The owner of each adds the compressed slices of the other
-    /// ranks to its own, and compresses the sum for them. A rank sends under two payloads' worth.
+    /// A reduce-scatter and an all-gather: the tensor is cut into one slice per rank. The owner of
+    /// each adds the compressed slices of the other ranks to its own, and compresses the sum for
+    /// them. A rank sends under two payloads' worth.
     Scatter,
-    /// All ranks use one key, and their bodies are all-reduced. Each body must be an array of the
-    /// element type whose length depends on the shape alone, and decoding must be linear.
+    /// An all-reduce of the compressed bodies, for which all ranks use one random key. Each body
+    /// must be an array of the element type whose length depends on the shape alone, and decoding
+    /// must be linear.
     Add,
     /// PowerSGD: one step of power iteration over the sum of each matrix, continued from the last
     /// step's. The two factors are all-reduced in turn; the encoder and decoder are not used.
     LowRank {
-        /// The number of columns of each factor.
+        /// The rank of the approximation, which is the number of columns of each factor.
         rank: usize,
     },
 }
@@ -72,7 +75,8 @@ pub enum Exchange {
 ///     }
 /// }
 ///
-/// let (codec, mut payload) = (PayloadCodec::new(Mean), Vec::new());
+/// let codec = PayloadCodec::new(Mean);
+/// let mut payload = Vec::new();
 /// codec.compress(&[2], &[1.0, 3.0], 0, &mut payload)?;
 /// assert_eq!(codec.decompress(&payload, 2)?.as_slice::<f32>()?, [2.0, 2.0]);
 /// # Ok::<(), Error>(())
@@ -85,12 +89,14 @@ pub trait Compressor<T: Float = f32>: Display + Send + Sync {
     /// the encoder could not have written must give an error or some values, never a panic.
     fn decode(&self, call: &Call<'_>, body: &[u8], values: &mut [T]) -> Result<()>;
 
-    /// The collective that suits it.
+    /// Returns the collective by which ranks add up this compressor's payloads. The default is
+    /// [`Exchange::Gather`], which suits any compressor.
     fn exchange(&self) -> Exchange {
         Exchange::Gather
     }
 
-    /// Whether it has anything to gain on a tensor of this shape. Others are summed whole.
+    /// Returns whether the compressor gains anything on a tensor of this shape; by default it does.
+    /// Other tensors are summed uncompressed.
     fn compresses(&self, shape: &[usize]) -> bool {
         let _ = shape;
         true
@@ -98,6 +104,7 @@ pub trait Compressor<T: Float = f32>: Display + Send + Sync {
 
     /// Whether the decoded tensor is right on average over keys. Such a compressor needs no error
     /// feedback, and gets none by default: fed back, an error larger than the tensor only grows.
+    /// The default answer is false.
     fn is_unbiased(&self) -> bool {
         false
     }

@@ -4,8 +4,8 @@ use dist_core::{Error, Float, Result, State};
 use crate::PayloadCodec;
 use crate::residuals::{Residuals, Slot, check_scale, subtract};
 
-/// Compresses one tensor step after step, adding to each gradient what earlier steps failed to send.
-/// It is for those who move payloads themselves; `CompressedSum` has error feedback built in.
+/// Compresses one tensor step after step, adding to each gradient what earlier steps failed to
+/// send. It is for those who move payloads themselves; `CompressedSum` has error feedback built in.
 ///
 /// ```
 /// use dist_compress::{PayloadCodec, Compression, ErrorFeedback, Keep};
@@ -26,16 +26,17 @@ pub struct ErrorFeedback<T: Float = f32> {
 }
 
 impl<T: Float> ErrorFeedback<T> {
-    /// A residual of zeros for a tensor of `shape`. It is checkpointed as that of `rank`, one of
-    /// `ranks` whose gradients are added.
+    /// Creates error feedback for a tensor of `shape`, with a residual of zeros. The residual is
+    /// checkpointed as that of `rank`, one of `ranks` whose gradients are added.
     pub fn new(codec: PayloadCodec<T>, shape: &[usize], rank: usize, ranks: usize) -> Result<Self> {
         let residuals =
             Residuals::new("residual", vec![Slot::after(&[], "", shape)?], rank, ranks)?;
         Ok(Self { codec, shape: shape.to_vec(), residuals })
     }
 
-    /// [`PayloadCodec::compress`] on `gradient` plus the residual. The gradient is `scale` times its true
-    /// size, and so is the payload. The residual changes only on [`ErrorFeedback::commit`].
+    /// Overwrites `payload` with the compressed sum of `gradient` and the residual, as
+    /// [`PayloadCodec::compress`] would. The gradient is `scale` times its true size, as under a
+    /// loss scale, and so is the payload. The residual changes only on [`ErrorFeedback::commit`].
     ///
     /// Returns whether all was finite. If not, the step must be skipped.
     pub fn compress(
@@ -62,24 +63,27 @@ impl<T: Float> ErrorFeedback<T> {
         Ok(self.residuals.propose(owed, scale))
     }
 
-    /// The step was applied: what its payload left out becomes the residual.
+    /// Makes what the last payload left out the new residual. Call it once the step has been
+    /// applied.
     pub fn commit(&mut self) {
         self.residuals.commit();
     }
 
-    /// The step was skipped: the residual stays as it was.
+    /// Forgets the last [`ErrorFeedback::compress`], so the residual stays as it was. Call it if
+    /// the step is skipped.
     pub fn discard(&mut self) {
         self.residuals.discard();
     }
 
-    /// What is still to be sent, at its true size.
+    /// Returns the residual: the part of earlier gradients that is still to be sent, without any
+    /// loss scale.
     pub fn residual(&self) -> &[T::Wide] {
         self.residuals.values()
     }
 }
 
-/// On another number of ranks W, rank r takes the sum of the residuals of ranks r, r + W, r + 2W and
-/// so on, so that none is lost or counted twice. A residual that was never saved is zeros.
+/// On another number of ranks W, rank r takes the sum of the residuals of ranks r, r + W, r + 2W
+/// and so on, so that none is lost or counted twice. A residual that was never saved is zeros.
 impl<T: Float> State for ErrorFeedback<T> {
     fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
         self.residuals.save(to)

@@ -15,9 +15,9 @@ use crate::wire::{Reader, damaged, put_values};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Rounding {
-    /// The nearer.
+    /// Each value is rounded to the nearer level.
     Nearest,
-    /// Either, with the odds that make the result right on average.
+    /// Each value is rounded up or down at random, with the odds that make it right on average.
     Stochastic,
 }
 
@@ -67,7 +67,8 @@ fn suits_f32<W: Real>(largest: W) -> bool {
 }
 
 /// [`quantize_block`] and [`pack`] fused for the common case, a full block of ordinary f32 values
-/// rounded to the nearest of 8 bits, so as to keep up with memory. Returns whether it was that case.
+/// rounded to the nearest of 8 bits, so as to keep up with memory. Returns whether it was that
+/// case.
 #[inline(always)]
 fn write_bytes<W: Real>(block: &[W], body: &mut Vec<u8>) -> bool {
     let Ok(block) = <&[W; BLOCK]>::try_from(block) else { return false };

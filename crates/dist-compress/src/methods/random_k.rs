@@ -5,19 +5,20 @@ use dist_core::{Float, RandomKey, Real, Result};
 use crate::Call;
 use crate::wire::{Reader, put_values};
 
-/// What random-k makes of the k values that it sends out of n.
+/// Whether random-k compression rescales the k values that it sends out of n.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Estimate {
-    /// They are left as they are, and error feedback sends the others later.
+    /// The values that are sent are not rescaled, and error feedback sends the others later.
     Plain,
-    /// They are multiplied by n ÷ k, so that the result is right on average.
+    /// The k values that are sent out of n are multiplied by n ÷ k, so that the result is right on
+    /// average.
     Unbiased,
 }
 
 /// One index from each of `k` runs that tile `0..len`, so that they are distinct and memory is
-/// visited in order. The runs differ in length by one; starting them at a random place, and wrapping
-/// round, gives every index a chance of exactly `k ÷ len`.
+/// visited in order. The runs differ in length by one; starting them at a random place, and
+/// wrapping round, gives every index a chance of exactly `k ÷ len`.
 fn indices(key: RandomKey, k: usize, len: usize) -> impl Iterator<Item = usize> {
     let (short, long_runs) = (len / k, len % k);
     let first = key.below(u64::MAX, len as u64) as usize;

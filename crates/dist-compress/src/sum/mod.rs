@@ -1,8 +1,8 @@
 //! Sums of gradients across ranks in which only compressed bytes travel.
 //!
 //! A *bucket* is some tensors, one after another in a flat slice. What a rank *owes* at a step is
-//! its gradient plus its residual. An exchange writes the *total* of what the ranks send, and leaves
-//! in `owed` what this rank did not send.
+//! its gradient plus its residual. An exchange writes the *total* of what the ranks send, and
+//! leaves in `owed` what this rank did not send.
 
 mod factors;
 mod payloads;
@@ -19,21 +19,25 @@ use crate::{Exchange, PayloadCodec};
 use factors::Factors;
 use payloads::Payloads;
 
-/// When a [`CompressedSum`] compresses, and what.
+/// The settings of a [`CompressedSum`]: from which step and on which tensors it compresses, and how
+/// it makes up for what compression loses.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct SumConfig {
-    /// The steps before this one are summed whole: 10.
+    /// The number of steps at the start of training that are summed uncompressed, like
+    /// `start_powerSGD_iter` of PyTorch's PowerSGD hook. The default is 10.
     pub warmup_steps: u64,
-    /// Tensors of fewer elements, such as biases, are always summed whole: 1,024.
+    /// The fewest elements that a tensor must have to be compressed. Smaller ones, such as biases,
+    /// are always summed uncompressed. The default is 1,024.
     pub min_elements: usize,
     /// Whether what a step fails to send is added to the next. By default it is, unless the
     /// compressor [is unbiased](crate::Compressor::is_unbiased).
     pub error_feedback: Option<bool>,
-    /// Momentum correction (Lin and others, 2018), from 0 to below 1: 0, which is none. Each rank
-    /// compresses a moving average of its gradients that decays by this factor, and restarts it
-    /// wherever a value is sent exactly. Lower the optimizer's own momentum to match.
+    /// The factor of momentum correction (Lin and others, 2018), from 0 to below 1. The default is
+    /// 0, which turns it off. Each rank compresses a moving average of its gradients that decays by
+    /// this factor, and restarts it wherever a value is sent exactly. Lower the optimizer's own
+    /// momentum to match.
     pub momentum: f64,
 }
 
@@ -81,7 +85,8 @@ impl Packing {
 /// let sums = run_ranks(2, &Options::default(), |group| -> Result<_> {
 ///     let codec = PayloadCodec::new("quant:8".parse::<Compression>()?);
 ///     let tensors = [("weight", [64, 32])];
-///     let (key, config) = (RandomKey::new(0), SumConfig::default());
+///     let key = RandomKey::new(0);
+///     let config = SumConfig::default();
 ///     let mut bucket = CompressedSum::new(&group, codec, &tensors, key, config)?;
 ///
 ///     let mut gradient = vec![1.0 + group.rank() as f32; 64 * 32];
@@ -110,9 +115,10 @@ pub struct CompressedSum<T: Real = f32> {
 }
 
 impl<T: Real> CompressedSum<T> {
-    /// For a bucket of `tensors`, each a name and a shape, in the order in which they lie in it.
-    /// Every rank of `group` must pass the same arguments; [`CompressedSum::sum`] checks that they
-    /// did. This call sends nothing.
+    /// Creates the sum for a bucket of `tensors`, each a name and a shape, in the order in which
+    /// they lie in it. Every rank of `group` must pass the same arguments; [`CompressedSum::sum`]
+    /// checks that they did. This call sends nothing. It fails if a name is listed twice, or if the
+    /// config's momentum is out of range.
     pub fn new(
         group: &Group,
         codec: PayloadCodec<T>,
@@ -163,7 +169,8 @@ impl<T: Real> CompressedSum<T> {
         })
     }
 
-    /// Whether `step` is summed whole. A caller with an exact sum of its own may use that instead.
+    /// Returns whether `step` is within the warm-up, and so is summed uncompressed. A caller with
+    /// an exact sum of its own may then use that instead.
     pub fn is_warming_up(&self, step: u64) -> bool {
         step < self.config.warmup_steps
     }
@@ -269,13 +276,15 @@ impl<T: Real> CompressedSum<T> {
         Err(Error::invalid("summing compressed gradients", reason))
     }
 
-    /// The step was applied: what it failed to send is kept for the next.
+    /// Keeps what the last [`CompressedSum::sum`] failed to send, for the next. Call it once the
+    /// step has been applied.
     pub fn commit(&mut self) {
         self.residuals.iter_mut().chain(&mut self.velocities).for_each(Residuals::commit);
         self.factors.iter_mut().for_each(Factors::commit);
     }
 
-    /// The step was skipped: all is as it was before the last [`CompressedSum::sum`].
+    /// Leaves the residuals and all other state as they were before the last
+    /// [`CompressedSum::sum`]. Call it if the step is skipped.
     pub fn discard(&mut self) {
         self.residuals.iter_mut().chain(&mut self.velocities).for_each(Residuals::discard);
         self.factors.iter_mut().for_each(Factors::discard);
@@ -293,8 +302,8 @@ struct Round<'a, T: Real> {
 /// State is saved by tensor name, so all of a model's buckets go under one prefix, and may be cut
 /// differently when loaded. A tensor with nothing saved starts afresh.
 ///
-/// On another number of ranks W, rank r takes the sum of the residuals of ranks r, r + W, r + 2W and
-/// so on, so that none is lost or counted twice. PowerSGD's factors are the same on all ranks.
+/// On another number of ranks W, rank r takes the sum of the residuals of ranks r, r + W, r + 2W
+/// and so on, so that none is lost or counted twice. PowerSGD's factors are the same on all ranks.
 impl<T: Real> State for CompressedSum<T> {
     fn save<'a>(&'a self, to: &mut Snapshot<'a>) -> Result<()> {
         self.residuals

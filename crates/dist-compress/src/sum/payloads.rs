@@ -100,8 +100,9 @@ impl Payloads {
         Ok(())
     }
 
-    /// [`Exchange::Scatter`](crate::Exchange::Scatter). An owner takes on what the others send it as
-    /// its own debt, so that the error of the second compression is fed back with that of the first.
+    /// [`Exchange::Scatter`](crate::Exchange::Scatter). An owner takes on what the others send it
+    /// as its own debt, so that the error of the second compression is fed back with that of the
+    /// first.
     pub(super) fn scatter<T: Real>(
         &mut self,
         round: &Round<'_, T>,
