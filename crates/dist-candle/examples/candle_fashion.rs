@@ -19,7 +19,8 @@ use dist_candle::{Config, DataParallel, Mesh, Model, Options, StopSignal, run_el
 use dist_ckpt::Directory;
 
 fn main() -> anyhow::Result<ExitCode> {
-    let (train, test) = (fashion::Fashion::read("train")?, fashion::Fashion::read("t10k")?);
+    let train = fashion::Fashion::read("train")?;
+    let test = fashion::Fashion::read("t10k")?;
     let mut config = Config::default();
     config.lr = 1e-3;
     config.beta2 = 0.999;

@@ -9,7 +9,8 @@ use candle_core::{DType, Device, ModuleT};
 use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap, loss::cross_entropy};
 
 fn main() -> anyhow::Result<()> {
-    let (train, test) = (fashion::Fashion::read("train")?, fashion::Fashion::read("t10k")?);
+    let train = fashion::Fashion::read("train")?;
+    let test = fashion::Fashion::read("t10k")?;
     let vars = VarMap::new();
     let net = cnn::Cnn::new(16, VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu))?;
 

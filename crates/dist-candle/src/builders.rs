@@ -19,8 +19,9 @@ pub fn pretrained_variables<'a>(vars: &VarMap, source: VarBuilder<'a>) -> VarBui
     VarBuilder::from_backend(Box::new(variables), dtype, device)
 }
 
-/// `VarBuilder::from_varmap` whose first values follow from `seed` and each variable's name, so that
-/// a run can be repeated. candle's own generator cannot be seeded on the CPU.
+/// Returns a builder like `VarBuilder::from_varmap`, whose initial values follow from `seed` and
+/// each variable's name, so that a run can be repeated. candle's own generator cannot be seeded on
+/// the CPU.
 pub fn seeded_variables(
     vars: &VarMap,
     seed: u64,

@@ -14,19 +14,22 @@ use crate::{Model, pass};
 pub trait WholeBatchLoss {
     /// Collective: one step whose `loss` sees the embeddings of all of `batch`, from all ranks.
     ///
-    /// `encode` gives a tensor with one row per sample along its first axis, and the same other axes
-    /// every time. It runs twice on each micro-batch, so only one is in memory at a time: first for
-    /// the embeddings, and then for the weights' gradient. `loss` gets all the rows in the batch's
-    /// order, as f32, and returns their mean loss. It may use a weight, such as a temperature.
+    /// `encode` gives a tensor with one row per sample along its first axis, and the same other
+    /// axes every time. It runs twice on each micro-batch, so only one is in memory at a time:
+    /// first for the embeddings, and then for the weights' gradient. `loss` gets all the rows in
+    /// the batch's order, as f32, and returns their mean loss. It may use a weight, such as a
+    /// temperature.
     ///
     /// ```
     /// use candle_core::{DType, Device, IndexOp, Module, Tensor};
     /// use dist_candle::{Config, DataParallel, Group, Mesh, Model, Options, WholeBatchLoss, nn};
     ///
     /// let vars = nn::VarMap::new();
-    /// let words = nn::embedding(20, 8, dist_candle::seeded_variables(&vars, 0, DType::F32, &Device::Cpu))?;
+    /// let builder = dist_candle::seeded_variables(&vars, 0, DType::F32, &Device::Cpu);
+    /// let words = nn::embedding(20, 8, builder)?;
     /// let group = Group::from_env(&Options::default())?;
-    /// let mut trainer = DataParallel::new(Mesh::new(&group, &Config::default())?, Model::new(&vars)?)?;
+    /// let mesh = Mesh::new(&group, &Config::default())?;
+    /// let mut trainer = DataParallel::new(mesh, Model::new(&vars)?)?;
     /// trainer.step_on_whole_batch(
     ///     &[0, 1, 2, 3, 4, 5],
     ///     |samples| {

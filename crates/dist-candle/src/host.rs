@@ -16,7 +16,8 @@ impl<T> External<T> for candle_core::Result<T> {
     }
 }
 
-/// Shows `reader` the elements in row-major order. Each conversion is free where it changes nothing.
+/// Shows `reader` the elements in row-major order. Each conversion is free where it changes
+/// nothing.
 pub(crate) fn read<R>(tensor: &Tensor, reader: impl FnOnce(&[f32]) -> Result<R>) -> Result<R> {
     let plain = tensor.detach().to_device(&Device::Cpu).and_then(|it| it.to_dtype(DType::F32));
     let plain = plain.and_then(|it| it.contiguous()).external()?;

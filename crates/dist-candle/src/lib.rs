@@ -47,7 +47,8 @@
 //! says. The error tells where the gradient is cut, and by what. No bit of the run depends on this.
 //!
 //! Write [`stop_gradient`] for a `detach` that is meant. A closure that counts or records something
-//! can skip that when `micro.is_trial()`, and [`Model::without_gradient_check`] turns the check off.
+//! can skip that when `micro.is_trial()`, and [`Model::without_gradient_check`] turns the check
+//! off.
 #![forbid(unsafe_code)]
 
 mod boundary;

@@ -48,8 +48,9 @@ pub struct Lora {
 }
 
 impl Lora {
-    /// Adapters of this `rank` on every linear layer but a head, which is one named `lm_head`,
-    /// `classifier` or `score`. Their outputs are multiplied by `alpha` ÷ `rank`.
+    /// Creates adapters of this `rank` for every linear layer but a head, which is one named
+    /// `lm_head`, `classifier` or `score`. Their outputs are multiplied by `alpha` ÷ `rank`. It
+    /// fails unless `rank` is at least 1, and `alpha` is finite and above 0.
     pub fn new(rank: usize, alpha: f64) -> Result<Self> {
         if rank == 0 {
             return Err(Error::mismatch("LoRA's rank", "at least 1", rank));
@@ -60,13 +61,14 @@ impl Lora {
         Ok(Self { rank, alpha, targets: None, vars: VarMap::new(), layers: Arc::default() })
     }
 
-    /// Adapts only the layers whose paths end in one of `targets`, such as `q_proj` or `mlp.up_proj`.
+    /// Adapts only the layers whose paths end in one of `targets`, such as `q_proj` or
+    /// `mlp.up_proj`, like PEFT's `target_modules`.
     pub fn with_targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { targets: Some(targets.into_iter().map(Into::into).collect()), ..self }
     }
 
-    /// The builder to build the model with. It gives the weights of `pretrained` as they are, and
-    /// draws the adapters, which are f32, from `seed`.
+    /// Returns the builder to build the model with. It gives the weights of `pretrained` as they
+    /// are, and draws the adapters, which are f32, from `seed`.
     pub fn builder<'a>(&self, pretrained: VarBuilder<'a>, seed: u64) -> VarBuilder<'a> {
         let dtype = pretrained.dtype();
         let device = pretrained.device().clone();
@@ -75,13 +77,14 @@ impl Lora {
         VarBuilder::from_backend(Box::new(backend), dtype, device)
     }
 
-    /// The adapters' variables. Add a new head to them to train it too.
+    /// Returns the `VarMap` that holds the adapters. Add a new head's variables to it to train that
+    /// too.
     pub fn vars(&self) -> &VarMap {
         &self.vars
     }
 
-    /// Those variables for a trainer, once the model has been built. A target that named no layer
-    /// is an error.
+    /// Returns the adapters' variables as a model for a trainer. Call it once the layers have been
+    /// built. It fails if a target named no layer, or if no layer has an adapter.
     pub fn model(&self) -> Result<Model> {
         let layers = self.layers();
         let mut targets = self.targets.iter().flatten();

@@ -46,8 +46,9 @@ struct Passes {
 
 impl Model {
     /// Takes the floating-point variables of `vars`, once the model has been built. Those named
-    /// `running_mean` and `running_var` are [statistics](Role::Statistic), and the rest are trained.
-    /// Integer variables are not trained: all ranks start with rank 0's, and a checkpoint has them.
+    /// `running_mean` and `running_var` are [statistics](Role::Statistic), and the rest are
+    /// trained. Integer variables are not trained: all ranks start with rank 0's, and a checkpoint
+    /// has them.
     pub fn new(vars: &VarMap) -> Result<Self> {
         let map = vars.data().lock().unwrap_or_else(PoisonError::into_inner);
         let mut floats: Vec<_> = map.iter().filter(|(_, var)| var.dtype().is_float()).collect();
@@ -67,28 +68,31 @@ impl Model {
         })
     }
 
-    /// Turns [the gradient check](crate#the-gradient-check) off, for this model and for the segments
-    /// and tasks that are made from it afterwards.
+    /// Turns [the gradient check](crate#the-gradient-check) off, for this model and for the
+    /// segments and tasks that are made from it afterwards.
     pub fn without_gradient_check(self) -> Self {
         Self { checks_gradient: false, ..self }
     }
 
-    /// Says where a trainer keeps the gradient's sums and the optimizer's state. By default they
-    /// are with the variables, as candle's tensors, unless those are on the CPU or on several devices.
+    /// Sets whether a trainer keeps the gradient's sums and the optimizer's state in the host's
+    /// memory, as in CPU offloading. By default they are with the variables, as candle's tensors,
+    /// unless those are on the CPU. With variables on several devices they are always on the host.
     ///
     /// On the host they take no GPU memory, and every gradient and weight crosses the bus instead.
     pub fn with_state_on_host(self, has_state_on_host: bool) -> Self {
         Self { has_state_on_host, ..self }
     }
 
-    /// Writes all the variables to a safetensors file, as `VarMap::save` does.
+    /// Writes all the variables to a safetensors file, as `VarMap::save` does. It fails while a
+    /// trainer has taken the values, as from a model built with `Segments`; save the model that
+    /// `Segmented::model` returns.
     pub fn save(&self, path: impl AsRef<std::path::Path>) -> Result<()> {
         self.variables.iter().try_for_each(Variable::require_values)?;
         self.map.save(path).external()
     }
 
     /// Gives `role` to the variable `path`, or to all under it but the statistics:
-    /// `with_role("encoder", Role::Frozen)`.
+    /// `with_role("encoder", Role::Frozen)`. It fails if there is no variable at or under `path`.
     pub fn with_role(mut self, path: &str, role: Role) -> Result<Self> {
         self.under(path)?;
         for variable in Arc::make_mut(&mut self.variables) {

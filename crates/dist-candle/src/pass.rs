@@ -31,8 +31,8 @@ pub(crate) fn next_key() -> Option<RandomKey> {
     Some(key.at(1))
 }
 
-/// `Tensor::detach` that is meant. The gradient check takes the result as a constant, and still
-/// checks the rest of the model.
+/// Detaches `tensor` from the graph, as `Tensor::detach` does, and tells the gradient check that
+/// this is meant. The check takes the result as a constant, and still checks the rest of the model.
 ///
 /// ```
 /// # use candle_core::{Device, Var};

@@ -27,9 +27,10 @@ struct Piece<F, I> {
 }
 
 impl Model {
-    /// One piece of the model, for a [`Segmented`](crate::Segmented). `forward` takes the previous
-    /// piece's output and whether this is training, and may use the variables under `paths`.
-    /// Every rank keeps all the variables; with [`Segments`](crate::Segments) it holds only its own.
+    /// Makes one piece of the model, for a [`Segmented`](crate::Segmented). `forward` takes the
+    /// previous piece's output and whether this is training, and may use the variables under
+    /// `paths`. It fails if a path has no variable. Every rank keeps all the variables; with
+    /// [`Segments`](crate::Segments) it holds only its own.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Module, Tensor};
@@ -37,7 +38,8 @@ impl Model {
     /// # use dist_candle::{Config, Group, Mesh, Model, Options, Segmented};
     /// let vars = VarMap::new();
     /// let builder = VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu);
-    /// let (hidden, head) = (linear(1, 8, builder.pp("hidden"))?, linear(8, 1, builder.pp("head"))?);
+    /// let hidden = linear(1, 8, builder.pp("hidden"))?;
+    /// let head = linear(8, 1, builder.pp("head"))?;
     /// let model = Model::new(&vars)?;
     /// let segments = vec![
     ///     model.segment(&["hidden"], move |x: Tensor, _train| hidden.forward(&x)?.tanh())?,
@@ -49,7 +51,8 @@ impl Model {
     /// let task = model.task(points, |y: Tensor, samples| mse(&y, &points(samples)?.sin()?));
     ///
     /// // With `config.stages = 2` and two ranks, each would run one segment.
-    /// let (group, config) = (Group::from_env(&Options::default())?, Config::default());
+    /// let group = Group::from_env(&Options::default())?;
+    /// let config = Config::default();
     /// let mut trainer = Segmented::new(Mesh::new(&group, &config)?, model, segments)?;
     /// let batch = [0, 1, 2, 3, 4, 5, 6, 7];
     /// let before = trainer.step(&batch, &task)?.loss;

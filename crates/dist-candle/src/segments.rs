@@ -73,12 +73,13 @@ impl Default for Segments {
 }
 
 impl Segments {
-    /// A model with no segments yet.
+    /// Starts a model that has no segments yet.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Turns [the gradient check](crate#the-gradient-check) off.
+    /// Turns [the gradient check](crate#the-gradient-check) off for the model and all its segments.
+    /// It is on by default.
     pub fn without_gradient_check(self) -> Self {
         Self { checks_gradient: false, ..self }
     }
@@ -114,7 +115,8 @@ impl Segments {
         Ok(())
     }
 
-    /// The model and its segments, for [`Segmented::new`](crate::Segmented::new).
+    /// Finishes the model, and returns it with its segments for
+    /// [`Segmented::new`](crate::Segmented::new).
     pub fn finish(self) -> Result<(Model, Vec<Box<dyn Segment>>)> {
         let built = lock(&self.built);
         let mut model = Model::new(&built.vars)?;

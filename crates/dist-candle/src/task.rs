@@ -9,8 +9,9 @@ use crate::host::External;
 use crate::{Boundary, MeanLoss, Model};
 
 impl Model {
-    /// What a [`Segmented`](crate::Segmented) learns. `inputs` gives the first segment's input for
-    /// some samples, and `loss` the mean loss of the last segment's output for them.
+    /// Makes the task, the inputs and the loss, that a [`Segmented`](crate::Segmented) trains on.
+    /// `inputs` gives the first segment's input for some samples, and `loss` the mean loss of the
+    /// last segment's output for them. A step fails if `loss` uses a weight of the model.
     pub fn task<'a, I: Boundary, O: Boundary, L: Into<MeanLoss>>(
         &self,
         inputs: impl Fn(&[usize]) -> candle_core::Result<I> + Send + Sync + 'a,
@@ -19,7 +20,8 @@ impl Model {
         self.task_of(inputs, loss)
     }
 
-    /// [`Model::task`] for samples of any type, as a [`Batch`](crate::Batch) gives them.
+    /// Makes a task as [`Model::task`] does, for samples of any type that a [`Batch`](crate::Batch)
+    /// gives.
     pub fn task_of<'a, S, I: Boundary, O: Boundary, L: Into<MeanLoss>>(
         &self,
         inputs: impl Fn(&[S]) -> candle_core::Result<I> + Send + Sync + 'a,
@@ -58,8 +60,9 @@ impl Model {
         )
     }
 
-    /// The closure for [`Segmented::evaluate_sums`](crate::Segmented::evaluate_sums). `measure` takes
-    /// the last segment's output for some samples, and adds their terms to the sums.
+    /// Adapts a closure on candle's tensors for
+    /// [`Segmented::evaluate_sums`](crate::Segmented::evaluate_sums). `measure` takes the last
+    /// segment's output for some samples, and adds their terms to the sums.
     pub fn measure<S, O: Boundary, F>(
         &self,
         mut measure: F,

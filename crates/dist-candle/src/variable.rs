@@ -26,9 +26,9 @@ pub(crate) type Draw = Box<dyn Fn() -> candle_core::Result<Tensor> + Send + Sync
 /// Whether a variable has memory, and where its values are.
 ///
 /// candle cannot make a tensor that has none. So the variable's storage is swapped for one of a
-/// single element, as FSDP does. Views of it and graphs that use it share that storage, and work again
-/// once it has been refilled. Until then nothing may compute with it, since candle would read past
-/// its end: that is why no user ever gets such a variable outside a pass.
+/// single element, as FSDP does. Views of it and graphs that use it share that storage, and work
+/// again once it has been refilled. Until then nothing may compute with it, since candle would read
+/// past its end: that is why no user ever gets such a variable outside a pass.
 pub(crate) struct Tenancy(Mutex<State>);
 
 struct State {

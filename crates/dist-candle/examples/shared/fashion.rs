@@ -16,7 +16,8 @@ impl Fashion {
     /// `set` is "train" or "t10k".
     pub(crate) fn read(set: &str) -> anyhow::Result<Self> {
         let labels = unpack(&format!("{set}-labels-idx1"), 8)?;
-        let (pixels, count) = (unpack(&format!("{set}-images-idx3"), 16)?, labels.len());
+        let pixels = unpack(&format!("{set}-images-idx3"), 16)?;
+        let count = labels.len();
         Ok(Self {
             images: Tensor::from_vec(pixels, (count, 1, 28, 28), &Device::Cpu)?,
             labels: Tensor::from_vec(labels, count, &Device::Cpu)?.to_dtype(DType::U32)?,
@@ -35,7 +36,8 @@ impl Fashion {
     }
 
     pub(crate) fn accuracy(&self, net: &impl ModuleT) -> Result<f64> {
-        let (all, mut right) = (Vec::from_iter(0..self.labels.elem_count()), 0);
+        let all = Vec::from_iter(0..self.labels.elem_count());
+        let mut right = 0;
         for samples in all.chunks(100) {
             let (images, labels) = self.get(samples)?;
             let guesses = net.forward_t(&images, false)?.argmax(1)?;

@@ -1,5 +1,5 @@
-//! What can be learnt from the nodes of candle's graph, which tell neither their operation nor their
-//! inputs. `nodes` always has each one after those that it is computed from.
+//! What can be learnt from the nodes of candle's graph, which tell neither their operation nor
+//! their inputs. `nodes` always has each one after those that it is computed from.
 
 use std::collections::HashSet;
 

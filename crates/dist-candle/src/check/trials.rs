@@ -18,7 +18,8 @@ const DISTANCE: f32 = 0.05;
 const DIRECTIONS: u64 = 3;
 /// For a short step. Kinks can fake a small error, so that must last over a much shorter step.
 const FINE: Standard = Standard { tolerance: 0.03, shortening: 4.0, margin: 4.0 };
-/// For the longest step. Only large errors count, and a much shorter step would be lost in rounding.
+/// For the longest step. Only large errors count, and a much shorter step would be lost in
+/// rounding.
 const COARSE: Standard = Standard { tolerance: 0.25, shortening: 2.0, margin: 2.5 };
 /// Keeps the small gradients of f16 from vanishing.
 const GRADIENT_SCALE: f32 = 64.0;

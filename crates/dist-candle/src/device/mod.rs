@@ -14,9 +14,9 @@ use crate::host::External;
 
 /// The device that this rank should compute on: its own GPU, or the CPU in a build for no GPU.
 ///
-/// With the feature `cuda`, ranks on one host take its GPUs in turn, by their local ranks. The device
-/// has a stream of its own, so a trainer's threads need not wait for each other as they must on
-/// `Device::new_cuda`. A build for CUDA that finds no GPU is an error, and never falls back.
+/// With the feature `cuda`, ranks on one host take its GPUs in turn, by their local ranks. The
+/// device has a stream of its own, so a trainer's threads need not wait for each other as they must
+/// on `Device::new_cuda`. A build for CUDA that finds no GPU is an error, and never falls back.
 pub fn device(group: &Group) -> Result<Device> {
     #[cfg(feature = "cuda")]
     return cuda::device(group);

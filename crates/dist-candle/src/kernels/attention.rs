@@ -21,8 +21,8 @@ pub(crate) struct Mask {
     pub(crate) strides: [usize; 3],
 }
 
-/// Takes queries `[batch, heads, queries, width]`, keys `[batch, key heads, keys, width]` and values
-/// `[batch, key heads, keys, value width]`.
+/// Takes queries `[batch, heads, queries, width]`, keys `[batch, key heads, keys, width]` and
+/// values `[batch, key heads, keys, value width]`.
 pub(crate) struct Attention {
     pub(crate) heads: usize,
     pub(crate) heads_per_group: usize,

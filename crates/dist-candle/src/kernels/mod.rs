@@ -1,6 +1,7 @@
 //! The CPU's forward and backward passes of the operations in [`nn`](crate::nn), on f32 slices.
 //!
-//! Work is cut by shape, and every sum has a fixed order, so no bit depends on the number of threads.
+//! Work is cut by shape, and every sum has a fixed order, so no bit depends on the number of
+//! threads.
 
 pub(crate) mod attention;
 pub(crate) mod cross_entropy;

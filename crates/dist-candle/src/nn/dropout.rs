@@ -4,7 +4,8 @@ use candle_core::{ModuleT, Result, Tensor, bail};
 
 use crate::pass;
 
-/// Zeroes each element with the probability `drop_p`, and scales the others up to keep the mean.
+/// Zeroes each element with the probability `drop_p`, and scales the others up to keep the mean. It
+/// fails unless `drop_p` is from 0 to below 1.
 ///
 /// Within a trainer's step it draws the same mask on any layout and after a resume, which candle's
 /// generator cannot do on the CPU. On a thread that has taken no step, it is candle's dropout.
@@ -25,14 +26,15 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     xs * Tensor::from_vec(mask, xs.shape(), xs.device())?.to_dtype(xs.dtype())?
 }
 
-/// [`dropout`](super::ops::dropout) as a module.
+/// A module that applies [`dropout`](super::ops::dropout) while training, like `torch.nn.Dropout`.
 #[derive(Clone, Debug)]
 pub struct Dropout {
     drop_p: f32,
 }
 
 impl Dropout {
-    /// Dropout with this probability of zeroing an element.
+    /// Creates a module that zeroes each element with the probability `drop_p`. A training pass
+    /// fails unless that is from 0 to below 1.
     pub fn new(drop_p: f32) -> Self {
         Self { drop_p }
     }

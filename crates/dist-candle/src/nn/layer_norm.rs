@@ -6,42 +6,43 @@ use candle_nn::VarBuilder;
 
 use crate::kernels::{self, norm::Norm};
 
+/// Layer normalization over the last axis, like `torch.nn.LayerNorm`. It is
 /// [`candle_nn::LayerNorm`] with a backward pass.
 #[derive(Clone, Debug)]
 pub struct LayerNorm(candle_nn::LayerNorm);
 
 impl LayerNorm {
-    /// A layer norm with this gain and bias.
+    /// Creates a layer norm with the gain `weight` and this `bias`. `eps` is added to the variance.
     pub fn new(weight: Tensor, bias: Tensor, eps: f64) -> Self {
         Self(candle_nn::LayerNorm::new(weight, bias, eps))
     }
 
-    /// A layer norm with this gain.
+    /// Creates a layer norm with the gain `weight` and no bias. `eps` is added to the variance.
     pub fn new_no_bias(weight: Tensor, eps: f64) -> Self {
         Self(candle_nn::LayerNorm::new_no_bias(weight, eps))
     }
 
-    /// A norm with this gain that leaves the mean in.
+    /// Creates an RMS norm with the gain `weight`: it subtracts no mean and has no bias.
     pub fn rms_norm(weight: Tensor, eps: f64) -> Self {
         Self(candle_nn::LayerNorm::rms_norm(weight, eps))
     }
 
-    /// The gain.
+    /// Returns the gain, which multiplies each normalized row.
     pub fn weight(&self) -> &Tensor {
         self.0.weight()
     }
 
-    /// The bias, if it has one.
+    /// Returns the bias that is added after the gain, if the norm has one.
     pub fn bias(&self) -> Option<&Tensor> {
         self.0.bias()
     }
 
-    /// What is added to the variance.
+    /// Returns the ε that is added to the variance before its root is taken.
     pub fn eps(&self) -> f64 {
         self.0.eps()
     }
 
-    /// Whether it subtracts each row's mean.
+    /// Returns whether the norm subtracts each row's mean, which an RMS norm does not.
     pub fn remove_mean(&self) -> bool {
         self.0.remove_mean()
     }
@@ -71,7 +72,7 @@ impl Module for LayerNorm {
     }
 }
 
-/// A layer norm whose `weight` and `bias` come from `vb`.
+/// Creates a layer norm over a last axis of `size`, whose `weight` and `bias` come from `vb`.
 pub fn layer_norm<C: Into<LayerNormConfig>>(
     size: usize,
     config: C,
@@ -80,37 +81,39 @@ pub fn layer_norm<C: Into<LayerNormConfig>>(
     candle_nn::layer_norm(size, config, vb).map(LayerNorm)
 }
 
-/// A layer norm whose `weight` comes from `vb`.
+/// Creates a layer norm with no bias over a last axis of `size`, whose `weight` comes from `vb`.
 pub fn layer_norm_no_bias(size: usize, eps: f64, vb: VarBuilder) -> Result<LayerNorm> {
     candle_nn::layer_norm_no_bias(size, eps, vb).map(LayerNorm)
 }
 
-/// [`candle_nn::RmsNorm`] with a backward pass.
+/// RMS normalization over the last axis, like `torch.nn.RMSNorm`. It is [`candle_nn::RmsNorm`] with
+/// a backward pass.
 #[derive(Clone, Debug)]
 pub struct RmsNorm(LayerNorm);
 
 impl RmsNorm {
-    /// An RMS norm with this gain.
+    /// Creates an RMS norm with the gain `weight`. `eps` is added to the mean square.
     pub fn new(weight: Tensor, eps: f64) -> Self {
         Self(LayerNorm::rms_norm(weight, eps))
     }
 
-    /// The same norm as the more general module.
+    /// Converts the RMS norm to a [`LayerNorm`] that subtracts no mean, and so computes the same.
     pub fn into_inner(self) -> LayerNorm {
         self.0
     }
 
-    /// The gain.
+    /// Returns the gain, which multiplies each normalized row.
     pub fn weight(&self) -> &Tensor {
         self.0.weight()
     }
 
-    /// What is added to the mean square.
+    /// Returns the ε that is added to the mean square before its root is taken.
     pub fn eps(&self) -> f64 {
         self.0.eps()
     }
 
-    /// The same as `forward`. In candle, only this one has a backward pass.
+    /// Normalizes `x`, exactly as `forward` does. It is here for code written for candle, where
+    /// only this method has a backward pass.
     pub fn forward_diff(&self, x: &Tensor) -> Result<Tensor> {
         self.0.forward(x)
     }
@@ -122,7 +125,7 @@ impl Module for RmsNorm {
     }
 }
 
-/// An RMS norm whose `weight` comes from `vb`.
+/// Creates an RMS norm over a last axis of `size`, whose `weight` comes from `vb`.
 pub fn rms_norm(size: usize, eps: f64, vb: VarBuilder) -> Result<RmsNorm> {
     candle_nn::rms_norm(size, eps, vb).map(|norm| RmsNorm(LayerNorm(norm.into_inner())))
 }

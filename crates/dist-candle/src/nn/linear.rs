@@ -6,8 +6,9 @@ use candle_nn::VarBuilder;
 use crate::kernels;
 use crate::lora::LowRank;
 
-/// [`candle_nn::Linear`], with a faster backward pass that spends nothing on a constant weight. One
-/// that is built by [`Lora::builder`](crate::Lora::builder) has an adapter.
+/// A linear layer, like `torch.nn.Linear`. It is [`candle_nn::Linear`] with a faster backward pass,
+/// which spends nothing on a constant weight. One that is built by
+/// [`Lora::builder`](crate::Lora::builder) may have an adapter.
 #[derive(Clone, Debug)]
 pub struct Linear {
     weight: Tensor,
@@ -16,17 +17,18 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// A layer with this weight `[outputs, inputs]`.
+    /// Creates a linear layer from a `weight` of the shape `[outputs, inputs]`, and an optional
+    /// bias.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
         Self { weight, bias, adapter: None }
     }
 
-    /// The weight, without any adapter's part.
+    /// Returns the layer's weight, `[outputs, inputs]`, without any LoRA adapter's part.
     pub fn weight(&self) -> &Tensor {
         &self.weight
     }
 
-    /// The bias, if it has one.
+    /// Returns the layer's bias, if it has one.
     pub fn bias(&self) -> Option<&Tensor> {
         self.bias.as_ref()
     }
@@ -56,17 +58,20 @@ impl Module for Linear {
     }
 }
 
-/// A layer whose `weight` and `bias` come from `vb`.
+/// Creates a linear layer from `in_dim` to `out_dim` features, whose `weight` and `bias` come from
+/// `vb`.
 pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
     linear_b(in_dim, out_dim, true, vb)
 }
 
-/// A layer whose `weight` comes from `vb`.
+/// Creates a linear layer from `in_dim` to `out_dim` features with no bias, whose `weight` comes
+/// from `vb`.
 pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
     linear_b(in_dim, out_dim, false, vb)
 }
 
-/// [`linear()`] if `bias` is true, and otherwise [`linear_no_bias`].
+/// Creates a linear layer as [`linear()`] does if `bias` is true, and otherwise as
+/// [`linear_no_bias`] does.
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
     let adapter = LowRank::of_layer(in_dim, out_dim, &vb)?;
     let layer = candle_nn::linear_b(in_dim, out_dim, bias, vb)?;

@@ -5,7 +5,9 @@ pub use candle_nn::loss::*;
 
 use crate::kernels::{self, cross_entropy::CrossEntropy};
 
-/// The mean cross-entropy of the logits `[rows, classes]` for the classes `[rows]`.
+/// Returns the mean cross-entropy of the logits `inp`, `[rows, classes]`, for the class numbers
+/// `target`, `[rows]`, like `torch.nn.functional.cross_entropy`. It fails if a target is out of
+/// range, or is not u8, u32 or i64.
 ///
 /// As in candle, a target that is its type's largest number adds no loss, and counts in the mean.
 /// The loss is f32 for 16-bit logits too.

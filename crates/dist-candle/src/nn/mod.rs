@@ -14,8 +14,8 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
-//! On the CPU each is one fused operation in f32, whose bits do not depend on the number of threads.
-//! On another device, and in f64, each is composed of candle's differentiable operations.
+//! On the CPU each is one fused operation in f32, whose bits do not depend on the number of
+//! threads. On another device, and in f64, each is composed of candle's differentiable operations.
 
 mod dropout;
 pub mod layer_norm;

@@ -9,22 +9,24 @@ use super::layer_norm::LayerNorm;
 pub use super::sdpa::sdpa;
 use crate::kernels::{self, rows};
 
-/// Divides each row by its root mean square, and multiplies it by `alpha`.
+/// Applies an RMS norm over the last axis: it divides each row by its root mean square, and
+/// multiplies it by the gain `alpha`. `eps` is added to the mean square.
 pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
     LayerNorm::rms_norm(alpha.clone(), eps.into()).forward(xs)
 }
 
-/// Gives each row a mean of 0 and a variance of 1, multiplies it by `alpha` and adds `beta`.
+/// Applies a layer norm over the last axis: it gives each row a mean of 0 and a variance of 1,
+/// multiplies it by the gain `alpha` and adds the bias `beta`. `eps` is added to the variance.
 pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
     LayerNorm::new(alpha.clone(), beta.clone(), eps.into()).forward(xs)
 }
 
-/// The softmax of each row.
+/// Returns the softmax of `xs` along its last axis. Unlike candle's, it has a backward pass.
 pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
     softmax(xs, D::Minus1)
 }
 
-/// The softmax along `dim`. Along the last one it is fused.
+/// Returns the softmax of `xs` along `dim`. Along the last axis it is fused on the CPU.
 pub fn softmax<T: Dim>(xs: &Tensor, dim: T) -> Result<Tensor> {
     let dim = dim.to_index(xs.shape(), "softmax")?;
     if dim + 1 < xs.rank() || !kernels::can_run(&[xs]) {
@@ -33,12 +35,14 @@ pub fn softmax<T: Dim>(xs: &Tensor, dim: T) -> Result<Tensor> {
     kernels::apply(rows::Softmax { width: xs.dim(dim)? }, &[xs], xs.shape())
 }
 
-/// x × sigmoid(x).
+/// Applies the SiLU (swish) activation, x × sigmoid(x), to each element.
 pub fn silu(xs: &Tensor) -> Result<Tensor> {
     if kernels::can_run(&[xs]) { kernels::apply(rows::Silu, &[xs], xs.shape()) } else { xs.silu() }
 }
 
-/// The largest value of each square of `size` × `size` in `[batch, channels, height, width]`.
+/// Returns the largest value of each square of `size` × `size` in
+/// `[batch, channels, height, width]`, like PyTorch's `max_pool2d` with a stride of `size`. It
+/// fails if no such square fits.
 ///
 /// It replaces `Tensor::max_pool2d`, whose gradient is too small by a factor of `size`².
 pub fn max_pool2d(xs: &Tensor, size: usize) -> Result<Tensor> {

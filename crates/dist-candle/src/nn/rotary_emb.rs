@@ -1,28 +1,33 @@
 //! Rotary position embeddings with a backward pass.
 //!
-//! `cos` and `sin` are `[positions, width ÷ 2]`, or have the batch as a further first axis. They may
-//! have more positions than the input, which need not be contiguous.
+//! `cos` and `sin` are `[positions, width ÷ 2]`, or have the batch as a further first axis. They
+//! may have more positions than the input, which need not be contiguous.
 
 use candle_core::{D, Result, Tensor, bail};
 pub use candle_nn::rotary_emb::{rope_i_slow, rope_slow};
 
 use crate::kernels::{self, rope::Rope};
 
-/// Turns the two halves of each row of `[batch, heads, positions, width]` together, as Llama does.
+/// Applies rotary position embeddings to `xs`, `[batch, heads, positions, width]`. It pairs the two
+/// halves of each row, as Llama does. `cos` and `sin` are `[positions, width ÷ 2]`, or have the
+/// batch as a further first axis.
 pub fn rope(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     let (_, heads, positions, width) = xs.dims4()?;
     let rope = Rope { width, heads, positions, has_heads_first: true, is_interleaved: false };
     rotate(rope, xs, cos, sin)
 }
 
-/// Turns the neighbours in each row of `[batch, heads, positions, width]` together.
+/// Applies interleaved rotary position embeddings to `xs`, `[batch, heads, positions, width]`. It
+/// pairs neighbouring elements of each row. `cos` and `sin` are `[positions, width ÷ 2]`, or have
+/// the batch as a further first axis.
 pub fn rope_i(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     let (_, heads, positions, width) = xs.dims4()?;
     let rope = Rope { width, heads, positions, has_heads_first: true, is_interleaved: true };
     rotate(rope, xs, cos, sin)
 }
 
-/// [`rope`] for `[batch, positions, heads, width]`.
+/// Applies rotary position embeddings as [`rope`] does, to `xs` of the shape
+/// `[batch, positions, heads, width]`.
 pub fn rope_thd(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     let (_, positions, heads, width) = xs.dims4()?;
     let rope = Rope { width, heads, positions, has_heads_first: false, is_interleaved: false };

@@ -5,7 +5,8 @@ use candle_core::{D, DType, Result, Tensor, bail};
 use crate::kernels;
 use crate::kernels::attention::{Attention, Mask};
 
-/// softmax(`q` × `k`ᵀ × `scale` + `mask`) × `v`. candle's own runs only on Metal, and only forward.
+/// Computes softmax(`q` × `k`ᵀ × `scale` + `mask`) × `v`, like PyTorch's
+/// `scaled_dot_product_attention`. candle's own runs only on Metal, and only forward.
 ///
 /// | argument | shape, or meaning |
 /// |---|---|
@@ -15,7 +16,8 @@ use crate::kernels::attention::{Attention, Mask};
 /// | `do_causal` | whether each query sees only the keys up to its own position. The queries are the last positions |
 /// | `softcapping` | 1 for none, and otherwise the bound that tanh keeps the scores within |
 ///
-/// On the CPU it keeps no scores for the backward pass, unless they are capped or the mask is trained.
+/// On the CPU it keeps no scores for the backward pass, unless they are capped or the mask is
+/// trained.
 pub fn sdpa(
     q: &Tensor,
     k: &Tensor,
