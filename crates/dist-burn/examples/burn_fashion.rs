@@ -19,7 +19,8 @@ use dist_burn::{Config, DataParallel, Mesh, Model, Options, StopSignal, run_elas
 use dist_ckpt::Directory;
 
 fn main() -> anyhow::Result<ExitCode> {
-    let (train, test) = (fashion::Fashion::read("train")?, fashion::Fashion::read("t10k")?);
+    let train = fashion::Fashion::read("train")?;
+    let test = fashion::Fashion::read("t10k")?;
     let mut config = Config::default();
     config.lr = 1e-3;
     config.beta2 = 0.999;
@@ -28,7 +29,8 @@ fn main() -> anyhow::Result<ExitCode> {
 
     run_elastic(&Options::default(), |group, keeper| {
         let device = Device::flex().autodiff();
-        let (net, loss) = (cnn::Cnn::new(16, &device), CrossEntropyLossConfig::new().init(&device));
+        let net = cnn::Cnn::new(16, &device);
+        let loss = CrossEntropyLossConfig::new().init(&device);
         let trainer = DataParallel::new(Mesh::new(group, &config)?, Model::new(net)?)?;
         let trainer = keeper.keep(group, trainer)?;
         let folder = std::env::args().nth(1).map(|folder| Directory::shared(folder, group));

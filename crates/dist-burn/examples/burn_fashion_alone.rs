@@ -10,9 +10,11 @@ use burn::optim::{AdamWConfig, GradientsParams};
 use burn::prelude::{Device, Module};
 
 fn main() -> anyhow::Result<()> {
-    let (train, test) = (fashion::Fashion::read("train")?, fashion::Fashion::read("t10k")?);
+    let train = fashion::Fashion::read("train")?;
+    let test = fashion::Fashion::read("t10k")?;
     let device = Device::flex().autodiff();
-    let (mut net, loss) = (cnn::Cnn::new(16, &device), CrossEntropyLossConfig::new().init(&device));
+    let mut net = cnn::Cnn::new(16, &device);
+    let loss = CrossEntropyLossConfig::new().init(&device);
 
     let mut optimizer = AdamWConfig::new().init();
     for step in 0..1875 {

@@ -27,7 +27,8 @@ pub(crate) fn our_type(dtype: BurnType) -> Option<DType> {
     FLOATS.iter().find(|(theirs, _)| *theirs == dtype).map(|(_, ours)| *ours)
 }
 
-/// A burn tensor's rank is a part of its type. So this has its last axis and one for all the others.
+/// A burn tensor's rank is a part of its type. So this has its last axis and one for all the
+/// others.
 #[derive(Clone)]
 pub(crate) enum Rows {
     Float(Tensor<2>),

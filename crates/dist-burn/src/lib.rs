@@ -32,8 +32,8 @@
 //! `Directory` saves and resumes a trainer. For pipeline stages and overlap, cut the model with
 //! [`Model::segment`] and train it as a [`Segmented`], under which a rank holds only its own part.
 //!
-//! On a GPU, the gradient's sums and the optimizer's state stay there. The feature `wgpu` adds `gpu`,
-//! which gives each rank its own.
+//! On a GPU, the gradient's sums and the optimizer's state stay there. The feature `wgpu` adds
+//! `gpu`, which gives each rank its own.
 //!
 //! The device is seeded before each forward pass, from [`Config::seed`], the step and the
 //! micro-batch. So dropout too is the same on any number of processes, and after a resume.

@@ -29,7 +29,8 @@ impl MeanLoss {
         self.0.is_tracked()
     }
 
-    /// The summed loss, and the gradients of `loss_factor` × that if it depends on anything tracked.
+    /// The summed loss, and the gradients of `loss_factor` × that if it depends on anything
+    /// tracked.
     pub(crate) fn backward(
         self,
         samples: usize,

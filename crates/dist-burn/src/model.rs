@@ -35,8 +35,10 @@ pub struct Model<M> {
 }
 
 impl<M: Module> Model<M> {
-    /// Names the parameters by their paths, as `blocks.0.weight`. Those that require no gradient
-    /// are frozen, and each `RunningState` is a [statistic](Role::Statistic).
+    /// Wraps `module` for a trainer, and names its parameters by their paths, as `blocks.0.weight`.
+    /// Those that require no gradient are frozen, and each `RunningState` is a
+    /// [statistic](Role::Statistic). It fails if no parameter requires a gradient, as when the
+    /// module was not built on `device.autodiff()`.
     pub fn new(module: M) -> Result<Self> {
         let table = table::of(&module)?;
         let trained = table.values().any(|known| known.role == Role::Trained);
@@ -55,8 +57,9 @@ impl<M: Module> Model<M> {
         })
     }
 
-    /// Says where a trainer keeps the gradient's sums and the optimizer's state. By default they
-    /// are with the parameters, as burn's tensors, unless those are on the CPU or on several devices.
+    /// Sets whether a trainer keeps the gradient's sums and the optimizer's state in the host's
+    /// memory, as in CPU offloading. By default they are with the parameters, as burn's tensors,
+    /// unless those are on the CPU. With parameters on several devices they are always on the host.
     ///
     /// On the host they take no GPU memory, and every gradient and weight crosses the bus instead.
     pub fn with_state_on_host(self, has_state_on_host: bool) -> Self {
@@ -64,7 +67,7 @@ impl<M: Module> Model<M> {
     }
 
     /// Gives `role` to the parameter `path`, or to all under it but the statistics:
-    /// `with_role("experts", Role::Optional)`.
+    /// `with_role("experts", Role::Optional)`. It fails if there is no such parameter.
     pub fn with_role(mut self, path: &str, role: Role) -> Result<Self> {
         let (folder, mut found) = (format!("{path}."), false);
         for known in self.table.values_mut() {
@@ -97,7 +100,7 @@ impl<M: Module> Model<M> {
         Ok(sum)
     }
 
-    /// Gives the module back.
+    /// Unwraps the model, and returns the burn module with its current weights.
     pub fn into_module(self) -> M {
         self.module.expect(PRESENT)
     }

@@ -21,9 +21,10 @@ struct Piece<S, I, O> {
 }
 
 impl<M: Module> Model<M> {
-    /// One piece of the model, for a [`Segmented`](crate::Segmented). `module` is a clone of the
-    /// part of the model that it needs, or a tuple of such clones. `forward` takes that and the
-    /// previous piece's output; it cannot capture anything, so no weight can pass unseen.
+    /// Makes one piece of the model, for a [`Segmented`](crate::Segmented). `module` is a clone of
+    /// the part of the model that it needs, or a tuple of such clones; a parameter that the model
+    /// lacks is an error. `forward` takes that and the previous piece's output. It cannot capture
+    /// anything, so no weight can pass unseen.
     ///
     /// ```
     /// # use burn::nn::{Linear, LinearConfig};
@@ -45,7 +46,8 @@ impl<M: Module> Model<M> {
     /// );
     ///
     /// // With `config.stages = 2` and two ranks, each would run one segment.
-    /// let (group, config) = (Group::from_env(&Options::default())?, Config::default());
+    /// let group = Group::from_env(&Options::default())?;
+    /// let config = Config::default();
     /// let mut trainer = Segmented::new(Mesh::new(&group, &config)?, model, segments)?;
     /// let batch = [0, 1, 2, 3, 4, 5, 6, 7];
     /// let before = trainer.step(&batch, &task)?.loss;

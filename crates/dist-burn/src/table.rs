@@ -23,7 +23,8 @@ pub(crate) struct Known {
 /// Every floating-point parameter that is not quantized. A tied one has the first of its paths.
 pub(crate) type Table = HashMap<ParamId, Known>;
 
-/// It initializes no parameter that burn has put off, so that a model too large to hold can be listed.
+/// It initializes no parameter that burn has put off, so that a model too large to hold can be
+/// listed.
 pub(crate) fn of<M: Module>(module: &M) -> Result<Table> {
     // A running statistic looks like a frozen parameter, but keeps its id through a mapper.
     let statistics = ids(&module.clone().map(&mut Renumber)).into_iter().collect();
@@ -86,7 +87,8 @@ impl ModuleMapper for Renumber {
 struct Walk {
     path: Vec<String>,
     statistics: HashSet<ParamId>,
-    /// With the values, if it has any yet, against which a second parameter of the same id is checked.
+    /// With the values, if it has any yet, against which a second parameter of the same id is
+    /// checked.
     found: HashMap<ParamId, (Known, Option<Tensor<1>>)>,
     outcome: Result<()>,
 }

@@ -19,10 +19,11 @@ fn uses_a_weight(closure: &str) -> Error {
 }
 
 impl<M: Module> Model<M> {
-    /// What a [`Segmented`](crate::Segmented) learns. `inputs` gives the first segment's input for
-    /// some samples, and `loss` the mean loss of the last segment's output for them. Neither may
-    /// use a weight of the model, whose gradient would be lost: the first step fails if one of them
-    /// uses any tensor that requires a gradient. For that test, `loss` is called once more.
+    /// Makes the task, the inputs and the loss, that a [`Segmented`](crate::Segmented) trains on.
+    /// `inputs` gives the first segment's input for some samples, and `loss` the mean loss of the
+    /// last segment's output for them. Neither may use a weight of the model, whose gradient would
+    /// be lost: the first step fails if one of them uses any tensor that requires a gradient. For
+    /// that test, `loss` is called once more.
     pub fn task<'a, I, O, L, Inputs, Judge>(&self, inputs: Inputs, loss: Judge) -> Task<'a>
     where
         I: Boundary,
@@ -34,7 +35,8 @@ impl<M: Module> Model<M> {
         self.task_of(inputs, loss)
     }
 
-    /// [`Model::task`] for samples of any type, as a [`Batch`](crate::Batch) gives them.
+    /// Makes a task as [`Model::task`] does, for samples of any type that a [`Batch`](crate::Batch)
+    /// gives.
     pub fn task_of<'a, S, I, O, L, Inputs, Judge>(&self, inputs: Inputs, loss: Judge) -> Task<'a, S>
     where
         I: Boundary,
@@ -71,8 +73,9 @@ impl<M: Module> Model<M> {
         )
     }
 
-    /// The closure for [`Segmented::evaluate_sums`](crate::Segmented::evaluate_sums). `measure` takes
-    /// the last segment's output for some samples, and adds their terms to the sums.
+    /// Adapts a closure on burn's tensors for
+    /// [`Segmented::evaluate_sums`](crate::Segmented::evaluate_sums). `measure` takes the last
+    /// segment's output for some samples, and adds their terms to the sums.
     pub fn measure<S, O: Boundary, F>(
         &self,
         mut measure: F,
