@@ -9,7 +9,7 @@ use crate::job::{Job, Master, Rendezvous};
 use crate::library::LibraryGroup;
 use crate::resources::{Allowance, ThreadLimit};
 use crate::transport::TransportGroup;
-use crate::{Backend, Environment, Error, Group, Options, Result, Secret, VariableError, linux};
+use crate::{Backend, Environment, Error, Group, Options, Result, Secret, VariableError, os};
 
 impl Group {
     /// The group of all the processes that `distkit run`, torchrun, mpirun, srun or Kubeflow
@@ -97,7 +97,7 @@ impl From<VariableError> for Error {
 pub(crate) fn in_process(size: usize, options: &Options) -> Result<Vec<Group>> {
     let mut options = options.checked()?;
     check_size(size)?;
-    linux::allow_files_for(size.saturating_mul(size + 16));
+    os::allow_files_for(size.saturating_mul(size + 16));
     if options.backend == Backend::Memory
         || options.backend == Backend::Auto && options.ranks_per_host.is_none()
     {

@@ -37,7 +37,6 @@ mod job;
 pub mod launch;
 #[cfg(any(feature = "gloo", feature = "nccl"))]
 mod library;
-mod linux;
 mod membership;
 #[cfg(feature = "mpi")]
 pub mod mpi;
@@ -45,6 +44,7 @@ pub mod mpi;
 pub mod nccl;
 mod net;
 mod options;
+mod os;
 mod plan;
 mod resources;
 mod service;

@@ -3,13 +3,14 @@
 use std::fs;
 
 use bytemuck::cast_slice_mut;
-use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Group, Result, linux};
+use crate::{Group, Result, os};
 
-const MASK_WORDS: usize = CpuSet::MAX_CPU / 64;
+/// As many as Linux's masks of cores hold.
+const MAX_CORES: usize = 1024;
+const MASK_WORDS: usize = MAX_CORES / 64;
 /// candle and rayon size their thread pools by it.
 const THREADS_VARIABLE: &str = "RAYON_NUM_THREADS";
 
@@ -54,10 +55,9 @@ pub(crate) struct Allowance {
 impl Allowance {
     pub(crate) fn of_this_thread() -> Self {
         let usable = std::thread::available_parallelism().map_or(1, usize::from);
-        let allowed = sched_getaffinity(None);
-        let is_allowed = |&core: &usize| allowed.map_or(core < usable, |set| set.is_set(core));
+        let allowed = os::allowed_cores().unwrap_or_else(|| (0..usable).collect());
         let mut mask = [0; MASK_WORDS];
-        for core in (0..CpuSet::MAX_CPU).filter(is_allowed) {
+        for core in allowed.into_iter().filter(|&core| core < MAX_CORES) {
             mask[core / 64] |= 1 << (core % 64);
         }
         // Slurm limits a step, and gives each of its tasks a cgroup below that.
@@ -66,7 +66,7 @@ impl Allowance {
         let namespace = fs::read_link("/proc/self/ns/cgroup").unwrap_or_default();
         let machine = fs::read_to_string("/proc/sys/kernel/random/boot_id");
         Self {
-            machine: digest(&machine.unwrap_or_else(|_| linux::host_identity())),
+            machine: digest(&machine.unwrap_or_else(|_| os::host_identity())),
             container: digest(&format!("{} {cgroups}", namespace.display())),
             usable: usable as u64,
             mask,
@@ -92,7 +92,7 @@ impl Allowance {
     pub(crate) fn is_enough_for(&self, ranks: &[Self]) -> bool {
         let neighbours: Vec<_> = self.neighbours(ranks).collect();
         let is_used = |&core: &usize| neighbours.iter().any(|rank| rank.has(core));
-        neighbours.len() <= (0..CpuSet::MAX_CPU).filter(is_used).count()
+        neighbours.len() <= (0..MAX_CORES).filter(is_used).count()
     }
 
     fn neighbours<'a>(&self, ranks: &'a [Self]) -> impl Iterator<Item = &'a Self> {
@@ -104,7 +104,7 @@ impl Allowance {
     }
 
     fn cores(&self) -> impl Iterator<Item = usize> {
-        (0..CpuSet::MAX_CPU).filter(|&core| self.has(core))
+        (0..MAX_CORES).filter(|&core| self.has(core))
     }
 
     fn to_words(self) -> Vec<u64> {
@@ -125,6 +125,7 @@ fn digest(text: &str) -> u64 {
 /// This is tested here because a `#[test]` is never its process's only thread:
 ///
 /// ```standalone_crate
+/// # #[cfg(target_os = "linux")] {
 /// use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 ///
 /// let mut one_core = CpuSet::new();
@@ -134,13 +135,14 @@ fn digest(text: &str) -> u64 {
 /// unsafe { std::env::remove_var("RAYON_NUM_THREADS") };
 /// dist_comm::Group::from_env(&Default::default())?;
 /// assert_eq!(std::env::var("RAYON_NUM_THREADS").expect("a machine of several cores"), "1");
+/// # }
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub(crate) struct ThreadLimit(());
 
 impl ThreadLimit {
     /// `None` if the user has chosen, or if the process has a second thread: C code there could be
-    /// reading the environment while it changes.
+    /// reading the environment while it changes. Without `/proc`, that is assumed.
     pub(crate) fn claim() -> Option<Self> {
         let is_alone = fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1);
         (is_alone && std::env::var_os(THREADS_VARIABLE).is_none()).then_some(Self(()))

@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 
 use rustix::event::PollFd;
 
-use crate::linux::Bell;
+use crate::os::Bell;
 use crate::{Error, Result};
 
 /// A thread that is told to stop, and joined, when this is dropped.

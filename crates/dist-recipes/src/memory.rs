@@ -1,8 +1,9 @@
-//! What Linux says of memory. Elsewhere, nothing is known.
+//! What the operating system says of memory.
 
 use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// The bytes on the line `key:` of a file in `/proc`.
+#[cfg(not(target_os = "macos"))]
 fn bytes_in(file: &str, key: &str) -> Option<u64> {
     let text = std::fs::read_to_string(file).ok()?;
     let line = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
@@ -24,8 +25,18 @@ pub(crate) fn installed() -> Option<u64> {
 
 /// This process's peak resident memory. A page that it shares with other ranks counts in part, so
 /// that over all of them it counts once.
+#[cfg(not(target_os = "macos"))]
 pub(crate) fn peak_resident() -> Option<u64> {
     let mapped = bytes_in("/proc/self/status", "RssShmem").unwrap_or(0);
     let own = bytes_in("/proc/self/smaps_rollup", "Pss_Shmem").unwrap_or(mapped);
     Some(bytes_in("/proc/self/status", "VmHWM")?.saturating_sub(mapped.saturating_sub(own)))
+}
+
+/// This process's peak resident memory. A page that it shares with other ranks counts in full.
+#[cfg(target_os = "macos")]
+pub(crate) fn peak_resident() -> Option<u64> {
+    use nix::sys::resource::{UsageWho, getrusage};
+
+    // macOS counts this in bytes.
+    getrusage(UsageWho::RUSAGE_SELF).ok()?.max_rss().try_into().ok()
 }

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{RecvTimeoutError, Sender};
 
+use super::system::{boot_id, sync};
 use super::{Claim, Generation};
 
 pub(super) const FILE: &str = ".dkpt-claim";
@@ -37,12 +38,6 @@ impl Default for Claimant {
     fn default() -> Self {
         Self { kernel: boot_id(), locks: true, beat: Duration::from_secs(1), generation: None }
     }
-}
-
-/// Names the running kernel.
-pub(super) fn boot_id() -> Option<String> {
-    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(id.trim().to_owned())
 }
 
 /// A claim's line without its count. A random number sets it apart from every other claim's.
@@ -84,7 +79,7 @@ impl Claimant {
             move |count: u64| {
                 file.write_all_at(format!("{name}{count:020}\n").as_bytes(), 0)?;
                 // Other hosts see nothing that is still in this one's cache.
-                file.sync_data()
+                sync(&file, File::sync_data)
             }
         };
         write(0)?;

@@ -68,7 +68,7 @@ impl FileSystem for Disk {
     }
 
     fn sync_folder(&self, path: &Path) -> io::Result<()> {
-        match fs::File::open(path)?.sync_all() {
+        match File::sync(&fs::File::open(path)?) {
             // How a file system says that it has no such call, as some network ones do.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
             result => result,
@@ -104,6 +104,6 @@ impl File for fs::File {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.sync_all()
+        super::system::sync(self, Self::sync_all)
     }
 }

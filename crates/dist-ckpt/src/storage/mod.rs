@@ -10,6 +10,7 @@ mod open_file;
 mod replace;
 #[cfg(feature = "s3")]
 pub(crate) mod store;
+mod system;
 
 use std::io;
 use std::path::Path;

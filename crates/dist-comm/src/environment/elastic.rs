@@ -6,13 +6,12 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use socket2::SockAddr;
 
-use super::report::hex;
+use super::report::hashed_address;
+use crate::Secret;
 use crate::generation::Generation;
 use crate::net::Credentials;
-use crate::{Secret, linux};
 
 /// Set if the job may regroup. It holds a number that tells this process from the launcher's others.
 pub(crate) const TICKET_VARIABLE: &str = "DISTKIT_ELASTIC";
@@ -53,9 +52,9 @@ pub(crate) struct Invitation {
     pub(crate) secret: String,
 }
 
-/// Where the launcher that gave out `token` listens. Every user can list these addresses.
+/// Where the launcher that gave out `token` listens.
 pub(crate) fn address(token: &str) -> io::Result<SockAddr> {
-    linux::local_address(&hex(&Sha256::digest(format!("{token} elastic"))[..16]))
+    hashed_address(&format!("{token} elastic"))
 }
 
 pub(crate) fn credentials(token: &str) -> Credentials {

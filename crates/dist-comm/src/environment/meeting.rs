@@ -8,17 +8,17 @@ use std::collections::HashSet;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::process::geteuid;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::report::abstract_address;
+use super::report::hashed_address;
 use super::{Environment, Master};
-use crate::{Secret, linux};
+use crate::Secret;
+use crate::os::{self, Bell, Listener};
 
 const RETRY: Duration = Duration::from_millis(10);
 /// How long one exchange with a process on this host may take.
@@ -51,7 +51,7 @@ impl Environment {
             }
             Master::Posted { job } => job,
         };
-        let address = abstract_address(&format!("{}/{job}", geteuid().as_raw()))?;
+        let address = hashed_address(&format!("{}/{job}", geteuid().as_raw()))?;
         let (port, secret, board) = if self.rank == 0 {
             let (reservation, port) = reserve_port(Ipv4Addr::LOCALHOST.into())?;
             let secret = fresh_token()?;
@@ -73,52 +73,59 @@ pub(crate) fn fresh_token() -> io::Result<String> {
 
 /// Picks a free port and holds it without listening. The kernel hands it to nobody else, yet a
 /// listener that asks for it with `SO_REUSEADDR` gets it: there is no moment at which it is free.
-pub(crate) fn reserve_port(ip: IpAddr) -> io::Result<(Socket, u16)> {
+///
+/// macOS would refuse that listener. There the port is only picked, and no socket is returned.
+pub(crate) fn reserve_port(ip: IpAddr) -> io::Result<(Option<Socket>, u16)> {
     let address = std::net::SocketAddr::new(ip, 0);
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     socket.bind(&address.into())?;
     let bound = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
-    Ok((socket, bound.port()))
+    Ok(((!os::is_portable()).then_some(socket), bound.port()))
 }
 
 /// Rank 0's thread that answers the others, until it is dropped.
 struct Board {
-    listener: Arc<UnixListener>,
+    stop: Arc<Bell>,
     thread: Option<JoinHandle<()>>,
-    _reservation: Socket,
+    _reservation: Option<Socket>,
 }
 
 impl Board {
-    fn post(address: &SocketAddr, notice: String, reservation: Socket) -> io::Result<Self> {
-        let listener = Arc::new(UnixListener::bind_addr(address).map_err(|error| {
+    fn post(address: &SockAddr, notice: String, reservation: Option<Socket>) -> io::Result<Self> {
+        let listener = Listener::new(address, Type::STREAM).map_err(|error| {
             let hint = "is another rank 0 of this job running?";
             io::Error::new(error.kind(), format!("cannot post rank 0's port ({hint}): {error}"))
-        })?);
-        let accepting = Arc::clone(&listener);
+        })?;
+        let stop = Arc::new(Bell::new()?);
+        let bell = Arc::clone(&stop);
         let thread = thread::Builder::new().name("distkit-board".into()).spawn(move || {
             let mut answered = HashSet::new();
-            while let Ok((stream, _)) = accepting.accept() {
-                // A rank that gets no answer asks again.
-                let _ = answer(stream, &notice, &mut answered);
+            while bell.wait_for(&listener) {
+                match listener.accept() {
+                    // A rank that gets no answer asks again.
+                    Ok((stream, _)) => _ = answer(stream, &notice, &mut answered),
+                    Err(_) => thread::sleep(RETRY),
+                }
             }
         })?;
-        Ok(Self { listener, thread: Some(thread), _reservation: reservation })
+        Ok(Self { stop, thread: Some(thread), _reservation: reservation })
     }
 }
 
 impl Drop for Board {
     fn drop(&mut self) {
-        // Shutting a listener down makes a blocked `accept` fail.
-        let woken = rustix::net::shutdown(&*self.listener, rustix::net::Shutdown::Both).is_ok();
-        if let Some(thread) = self.thread.take().filter(|_| woken) {
+        self.stop.ring();
+        if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
     }
 }
 
 /// A rank that asks twice is already making its next group, and must wait for the next board.
-fn answer(mut stream: UnixStream, notice: &str, answered: &mut HashSet<u64>) -> io::Result<()> {
+fn answer(mut stream: Socket, notice: &str, answered: &mut HashSet<u64>) -> io::Result<()> {
+    // On macOS it is non-blocking, as its listener is.
+    stream.set_nonblocking(false)?;
     trust(&stream)?;
     let mut rank = [0; 8];
     stream.read_exact(&mut rank)?;
@@ -128,7 +135,7 @@ fn answer(mut stream: UnixStream, notice: &str, answered: &mut HashSet<u64>) -> 
     Ok(())
 }
 
-fn await_notice(address: &SocketAddr, rank: usize, deadline: Instant) -> io::Result<(u16, String)> {
+fn await_notice(address: &SockAddr, rank: usize, deadline: Instant) -> io::Result<(u16, String)> {
     loop {
         match ask(address, rank, deadline) {
             Ok(notice) => return Ok(notice),
@@ -145,8 +152,9 @@ fn await_notice(address: &SocketAddr, rank: usize, deadline: Instant) -> io::Res
     }
 }
 
-fn ask(address: &SocketAddr, rank: usize, deadline: Instant) -> io::Result<(u16, String)> {
-    let mut stream = UnixStream::connect_addr(address)?;
+fn ask(address: &SockAddr, rank: usize, deadline: Instant) -> io::Result<(u16, String)> {
+    let mut stream = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    stream.connect(address)?;
     trust(&stream)?;
     // Giving up early would lose the one answer that this rank gets.
     let patience = deadline.saturating_duration_since(Instant::now());
@@ -158,8 +166,8 @@ fn ask(address: &SocketAddr, rank: usize, deadline: Instant) -> io::Result<(u16,
     Ok((port.parse().map_err(io::Error::other)?, secret.into()))
 }
 
-fn trust(stream: &UnixStream) -> io::Result<()> {
-    let user = linux::peer_user(stream.as_fd())?;
+fn trust(stream: &Socket) -> io::Result<()> {
+    let user = os::peer_user(stream.as_fd())?;
     if user != geteuid().as_raw() {
         let message = format!("user {user} holds the socket where this job meets");
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));

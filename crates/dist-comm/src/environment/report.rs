@@ -4,11 +4,12 @@
 //! may well exit before it does.
 
 use std::io;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::os;
 
 /// Holds a token that locates the launcher's socket, and that only its ranks know.
 pub(crate) const TOKEN_VARIABLE: &str = "DISTKIT_LAUNCHER";
@@ -20,9 +21,9 @@ pub(crate) struct Blame {
     pub(crate) culprit: usize,
 }
 
-/// An address that leaves no file behind. Every user can list these, so it shows only a hash.
-pub(crate) fn abstract_address(key: &str) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("distkit-{}", hex(&Sha256::digest(key)[..16])))
+/// An address on this host. Every user can list these, so it shows only a hash.
+pub(crate) fn hashed_address(key: &str) -> io::Result<SockAddr> {
+    os::local_address(&hex(&Sha256::digest(key)[..16]))
 }
 
 pub(crate) fn hex(bytes: &[u8]) -> String {
@@ -31,10 +32,10 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 
 /// Losing a report only makes the launcher's message less exact, so errors are dropped.
 pub(crate) fn send(token: &str, Blame { rank, culprit }: Blame) {
-    let _ = UnixDatagram::unbound().and_then(|socket| {
+    let _ = Socket::new(Domain::UNIX, Type::DGRAM, None).and_then(|socket| {
         socket.set_write_timeout(Some(std::time::Duration::from_millis(200)))?;
         let message = format!("{token} {rank} {culprit}");
-        socket.send_to_addr(message.as_bytes(), &abstract_address(token)?)
+        socket.send_to(message.as_bytes(), &hashed_address(token)?)
     });
 }
 

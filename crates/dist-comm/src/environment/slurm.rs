@@ -2,7 +2,7 @@
 //! so a huge one costs nothing.
 
 use super::variables::{Result, Variables};
-use crate::linux;
+use crate::os;
 
 /// Above it are the batch script, `salloc`'s shell and the step that adopts `ssh` logins. Slurm
 /// prints these as large numbers or as negative ones.
@@ -42,7 +42,7 @@ fn was_typed_into_a_shell(variables: &Variables) -> Result<bool> {
     // A step that is started from such a shell inherits the variable, but has no terminal.
     let input = std::fs::read_link(format!("/proc/{task}/fd/0"));
     let has_no_terminal = input.is_ok_and(|input| !input.starts_with("/dev/pts"));
-    Ok(!has_no_terminal && linux::process_group().is_some_and(|group| group as usize != task))
+    Ok(!has_no_terminal && os::process_group().is_some_and(|group| group as usize != task))
 }
 
 /// The entry for `node` in a list such as `2(x3),1`, which stands for `2,2,2,1`.

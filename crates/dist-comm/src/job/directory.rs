@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use socket2::SockAddr;
 
 use super::Endpoint;
-use crate::linux::{self, Region};
 use crate::net::{self, Connection, Credentials, control};
+use crate::os::{self, Region};
 
 /// Names a group: the number of each split on the way to it from the whole job.
 pub(crate) type GroupPath = Vec<u64>;
@@ -41,7 +41,7 @@ pub(crate) struct Shared {
 impl Shared {
     pub(crate) fn new(len: usize, between_processes: bool) -> io::Result<Self> {
         match between_processes {
-            true => Self::of(linux::memory_file(len)?),
+            true => Self::of(os::memory_file(len)?),
             false => Ok(Self { region: Arc::new(Region::private(len)?), file: None }),
         }
     }
@@ -55,7 +55,7 @@ impl Shared {
     }
 
     pub(crate) fn reserve(&self, bytes: Range<usize>) -> io::Result<()> {
-        self.file.as_ref().map_or(Ok(()), |file| linux::reserve(file, bytes))
+        self.file.as_ref().map_or(Ok(()), |file| os::reserve(file, bytes))
     }
 }
 

@@ -9,14 +9,15 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use socket2::{SockAddr, Socket};
+use socket2::SockAddr;
 
 use super::address::advertised_ip;
 use super::{Job, Master, Witness};
 use crate::net::{self, Acceptor, Connection, Credentials, HANDSHAKE_LIMIT, TICK, control};
+use crate::os::Listener;
 use crate::resources::Allowance;
 use crate::topology::Topology;
-use crate::{Backend, Error, Options, Result, Secret, linux};
+use crate::{Backend, Error, Options, Result, Secret, os};
 
 /// How long past its deadline a rank waits for rank 0 to say who is missing.
 const REPLY_GRACE: Duration = Duration::from_secs(2);
@@ -53,7 +54,7 @@ pub(super) struct Met {
     pub(super) topology: Topology,
     pub(super) ips: Vec<IpAddr>,
     pub(super) addresses: Vec<SockAddr>,
-    pub(super) listeners: Vec<Socket>,
+    pub(super) listeners: Vec<Listener>,
     pub(super) lines: BTreeMap<usize, Connection>,
     pub(super) credentials: Credentials,
     /// What each rank may use of its host.
@@ -63,8 +64,8 @@ pub(super) struct Met {
 /// A rank's listeners for its peers, and the card that describes them.
 struct Doors {
     card: Card,
-    tcp: Socket,
-    local: Socket,
+    tcp: Listener,
+    local: Listener,
 }
 
 /// One rank on its way into a job.
@@ -91,7 +92,7 @@ impl<'a> Rendezvous<'a> {
     }
 
     pub(crate) fn run(&self, witness: Option<Witness>) -> Result<Job> {
-        linux::allow_files_for(self.size);
+        os::allow_files_for(self.size);
         let met = if self.rank == 0 { self.host() } else { self.join() };
         if let (Err(error), Some(witness)) = (&met, &witness) {
             witness(error);
@@ -145,7 +146,7 @@ impl<'a> Rendezvous<'a> {
     /// The listener closes before any rank is answered, so the port is free for the next meeting.
     fn receive_guests(
         &self,
-        listener: Socket,
+        listener: Listener,
         address: SocketAddr,
         guests: &mut BTreeMap<usize, (Connection, Card)>,
     ) -> Result<()> {
@@ -277,9 +278,9 @@ impl<'a> Rendezvous<'a> {
         let local_name = Secret::random()?.expose()[..24].to_owned();
         let open = || {
             let tcp = net::listen(&SocketAddr::new(ip, 0).into())?;
-            let local = net::listen(&linux::local_address(&local_name)?)?;
+            let local = net::listen(&os::local_address(&local_name)?)?;
             let mut host = [0; 16];
-            host.copy_from_slice(&Sha256::digest(linux::host_identity())[..16]);
+            host.copy_from_slice(&Sha256::digest(os::host_identity())[..16]);
             let (ip, port) =
                 (advertised_ip(ip, route, self.options), net::local_address(&tcp)?.port());
             let card = Card { host, allowance: Allowance::of_this_thread(), ip, port, local_name };
@@ -308,7 +309,7 @@ impl<'a> Rendezvous<'a> {
         let ips: Vec<_> = cards.iter().map(|card| card.ip.unwrap_or(master_ip)).collect();
         let address = |(rank, card): (usize, &Card)| {
             if backend == Backend::Shm || backend != Backend::Tcp && node(rank) == node(self.rank) {
-                return linux::local_address(&card.local_name);
+                return os::local_address(&card.local_name);
             }
             Ok(SocketAddr::new(ips[rank], card.port).into())
         };

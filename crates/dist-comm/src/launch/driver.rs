@@ -251,7 +251,7 @@ impl<'a> Driver<'a> {
         // Made while the last is still held, so that two generations in a row never share a port.
         let (reservation, port) = reserve_port(ip)?;
         let nonce = fresh_token()?;
-        self.reservation = Some(reservation);
+        self.reservation = reservation;
         self.agent.master_host = ip.to_string();
         // This host last: starting its ranks takes time.
         for (id, placement) in placements.into_iter().rev() {

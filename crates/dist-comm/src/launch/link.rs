@@ -12,13 +12,12 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use serde::{Deserialize, Serialize};
-use socket2::Socket;
 
 use super::events::Event;
 use super::lifeline::{Lifeline, Lifelines};
 use super::node::{Ends, LinkId};
 use super::protocol::Message;
-use super::{Acceptor, Connection, Credentials, HANDSHAKE_LIMIT, connect, control};
+use super::{Acceptor, Connection, Credentials, HANDSHAKE_LIMIT, Listener, connect, control};
 use crate::Secret;
 
 /// Keeps a launcher from being taken for a rank, or the other way round.
@@ -103,7 +102,7 @@ pub(super) fn leave(links: impl Iterator<Item = Link>) {
 }
 
 /// Accepts launchers until the result is dropped.
-pub(super) fn accept(listener: Socket, settings: Settings) -> crate::Result<Acceptor> {
+pub(super) fn accept(listener: Listener, settings: Settings) -> crate::Result<Acceptor> {
     let credentials = settings.credentials();
     let welcome = move |connection: Connection, give_up: &dyn Fn() -> bool| {
         let settings = settings.clone();

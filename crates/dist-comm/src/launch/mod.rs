@@ -59,19 +59,19 @@ pub use hosts::Hosts;
 //   that a scheduler started also find node 0 as ranks find rank 0, by `Environment`'s private
 //   `check_placed` and `meet`.
 // - `job` parses and resolves the master's address, so that it means the same to both.
-// - `linux` has the system calls for the limit on open files and for the process group.
+// - `os` has what differs between systems: listeners, the limit on open files, the process group.
 // - `net` gives the links between launchers the ranks' connections, framing and rule on exposure.
 use crate::environment::elastic::{self, Invitation, Order, Report, TICKET_VARIABLE};
-use crate::environment::report::{Blame, TOKEN_VARIABLE, abstract_address, hex};
+use crate::environment::report::{Blame, TOKEN_VARIABLE, hashed_address, hex};
 use crate::environment::{MAX_RANKS, Meeting, fresh_token, reserve_port};
 #[cfg(any(test, fuzzing))]
 use crate::fuzzing::read_as;
 use crate::job::{LOOKUP_PAUSE, Master};
-use crate::linux::{allow_files_for, process_group};
 use crate::net::{
     Acceptor, Connection, Credentials, HANDSHAKE_LIMIT, check_exposure, connect, control, listen,
     local_address,
 };
+use crate::os::{Bell, Listener, allow_files_for, is_portable, process_group};
 use crate::{Environment, Launcher, Options};
 
 /// More than this on one host is a typing mistake, and would exhaust it.

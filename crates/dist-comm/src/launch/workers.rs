@@ -15,7 +15,7 @@ use super::events::Event;
 use super::family::{self, Family};
 use super::output::{can_break, notice, pump};
 use super::protocol::End;
-use super::{Blame, Job, LaunchError, Output, TOKEN_VARIABLE, fresh_token};
+use super::{Blame, Job, LaunchError, Output, TOKEN_VARIABLE, fresh_token, is_portable};
 
 /// After a failure, how long the other ranks have to notice it and say so themselves.
 const LINGER: Duration = Duration::from_secs(2);
@@ -291,13 +291,20 @@ impl<'a> Workers<'a> {
 }
 
 fn wait_without_reaping(pid: Pid) -> End {
-    let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-    let status = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), options));
-    match status.and_then(|status| status.ok_or(rustix::io::Errno::CHILD)) {
-        Ok(status) => match status.exit_status() {
-            Some(code) => End::Exited(code as u8),
-            None => End::Killed(status.terminating_signal().unwrap_or_default()),
-        },
-        Err(error) => End::Unknown(LaunchError::cannot("learn how a rank ended", error)),
+    let mut options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+    // macOS reports a stop whether it is asked to or not. Asking lets the tests on Linux see one.
+    options.set(WaitIdOptions::STOPPED, is_portable());
+    loop {
+        let status = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), options));
+        match status.and_then(|status| status.ok_or(rustix::io::Errno::CHILD)) {
+            Ok(status) => match (status.exit_status(), status.terminating_signal()) {
+                (Some(code), _) => return End::Exited(code as u8),
+                (None, Some(signal)) => return End::Killed(signal),
+                (None, None) => thread::sleep(STOP_CHECK_INTERVAL),
+            },
+            Err(error) => {
+                return End::Unknown(LaunchError::cannot("learn how a rank ended", error));
+            }
+        }
     }
 }

@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags};
 use socket2::Socket;
 
 use super::{Connection, Credentials, HANDSHAKE_LIMIT, TICK};
+use crate::os::Listener;
 use crate::service::{Service, Stop};
 
 /// Handshakes under way at once. Further connections wait in the kernel's backlog.
@@ -33,7 +34,7 @@ struct Door {
 
 impl Acceptor {
     pub(crate) fn start(
-        listeners: Vec<Socket>,
+        listeners: Vec<Listener>,
         credentials: Credentials,
         welcome: Box<Welcome>,
     ) -> crate::Result<Self> {
@@ -51,7 +52,7 @@ impl Acceptor {
 }
 
 impl Door {
-    fn serve(&self, listeners: &[Socket], stop: &Stop) {
+    fn serve(&self, listeners: &[Listener], stop: &Stop) {
         thread::scope(|scope| {
             while !stop.is_requested() {
                 let watched = listeners.iter().map(|listener| PollFd::new(listener, PollFlags::IN));

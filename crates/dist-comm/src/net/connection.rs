@@ -10,7 +10,10 @@ use socket2::{Domain, Socket, Type};
 
 use super::socket::{self, Deadline};
 use super::tls::Session;
-use crate::linux;
+use crate::os;
+
+/// macOS refuses a write of 2 GiB, where Linux takes its start. No socket has room for this much.
+const MAX_BODY_BYTES: usize = 1 << 30;
 
 /// A stream of bytes each way, whose other end has proved the job's secret. Between hosts it is
 /// encrypted. [`Self::dial`] and [`Self::accept`] make one.
@@ -34,8 +37,10 @@ impl Connection {
 
     /// Both ends of a connection within this process, which has nothing to prove.
     pub(crate) fn pair() -> io::Result<[Self; 2]> {
-        let sockets = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-        Ok(<[Socket; 2]>::from(sockets).map(|socket| Self { socket, session: None }))
+        let sockets = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+        let sockets = <[Socket; 2]>::from(sockets);
+        sockets.iter().try_for_each(|socket| socket.set_nonblocking(true))?;
+        Ok(sockets.map(|socket| Self { socket, session: None }))
     }
 
     /// Encrypts all that follows, and returns a value that only the two ends of `session` know.
@@ -64,7 +69,7 @@ impl Connection {
     /// since some of them may be encrypted already.
     #[inline]
     pub(crate) fn write(&self, head: &[u8], body: &[u8]) -> io::Result<usize> {
-        let parts = [IoSlice::new(head), IoSlice::new(body)];
+        let parts = [IoSlice::new(head), IoSlice::new(&body[..body.len().min(MAX_BODY_BYTES)])];
         match &self.session {
             Some(session) => session.lock().write(&self.socket, &parts),
             None => socket::moved(socket::send(&self.socket, &parts)),
@@ -79,18 +84,18 @@ impl Connection {
 
     /// Whether the connection stands, and has bytes that the other host has not acknowledged.
     pub(crate) fn is_delivering(&self) -> bool {
-        linux::has_unacknowledged_bytes(&self.socket) && self.socket.peer_addr().is_ok()
+        os::has_unacknowledged_bytes(&self.socket) && self.socket.peer_addr().is_ok()
     }
 
     /// Hands `file` to the other end of a Unix socket.
     pub(crate) fn send_file(&self, file: BorrowedFd<'_>) -> io::Result<()> {
-        linux::send_file(&self.socket, file)
+        os::send_file(&self.socket, file)
     }
 
     /// Waits for what [`Self::send_file`] sent. It is `None` if this process could not take it.
     pub(crate) fn receive_file(&self, give_up: &dyn Fn() -> bool) -> io::Result<Option<OwnedFd>> {
         self.wait(PollFlags::IN, Deadline::When(give_up))?;
-        Ok(linux::receive_file(&self.socket).ok())
+        Ok(os::receive_file(&self.socket).ok())
     }
 
     /// Ends one direction or both, and wakes the threads that wait on them.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use sha2::{Digest, Sha256};
 
 use super::connection::Connection;
-use crate::{Options, Secret, linux};
+use crate::{Options, Secret, os};
 
 /// The last byte is the protocol's version.
 const MAGIC: &[u8; 8] = b"distkit\x03";
@@ -31,7 +31,7 @@ pub(crate) struct Credentials {
 
 impl Credentials {
     pub(crate) fn new(secret: Option<Secret>, purpose: String, encryption: bool) -> Self {
-        Self { secret, purpose, encryption, host: linux::host_identity() }
+        Self { secret, purpose, encryption, host: os::host_identity() }
     }
 
     /// Those of a rank. The hosts that [`Options::ranks_per_host`] makes up encrypt like real ones.

@@ -7,8 +7,12 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use socket2::{SockAddr, Socket, Type};
 
+use crate::os::Listener;
+
 /// The longest that a waiting thread sleeps before it looks at its deadline and the job's health.
 pub(crate) const TICK: Duration = Duration::from_millis(25);
+/// macOS takes a `poll`'s limit as 32 bits of milliseconds, and fails at once with a longer one.
+const LONGEST_POLL: Duration = Duration::from_secs(86_400);
 
 /// When a wait for a socket ends with [`ErrorKind::TimedOut`].
 #[derive(Clone, Copy)]
@@ -42,15 +46,8 @@ impl Deadline<'_> {
 }
 
 /// A non-blocking listener.
-pub(crate) fn listen(address: &SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
-    if !address.is_unix() {
-        socket.set_reuse_address(true)?;
-    }
-    socket.bind(address)?;
-    socket.listen(4096)?;
-    socket.set_nonblocking(true)?;
-    Ok(socket)
+pub(crate) fn listen(address: &SockAddr) -> io::Result<Listener> {
+    Listener::new(address, Type::STREAM)
 }
 
 /// The address that a TCP socket is bound to.
@@ -79,7 +76,7 @@ pub(crate) fn connect(address: &SockAddr, give_up: &dyn Fn() -> bool) -> io::Res
 
 /// Sleeps until one of `watched` is ready, and says whether one is. An error is only an early return.
 pub(crate) fn poll(watched: &mut [PollFd<'_>], limit: Duration) -> bool {
-    let limit = limit.try_into().unwrap_or_default();
+    let limit = limit.min(LONGEST_POLL).try_into().unwrap_or_default();
     rustix::event::poll(watched, Some(&limit)).is_ok_and(|ready| ready > 0)
 }
 

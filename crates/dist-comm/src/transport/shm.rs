@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use super::ring::{Area, INLINE_BYTES, LINE, Memory, Moved, Reader, Word, Writer};
 use crate::algorithms::Fold;
 use crate::job::Endpoint;
-use crate::linux::Region;
+use crate::os::Region;
 
 const CELLS: usize = 64;
 /// Processors fetch lines in pairs, so words with different writers are two lines apart.

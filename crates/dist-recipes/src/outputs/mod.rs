@@ -45,6 +45,8 @@ fn check_room(folder: &Path, bytes: u64) -> Result<()> {
     let written = tempfile::tempfile_in(folder).and_then(|mut file| {
         match fallocate(&file, FallocateFlags::empty(), 0, bytes) {
             Ok(()) | Err(Errno::OPNOTSUPP) => file.write_all(&[0]),
+            // On macOS this is another number than the one above.
+            Err(error) if error == Errno::NOTSUP => file.write_all(&[0]),
             Err(error) => Err(error.into()),
         }
     });

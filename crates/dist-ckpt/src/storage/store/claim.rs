@@ -17,7 +17,8 @@ use rustix::process::{Pid, test_kill_process};
 
 use super::bucket::{Bucket, Client};
 use super::runtime::Task;
-use crate::storage::claim::{MAX_BYTES, boot_id, holder, new_holder};
+use crate::storage::claim::{MAX_BYTES, holder, new_holder};
+use crate::storage::system::boot_id;
 use crate::storage::{Claim, Generation};
 
 /// A holder that misses this many counts is taken for dead.
@@ -63,7 +64,10 @@ pub(super) fn take(
 
 /// Names the kernel and the namespace, within which a process's id means the same to all.
 fn pid_space() -> Option<String> {
-    let namespace = std::fs::metadata("/proc/self/ns/pid").ok()?.ino();
+    let namespace = match cfg!(target_os = "linux") {
+        true => std::fs::metadata("/proc/self/ns/pid").ok()?.ino(),
+        false => 0,
+    };
     Some(format!("{}:{namespace}:", boot_id()?))
 }
 

@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::detach::{PrivateView, copy_pages};
+use super::detach::{self, PrivateView, copy_pages};
 use crate::Result;
 use crate::algorithms::Runner;
 use crate::job::{Lane, Shared};
-use crate::linux::{self, Region};
+use crate::os::{self, Region};
 use crate::transport::Site;
 
 /// The gate's top bit. The others count the ranks that are inside.
@@ -44,6 +44,8 @@ enum Sharing {
     Threads,
     /// Ranks that have each mapped the region. The view is ready to replace the part.
     Processes(PrivateView),
+    /// Such ranks, on a system that cannot detach. Only staging, which is never taken back, is so.
+    ForGood,
     Detached,
 }
 
@@ -58,7 +60,7 @@ impl Allocation {
         allowed: bool,
     ) -> Result<Option<Self>> {
         let parts = site.topology.size();
-        let page = linux::page_size();
+        let page = os::page_size();
         let stride = bytes.checked_next_multiple_of(page).unwrap_or(usize::MAX);
         let shared = hand_round(site, stride.saturating_mul(parts).saturating_add(page), Some)?;
         let allocation = shared
@@ -77,9 +79,10 @@ impl Allocation {
         rank: usize,
     ) -> io::Result<Self> {
         // Each rank reserves its own part, which puts the pages near its processor.
-        shared.reserve(0..linux::page_size())?;
+        shared.reserve(0..os::page_size())?;
         shared.reserve(part(stride, rank))?;
         let sharing = Mutex::new(match shared.file() {
+            Some(_) if !detach::is_possible() => Sharing::ForGood,
             Some(file) => Sharing::Processes(PrivateView::new(file, part(stride, rank))?),
             None => Sharing::Threads,
         });
@@ -204,7 +207,7 @@ impl Drop for Inside<'_> {
 
 /// Where `rank`'s part lies in the region.
 fn part(stride: usize, rank: usize) -> Range<usize> {
-    let start = linux::page_size() + rank * stride;
+    let start = os::page_size() + rank * stride;
     start..start + stride
 }
 
@@ -228,14 +231,15 @@ pub(super) fn hand_round(
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::AtomicBool;
-    use std::{ptr, slice, thread};
+    use std::{ptr, thread};
+    #[cfg(target_os = "linux")]
+    use std::{slice, sync::atomic::AtomicBool};
 
     use super::*;
 
     /// Ranks 0 and 1, whose parts have three pages each.
     fn two_ranks(between_processes: bool) -> [Allocation; 2] {
-        let stride = 3 * linux::page_size();
+        let stride = 3 * os::page_size();
         let shared = Shared::new(part(stride, 1).end, between_processes).unwrap();
         [0, 1].map(|rank| {
             let mut allocation = Allocation::over(&shared, 1, stride, 2, rank).unwrap();
@@ -262,9 +266,10 @@ mod tests {
     }
 
     #[test]
+    #[cfg(target_os = "linux")]
     fn a_detached_part_keeps_its_values_and_no_write_crosses_either_way() {
         let [own, late] = two_ranks(true);
-        let page = linux::page_size();
+        let page = os::page_size();
         let stride = own.stride;
         // Rank 0 lends an output that starts and ends within a page, and a term in the last page.
         let output = 64..page + 64;

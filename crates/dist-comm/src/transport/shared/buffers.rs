@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::allocation::Allocation;
+use super::detach;
 use crate::Result;
 use crate::algorithms::Runner;
 use crate::backend::Memory;
@@ -42,8 +43,10 @@ impl Buffers {
     ) -> Result<Option<Memory>> {
         self.live.retain(|allocation| !allocation.is_released_by_all());
         let total = site.job.shared_bytes.clone();
-        let allowed =
-            total.load(Relaxed).saturating_add(bytes) <= site.job.options.shared_memory_limit;
+        // A buffer that could not be taken back from a stopped or dead process would hang its owner.
+        let can_take_back = site.job.is_of_threads() || detach::is_possible();
+        let allowed = can_take_back
+            && total.load(Relaxed).saturating_add(bytes) <= site.job.options.shared_memory_limit;
         let Some(allocation) = Allocation::new(site, runner, self.count + 1, bytes, allowed)?
         else {
             return Ok(None);

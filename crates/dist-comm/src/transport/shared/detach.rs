@@ -5,9 +5,14 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::mm::{MremapFlags, mremap_fixed};
 
-use crate::linux;
+use crate::os;
+
+/// Whether a [`PrivateView`] can be had. macOS has no copy-on-write mapping of shared memory, and no
+/// call that moves a mapping.
+pub(super) fn is_possible() -> bool {
+    !os::is_portable()
+}
 
 /// A second, copy-on-write mapping of some pages of the file. It takes no memory until it replaces
 /// the first, and is made beforehand so that the file need not stay open.
@@ -29,11 +34,8 @@ impl PrivateView {
     /// owner then unmaps the view.
     pub(super) unsafe fn replace(self, start: *mut u8) {
         let view = std::mem::ManuallyDrop::new(self.0);
-        let from = view.as_mut_ptr().cast();
         // SAFETY: nothing refers to the view, and the pages that it replaces hold the same bytes.
-        let moved = unsafe {
-            mremap_fixed(from, view.len(), view.len(), MremapFlags::MAYMOVE, start.cast())
-        };
+        let moved = unsafe { os::move_mapping(view.as_mut_ptr(), view.len(), start) };
         if let Err(error) = moved {
             // Returning or unwinding would give the caller memory that is still shared, or gone.
             eprintln!("cannot take a group buffer back from the other ranks: {error}");
@@ -48,7 +50,7 @@ impl PrivateView {
 /// # Safety
 /// `bytes` must be writable, and nothing else in this process may be using them.
 pub(super) unsafe fn copy_pages(bytes: *mut [u8]) {
-    let page = linux::page_size();
+    let page = os::page_size();
     let mut offset = 0;
     while offset < bytes.len() {
         let byte = bytes.cast::<u8>().wrapping_add(offset);

@@ -6,19 +6,22 @@ use std::sync::Arc;
 use super::allocation::hand_round;
 use crate::Result;
 use crate::backend::ReadOnlyMemory;
-use crate::linux::Region;
+use crate::os::Region;
 use crate::transport::Site;
 
-struct ReadOnly(Arc<Region>);
+struct ReadOnly {
+    region: Arc<Region>,
+    /// The region may be longer.
+    len: usize,
+}
 
 impl Deref for ReadOnly {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        let len = self.0.len();
         // SAFETY: the bytes stay mapped while the region lives. Rank 0 wrote them before it handed
         // the region to anyone, and no rank writes to them afterwards.
-        unsafe { std::slice::from_raw_parts(self.0.address(0..len), len) }
+        unsafe { std::slice::from_raw_parts(self.region.address(0..self.len), self.len) }
     }
 }
 
@@ -32,5 +35,5 @@ pub(in crate::transport) fn share(site: &Site, bytes: &[u8]) -> Result<Option<Re
         unsafe { shared.region.address(0..len).copy_from_nonoverlapping(bytes.as_ptr(), len) };
         Some(shared)
     })?;
-    Ok(shared.map(|shared| Box::new(ReadOnly(shared.region.clone())) as ReadOnlyMemory))
+    Ok(shared.map(|shared| Box::new(ReadOnly { region: shared.region, len }) as ReadOnlyMemory))
 }

@@ -3,8 +3,10 @@
 //! Each rank leads a session of its own, so the terminal's Ctrl-C reaches the launcher alone, and
 //! its descendants are in that session. One that left it is found by a mark in its environment.
 
+mod portable;
+mod procfs;
+
 use std::collections::BTreeSet;
-use std::fs;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -14,8 +16,11 @@ use std::time::Duration;
 
 use rustix::process::{self, Pid, Signal};
 
-/// No code of ours runs when the launcher gets SIGKILL, and the kernel's parent-death signal
-/// reaches only children. So this script waits, detached, for the launcher's socket to close.
+use super::is_portable;
+
+/// No code of ours runs when the launcher gets SIGKILL, and the parent-death signal reaches
+/// only children, and only on Linux. So this script waits, detached, for the launcher's socket to
+/// close. Its argument says where to look for the mark.
 const KEEPER: &str = r#"
 trap '' HUP INT QUIT TERM
 exec 3<&0
@@ -27,6 +32,12 @@ exec 3<&0
     done
     [ -n "$kill_list" ] && kill -s KILL -- $kill_list
     for pass in 1 2 3; do
+        if [ "$1" = ps ]; then
+            command -p ps axeww -o pid= -o command= | while read -r pid words; do
+                case " $words " in *" $mark "*) kill -s KILL "$pid" ;; esac
+            done
+            continue
+        fi
         for file in $(printf '%s\n' /proc/[0-9]*/environ | xargs grep -lszxF -e "$mark"); do
             file=${file#/proc/}
             kill -s KILL "${file%/environ}"
@@ -42,33 +53,31 @@ pub(super) struct Family {
     leaders: Vec<Child>,
     /// Absent on a system with no shell.
     keeper: Option<UnixStream>,
-    launcher_started: u64,
 }
 
-/// What `/proc` says of a process.
-struct Process {
-    pid: i32,
-    state: char,
+/// A living process of the family.
+struct Member {
     group: i32,
     session: i32,
-    threads: usize,
-    started: u64,
 }
 
 impl Family {
     pub(super) fn new(mark: String) -> Self {
         let keeper = start_keeper(&mark).ok();
-        let launcher = Process::read(process::getpid().as_raw_pid());
-        let launcher_started = launcher.map_or(0, |launcher| launcher.started);
-        Self { mark, leaders: Vec::new(), keeper, launcher_started }
+        Self { mark, leaders: Vec::new(), keeper }
     }
 
-    /// Starts a rank, which dies with the calling thread.
+    /// Starts a rank. On Linux it dies with the calling thread.
     pub(super) fn spawn(&mut self, mut command: Command) -> io::Result<&mut Child> {
         let launcher = process::getpid();
+        #[cfg(target_os = "linux")]
+        let has_death_signal = !is_portable();
         let detach = move || {
             process::setsid()?;
-            process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            #[cfg(target_os = "linux")]
+            if has_death_signal {
+                process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            }
             let launcher_lives = process::getppid() == Some(launcher);
             if launcher_lives { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
         };
@@ -95,26 +104,11 @@ impl Family {
         self.living().next().is_none()
     }
 
-    fn living(&self) -> impl Iterator<Item = Process> {
-        let entries = fs::read_dir("/proc").into_iter().filter(|_| proc_is_ours());
-        let entries = entries.flatten().flatten();
-        let processes =
-            entries.filter_map(|entry| Process::read(entry.file_name().to_str()?.parse().ok()?));
+    fn living(&self) -> impl Iterator<Item = Member> {
+        let sessions: Vec<_> = self.leaders.iter().map(|leader| leader.id() as i32).collect();
+        let members = if is_portable() { portable::members } else { procfs::members };
         let own_group = super::process_group().unwrap_or(0);
-        processes.filter(move |found| {
-            // The main thread of a dying process turns zombie before the others have ended.
-            let is_alive = found.state != 'Z' || found.threads > 1;
-            is_alive && found.group != own_group && self.includes(found)
-        })
-    }
-
-    fn includes(&self, found: &Process) -> bool {
-        let is_marked = || {
-            let environment = fs::read(format!("/proc/{}/environ", found.pid)).unwrap_or_default();
-            environment.split(|&byte| byte == 0).any(|entry| entry == self.mark.as_bytes())
-        };
-        self.leaders.iter().any(|leader| leader.id() as i32 == found.session)
-            || (found.started >= self.launcher_started && is_marked())
+        members(&sessions, &self.mark).into_iter().filter(move |found| found.group != own_group)
     }
 
     fn tell_keeper(&mut self, line: &str) {
@@ -136,12 +130,6 @@ impl Drop for Family {
     }
 }
 
-/// A container that has process ids of its own may still see its host's `/proc`, whose numbers mean
-/// other processes.
-fn proc_is_ours() -> bool {
-    fs::read_link("/proc/self").is_ok_and(|id| id.as_os_str() == &*std::process::id().to_string())
-}
-
 fn signal_group(group: i32, signal: Signal) {
     // Group 1 would mean every process. An error means that the group has just ended.
     if let Some(group) = Pid::from_raw(group.max(0)).filter(|group| !group.is_init()) {
@@ -149,14 +137,9 @@ fn signal_group(group: i32, signal: Signal) {
     }
 }
 
-/// Whether `pid` or a descendant has been stopped by a signal. A debugger's stop does not count.
+/// Whether the rank `pid` has been stopped by a signal.
 pub(super) fn is_stopped(pid: i32) -> bool {
-    if !proc_is_ours() {
-        return false;
-    }
-    let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
-    Process::read(pid).is_some_and(|found| found.state == 'T')
-        || children.unwrap_or_default().split_whitespace().flat_map(str::parse).any(is_stopped)
+    if is_portable() { portable::is_stopped(pid) } else { procfs::is_stopped(pid) }
 }
 
 fn start_keeper(mark: &str) -> io::Result<UnixStream> {
@@ -165,7 +148,7 @@ fn start_keeper(mark: &str) -> io::Result<UnixStream> {
     ours.set_write_timeout(Some(Duration::from_secs(1)))?;
     // A clean environment keeps it from being swept up by a launcher further out.
     Command::new("/bin/sh")
-        .args(["-c", KEEPER])
+        .args(["-c", KEEPER, "distkit-keeper", if is_portable() { "ps" } else { "proc" }])
         .env_clear()
         .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
         .current_dir("/")
@@ -176,22 +159,4 @@ fn start_keeper(mark: &str) -> io::Result<UnixStream> {
         .status()?;
     ours.write_all(format!("{mark}\n").as_bytes())?;
     Ok(ours)
-}
-
-impl Process {
-    fn read(pid: i32) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        // The second field, the name, is in parentheses and may hold any byte.
-        let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-        let fields: Vec<_> = str::from_utf8(after_name).ok()?.split_whitespace().collect();
-        let field = |number: usize| fields.get(number - 3);
-        Some(Self {
-            pid,
-            state: field(3)?.parse().ok()?,
-            group: field(5)?.parse().ok()?,
-            session: field(6)?.parse().ok()?,
-            threads: field(20)?.parse().ok()?,
-            started: field(22)?.parse().ok()?,
-        })
-    }
 }
