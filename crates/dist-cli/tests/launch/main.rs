@@ -11,6 +11,8 @@ mod limits;
 mod names;
 mod network;
 mod one_host;
+#[cfg(all(target_os = "linux", debug_assertions))]
+mod portable;
 mod schedulers;
 mod several_hosts;
 mod signals;

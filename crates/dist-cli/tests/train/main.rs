@@ -12,6 +12,7 @@ mod recovery;
 mod released;
 mod sampling;
 mod schedule;
+#[cfg(target_os = "linux")]
 mod side_outputs;
 mod store;
 

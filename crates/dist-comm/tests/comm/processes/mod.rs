@@ -1,13 +1,18 @@
 //! Faults that take real processes.
 
+#[cfg(target_os = "linux")]
 mod capture;
 #[cfg(feature = "gloo")]
 mod gloo;
+#[cfg(target_os = "linux")]
 mod group_buffers;
 mod harness;
+#[cfg(target_os = "linux")]
 mod namespaces;
 #[cfg(feature = "nccl")]
 mod nccl;
+#[cfg(debug_assertions)]
+mod portable;
 
 use std::fs;
 use std::thread::sleep;
