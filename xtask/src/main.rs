@@ -2,6 +2,7 @@
 
 mod fuzz;
 mod gpu;
+mod mac;
 mod modules;
 mod packages;
 mod sanitizer;
@@ -19,6 +20,8 @@ usage: cargo xtask test                   the tests that need only Rust and a C 
        cargo xtask soak [FAULTS [SEED]]   random faults in elastic jobs (2000), in others, and a long run
        cargo xtask fuzz [NAME [SECONDS]]  each parser, or one, under a memory cap (600 s)
        cargo xtask lint                   rustfmt, module cycles, clippy, rustdoc, cargo-deny; ruff, mypy
+       cargo xtask lint --mac             clippy for a Mac, on every crate that users get
+       cargo xtask lint --mac --quick     the same on comm, ckpt and log, which CI runs
        cargo xtask bench [FILTER]         the criterion benchmarks
        cargo xtask bench --peers [NAME]   benches/src/bin/NAME, or all, into docs/benchmarks.md";
 
@@ -200,6 +203,8 @@ fn main() -> ExitCode {
         ["fuzz", name] => fuzz::fuzz(Some(name), "600"),
         ["fuzz", name, seconds] => fuzz::fuzz(Some(name), seconds),
         ["lint"] => lint(),
+        ["lint", "--mac"] => mac::lint_all(),
+        ["lint", "--mac", "--quick"] => mac::lint_system_calls(),
         ["bench", "--peers"] => bench_beside_peers(None),
         ["bench", "--peers", name] => bench_beside_peers(Some(name)),
         ["bench"] => run(&mut cargo("bench -p dist-benches --bench kernels")),
