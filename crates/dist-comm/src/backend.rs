@@ -19,30 +19,34 @@ use crate::{Algorithm, Backend, Error, Result};
 /// [`Group`](crate::Group) cannot use it.
 pub const COLLECTIVE_TAG: u32 = u32::MAX;
 
-/// What [`ProcessGroup::share`] returns.
+/// Bytes that all the ranks of a host read and none changes, as [`ProcessGroup::share`] returns
+/// them.
 pub type ReadOnlyMemory = Box<dyn Deref<Target = [u8]> + Send + Sync>;
 
-/// A back end, as one rank sees it. [`Group`](crate::Group) checks the arguments, orders the
-/// collectives, and calls one at a time; messages may be started from any thread meanwhile.
+/// The interface that a back end implements, like PyTorch's class of the same name. Each rank has
+/// its own instance. [`Group`](crate::Group) checks the arguments, orders the collectives, and
+/// calls one at a time; messages may be started from any thread meanwhile.
 pub trait ProcessGroup: Any + Send + Sync {
-    /// Where the ranks are.
+    /// Returns this rank's number, the group's size, and which ranks share a host.
     fn topology(&self) -> &Topology;
 
-    /// Starts sending `data`. It must go on while the caller does other things, and messages with
-    /// the same peer and tag must arrive in order.
+    /// Starts sending `data` to the rank that `to` names. The send must go on while the caller does
+    /// other things, and messages with the same peer and tag must arrive in order.
     fn start_send(&self, to: Envelope, data: Box<dyn Payload>) -> Result<Box<dyn Request>>;
 
-    /// Starts receiving into `data`. A message of another type or length is an error.
+    /// Starts receiving a message from the rank that `from` names into `data`. A message of another
+    /// type or length is an error.
     fn start_recv(&self, from: Envelope, data: Box<dyn Payload>) -> Result<Box<dyn Request>>;
 
-    /// The subgroup whose rank `i` is `members[i]`. Every rank calls this together, each with the
-    /// subgroup that it is in.
+    /// Collective: makes the subgroup whose rank `i` is this group's rank `members[i]`. Each rank
+    /// passes the members of the subgroup that it is in.
     fn split(&self, members: &[usize]) -> Result<Box<dyn ProcessGroup>>;
 
     /// Makes the calls of every rank of the job fail with `error`, unless an earlier one has.
     fn fail(&self, error: Error);
 
-    /// Sends, receives, or does both at once, and waits. By default it copies both messages.
+    /// Sends a message, receives one, or does both at once, and waits until that is done. The
+    /// default copies both messages into buffers for [`Self::start_send`] and [`Self::start_recv`].
     fn send_recv(
         &self,
         send: Option<(Envelope, &[u8])>,
@@ -57,84 +61,89 @@ pub trait ProcessGroup: Any + Send + Sync {
         sent.map_or(Ok(()), |sent| sent.wait().map(drop))
     }
 
-    /// Runs a collective on the caller's thread.
+    /// Runs a collective on the caller's thread. The default is [`run_portable`], which needs only
+    /// the back end's messages.
     fn collective(&self, call: Collective<'_>) -> Result<()> {
         run_portable(self, call, Algorithm::Auto)
     }
 
-    /// Zeroed memory, aligned to 64 bytes, that this back end reduces faster than any other, if it
-    /// has such. Every rank calls this together, with the same length.
+    /// Collective: allocates zeroed memory, aligned to 64 bytes, that this back end reduces faster
+    /// than any other. Every rank passes the same number of bytes. It returns `None`, as the
+    /// default does, if the back end has no such memory.
     fn alloc(&self, _bytes: usize) -> Result<Option<Memory>> {
         Ok(None)
     }
 
-    /// One read-only copy of rank 0's `bytes`, aligned to 64 bytes, that all the ranks see, if this
-    /// back end has such memory. Every rank calls this together, with the same length.
+    /// Collective: makes one read-only copy of rank 0's bytes, aligned to 64 bytes, that all the
+    /// ranks see. Every rank passes as many bytes. It returns `None`, as the default does, if the
+    /// back end has no such memory.
     fn share(&self, _bytes: &[u8]) -> Result<Option<ReadOnlyMemory>> {
         Ok(None)
     }
 
-    /// Which of the built-in back ends this is or wraps. Others report [`Backend::Auto`].
+    /// Returns the built-in back end that this one is or wraps. The default is [`Backend::Auto`].
     fn backend(&self) -> Backend {
         Backend::Auto
     }
 
-    /// What this rank has moved in this group.
+    /// Returns the steps and bytes that this rank has moved in this group so far.
     fn traffic(&self) -> Traffic {
         Traffic::default()
     }
 }
 
-/// What [`ProcessGroup::alloc`] returns.
+/// Writable bytes that a back end has allocated, as [`ProcessGroup::alloc`] returns them.
 pub type Memory = Box<dyn DerefMut<Target = [u8]> + Send + Sync>;
 
-/// The address and the element type of a message.
+/// The peer, tag and element type of a point-to-point message, as a [`ProcessGroup`] is given them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Envelope {
-    /// The other rank.
+    /// The rank in the group that the message goes to or comes from.
     pub peer: usize,
-    /// Which receive a send is meant for.
+    /// The number that pairs a send with its receive: both must give the same.
     pub tag: u32,
-    /// The type of the elements.
+    /// The type of the message's elements, on which the sender and the receiver must agree.
     pub dtype: DType,
 }
 
 impl Envelope {
-    /// An envelope with these fields.
+    /// Describes a message of `dtype` elements, to or from the rank `peer`, under `tag`.
     pub fn new(peer: usize, tag: u32, dtype: DType) -> Self {
         Self { peer, tag, dtype }
     }
 }
 
-/// A buffer that a message owns until it is done.
+/// A buffer that a send or a receive owns until it is done. [`Request::wait`] gives it back.
 pub trait Payload: AsMut<[u8]> + Any + Send {}
 
 impl<P: AsMut<[u8]> + Any + Send> Payload for P {}
 
-/// A message under way. Dropping the request does not stop it.
+/// A send or a receive that a [`ProcessGroup`] has started. Dropping the request does not stop it.
 pub trait Request: Send {
     /// Whether [`Request::wait`] would return at once.
     fn is_done(&mut self) -> bool;
 
-    /// Waits, no longer than the group's timeout, and gives the buffer back.
+    /// Waits for the message, no longer than the group's timeout, and gives its buffer back.
     fn wait(self: Box<Self>) -> Result<Box<dyn Payload>>;
 }
 
-/// Counts that a back end keeps. Bytes are those of the data, without headers.
+/// What one rank has moved in one group, as its back end counts it. The bytes are those of the
+/// data, without headers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// Rounds of communication: each sends a message, receives one, or does both at once.
+    /// The number of rounds of communication, each of which sends a message, receives one, or does
+    /// both at once.
     pub steps: u64,
-    /// Bytes that went to other ranks.
+    /// The bytes of data that this rank has sent to other ranks, without headers.
     pub bytes_sent: u64,
-    /// Bytes that came from other ranks.
+    /// The bytes of data that this rank has received from other ranks, without headers.
     pub bytes_received: u64,
 }
 
-/// Checks that every rank is making this call, in ⌈log₂ size⌉ small steps. If not, no rank
-/// gets past it.
+/// Collective: checks that every rank of `group` is making the same `call`, in ⌈log₂ size⌉ small
+/// steps. If any is not, it fails on every rank.
 pub fn match_call<G: ProcessGroup + ?Sized>(group: &G, call: &Collective<'_>) -> Result<()> {
     let (topology, mine) = (group.topology(), call.signature);
     let (rank, size) = (topology.rank(), topology.size());

@@ -12,8 +12,9 @@ use crate::transport::TransportGroup;
 use crate::{Backend, Environment, Error, Group, Options, Result, Secret, VariableError, os};
 
 impl Group {
-    /// The group of all the processes that `distkit run`, torchrun, mpirun, srun or Kubeflow
-    /// started, or a group of one if none of them started this process. See [`Environment`].
+    /// Collective: joins the group of all the processes that `distkit run`, torchrun, mpirun, srun
+    /// or Kubeflow started, as PyTorch's `init_process_group` does. If none of them started this
+    /// process, the group has one rank. [`Environment`] says which variables decide.
     ///
     /// Call it before the program starts a thread. It then sets `RAYON_NUM_THREADS`, unless that is
     /// set, so that candle and burn use [this rank's cores](crate::Resources::cores) and no more.

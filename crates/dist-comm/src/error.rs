@@ -11,70 +11,72 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
-    /// An argument, option or variable that the operation cannot work with.
+    /// An operation was given an argument, option or variable that it cannot work with.
     #[error("{operation}: {reason}")]
     Invalid {
-        /// What was being done.
+        /// The call or step that was refused, in words.
         operation: String,
-        /// Why it cannot be done.
+        /// What is wrong with the argument, option or variable.
         reason: String,
     },
     /// Two ranks made calls that do not belong together.
     #[error("calls do not match: rank {} called {}, but rank {} called {}",
             ranks[0], calls[0], ranks[1], calls[1])]
     Mismatch {
-        /// The two ranks, the lower first.
+        /// The two ranks whose calls differ, the lower first.
         ranks: [usize; 2],
-        /// What each of them called.
+        /// The call that each of the two ranks made, in the order of `ranks`.
         calls: [String; 2],
     },
     /// A rank died, or left while another still needed it.
     #[error("lost rank {rank}: {reason}")]
     Lost {
-        /// The rank that is gone.
+        /// The rank that died or left, by its number in the whole job.
         rank: usize,
-        /// How that showed.
+        /// How the loss was noticed, such as by a closed connection.
         reason: String,
     },
-    /// A rank's heartbeats stopped.
+    /// A rank sent no heartbeat within the limit, as when its process is stopped or its host is cut
+    /// off.
     #[error("rank {rank} has sent no heartbeat for {limit:?}: it is stopped or its link is cut")]
     Unresponsive {
-        /// The silent rank.
+        /// The rank that fell silent, by its number in the whole job.
         rank: usize,
-        /// The heartbeat limit.
+        /// How long a rank may go without a heartbeat:
+        /// [`Options::heartbeat`](crate::Options::heartbeat).
         limit: Duration,
     },
     /// A rank gave up, by [`Group::abort`](crate::Group::abort), a bad argument or a panic.
     #[error("rank {rank} aborted: {reason}")]
     Aborted {
-        /// The rank that gave up.
+        /// The rank that gave up, by its number in the whole job.
         rank: usize,
-        /// What it said.
+        /// The reason that the rank gave for ending the job.
         reason: String,
     },
     /// An operation made no progress for its whole timeout.
     #[error("{operation} timed out after {limit:?} waiting for {}", list(ranks))]
     Timeout {
-        /// What was being done.
+        /// The call or step that timed out, in words.
         operation: String,
-        /// The ranks that did not do their part.
+        /// The ranks that the operation was still waiting for, by their numbers in the whole job.
         ranks: Vec<usize>,
-        /// The timeout.
+        /// How long the operation was allowed: [`Options::timeout`](crate::Options::timeout).
         limit: Duration,
     },
-    /// Two blocking sends face each other.
+    /// Two ranks are each in a blocking send to the other, so neither can get to its receive.
     #[error("deadlock: ranks {} and {} each wait in a blocking send to the other; \
              use send_recv or start_send", ranks[0], ranks[1])]
     Deadlock {
-        /// The two ranks, the lower first.
+        /// The two ranks that are sending to each other, the lower first.
         ranks: [usize; 2],
     },
-    /// The operating system or a back end's library refused.
+    /// A call to the operating system or to a back end's library failed.
     #[error("{operation}: {reason}")]
     System {
-        /// What was being done.
+        /// The call or step that failed, in words.
         operation: String,
-        /// What the system said.
+        /// The message of the operating system or of the library.
         reason: String,
     },
     /// The ranks of an elastic job are leaving this group for a new one, since some were lost or
@@ -84,12 +86,12 @@ pub enum Error {
 }
 
 impl Error {
-    /// An [`Error::Invalid`].
+    /// Makes an [`Error::Invalid`], which says that `operation` was refused for `reason`.
     pub fn invalid(operation: impl Display, reason: impl Display) -> Self {
         Self::Invalid { operation: operation.to_string(), reason: reason.to_string() }
     }
 
-    /// An [`Error::System`].
+    /// Makes an [`Error::System`], which says that the system failed `operation` for `reason`.
     pub fn system(operation: impl Display, reason: impl Display) -> Self {
         Self::System { operation: operation.to_string(), reason: reason.to_string() }
     }
@@ -99,7 +101,8 @@ impl Error {
         Self::system(operation, format_args!("out of memory, or too many threads: {error}"))
     }
 
-    /// An [`Error::Mismatch`] between two (rank, call) pairs.
+    /// Makes an [`Error::Mismatch`] from two ranks, in either order, each with the call that it
+    /// made.
     pub fn mismatch(one: (usize, impl Display), other: (usize, impl Display)) -> Self {
         let mut sides = [(one.0, one.1.to_string()), (other.0, other.1.to_string())];
         sides.sort();

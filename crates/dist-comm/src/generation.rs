@@ -5,18 +5,20 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
-/// Which of an elastic job's groups this is. Each time a rank is lost or joins, the job *regroups*:
-/// its ranks leave their group and make one of a higher generation.
+/// Identifies one of the successive groups of an elastic job. Each time a rank is lost or joins,
+/// the job *regroups*: its ranks leave their group and make one of a higher generation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Generation {
     /// A random number that only this job has, in all its generations.
     pub job: u64,
-    /// It is higher than that of every earlier group of the job, and may skip numbers.
+    /// The generation's number, which is higher than that of every earlier group of the job.
+    /// Numbers may be skipped.
     pub number: u64,
-    /// How often the job has regrouped.
+    /// How many times the job had regrouped when this generation began.
     pub regroups: usize,
-    /// How often a launcher has started a rank again, or all of them.
+    /// How many times a launcher had started one rank again, or all of them, when this generation
+    /// began.
     pub restarts: usize,
     #[serde(skip)]
     is_asked_to_end: Arc<AtomicBool>,

@@ -71,8 +71,9 @@ struct Heard {
 }
 
 impl Membership {
-    /// `None` unless `distkit run` started this process with a range of hosts or with restarts. It
-    /// is `None` on MPI, Gloo and NCCL too, whose ranks are restarted instead. A process may ask once.
+    /// Connects to the launcher of an elastic job. It returns `None` unless `distkit run` started
+    /// this process with a range of hosts or with restarts. It returns `None` on MPI, Gloo and NCCL
+    /// too, whose ranks are restarted instead. A process may call it only once.
     ///
     /// It reads the variables that [`Group::from_env`] reads, and also sets `RAYON_NUM_THREADS`.
     pub fn from_env(options: &Options) -> Result<Option<Self>> {
@@ -150,8 +151,9 @@ impl Membership {
         matches!(self.health.check(), Err(Lost { .. } | Unresponsive { .. } | Regrouping))
     }
 
-    /// Tells the launcher that the program has failed by itself, which ends the job. But if the rank
-    /// came late and never `has_trained`, as one with other settings cannot, only its host leaves.
+    /// Tells the launcher that the program has failed by itself, which ends the job. `has_trained`
+    /// says whether this rank has taken a step. If it joined late and has not, as happens to a rank
+    /// with other settings, only its host leaves the job.
     pub fn quit(&mut self, has_trained: bool) {
         self.blame();
         self.tell(Report::Quit { has_trained });

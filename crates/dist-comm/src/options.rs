@@ -23,7 +23,7 @@ macro_rules! keywords {
         }
 
         impl $name {
-            /// Every value.
+            /// Every variant of this enum, in the order of their declaration.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
         }
 
@@ -64,23 +64,24 @@ macro_rules! keywords {
 }
 
 keywords! {
-    /// What carries the data.
+    /// What carries the data between ranks, like the `backend` of PyTorch's `init_process_group`.
     Backend, "back end" {
-        /// Shared memory within a host, and TCP between hosts.
+        /// The default, which uses shared memory within a host and TCP between hosts.
         #[default]
         Auto = "auto",
-        /// Threads of one process: see [`run_ranks`](crate::run_ranks).
+        /// The ranks are threads of one process, as [`run_ranks`](crate::run_ranks) starts them.
         Memory = "memory",
-        /// Shared memory. All ranks must be on one host.
+        /// The data goes through shared memory, so all ranks must be on one host.
         Shm = "shm",
-        /// TCP, within a host too.
+        /// The data goes over TCP, even between the ranks of one host.
         Tcp = "tcp",
-        /// The system's MPI library. Needs the feature `mpi`.
+        /// The system's MPI library carries the data. This needs the feature `mpi`.
         Mpi = "mpi",
-        /// The system's Gloo library, whose connections prove no secret and are not encrypted.
-        /// Needs the feature `gloo`.
+        /// The system's Gloo library carries the data, on connections that prove no secret and are
+        /// not encrypted. This needs the feature `gloo`.
         Gloo = "gloo",
-        /// NVIDIA's NCCL, with a GPU per rank. Needs the feature `nccl`.
+        /// NVIDIA's NCCL carries the data, with one GPU for each rank. This needs the feature
+        /// `nccl`.
         Nccl = "nccl",
     }
 }
@@ -102,16 +103,19 @@ impl Backend {
 }
 
 keywords! {
-    /// How an all-reduce moves its data. Every rank gets the same bits from each of them.
+    /// How an all-reduce moves its data. With any one algorithm, all ranks get the same bits.
     Algorithm, "all-reduce algorithm" {
-        /// Chosen by fixed thresholds on the length and the layout of the ranks.
+        /// The default, which chooses for each call by fixed thresholds on the data's length and
+        /// the ranks' layout.
         #[default]
         Auto = "auto",
-        /// A reduce-scatter and an all-gather round a ring: the fewest bytes.
+        /// Runs a reduce-scatter and an all-gather round a ring of the ranks, which moves the
+        /// fewest bytes.
         Ring = "ring",
-        /// Up and down a binomial tree: few steps.
+        /// Reduces up a binomial tree of the ranks and broadcasts down it, which takes few steps.
         Tree = "tree",
-        /// Rings within each host and rings between hosts: the fewest bytes on the network.
+        /// Runs rings within each host and rings between hosts, which puts the fewest bytes on the
+        /// network.
         Hierarchical = "hierarchical",
     }
 }
@@ -119,39 +123,40 @@ keywords! {
 keywords! {
     /// How a reduction combines values. `f16` and `bf16` are accumulated in `f32` and rounded once.
     ReduceOp, "reduce operator" {
-        /// The sum. Integers wrap.
+        /// Adds the ranks' values. Integers wrap on overflow.
         #[default]
         Sum = "sum",
-        /// The sum divided by the number of ranks. For integers the sum is exact, and the
-        /// quotient is rounded towards zero.
+        /// Adds the ranks' values and divides by the number of ranks, like PyTorch's `AVG`. For
+        /// integers the sum is exact, and the quotient is rounded towards zero.
         Mean = "mean",
-        /// The product. Integers wrap.
+        /// Multiplies the ranks' values. Integers wrap on overflow.
         Product = "product",
-        /// The least value, or NaN if any rank holds one.
+        /// Takes the least of the ranks' values, or NaN if any rank holds one.
         Min = "min",
-        /// The greatest value, or NaN if any rank holds one.
+        /// Takes the greatest of the ranks' values, or NaN if any rank holds one.
         Max = "max",
     }
 }
 
-/// What a job's connections prove that they know. `Debug` does not show it.
+/// A job's password. Both ends of each connection prove that they know it, without sending it.
+/// `Debug` does not show it.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret(String);
 
 impl Secret {
-    /// A secret that every rank is given.
+    /// Makes a secret of `text`, which must be the same on every rank.
     pub fn new(text: impl Into<String>) -> Self {
         Self(text.into())
     }
 
-    /// 256 bits from the operating system, as hexadecimal digits.
+    /// Makes a secret of 256 random bits from the operating system, written as hexadecimal digits.
     pub fn random() -> Result<Self> {
         let mut bytes = [0; 32];
         getrandom::fill(&mut bytes).map_err(|error| Error::system("making a secret", error))?;
         Ok(Self(bytes.iter().map(|byte| format!("{byte:02x}")).collect()))
     }
 
-    /// The text, to hand to another process.
+    /// Returns the secret's text, so that it can be handed to another process.
     pub fn expose(&self) -> &str {
         &self.0
     }
@@ -163,40 +168,48 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// How a group is made. Start from `Options::default()` or from a [`Backend`].
+/// The settings with which a [`Group`](crate::Group) is made. Start from `Options::default()`, or
+/// convert a [`Backend`] with `into`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// What carries the data.
+    /// What carries the data between ranks. The default is [`Backend::Auto`].
     pub backend: Backend,
-    /// How all-reduce moves its data.
+    /// How an all-reduce moves its data. The default is [`Algorithm::Auto`].
     pub algorithm: Algorithm,
-    /// How long the rendezvous may take, and how long a call may go without progress: 300 s.
+    /// How long the ranks may take to find each other, and how long a call may go without progress.
+    /// The default is 300 s.
     pub timeout: Duration,
-    /// How long a rank may go without a heartbeat: 30 s. A rank that is only slow keeps sending them.
+    /// How long a rank may send no heartbeat before the job fails. The default is 30 s. A rank that
+    /// is only slow keeps sending them.
     pub heartbeat: Duration,
-    /// The address to listen on. By default it is the one that reached the master, and so
-    /// loopback unless the master address is not.
+    /// The address on which this rank listens for the others. By default it is the one from which
+    /// the rank reached rank 0, and so loopback unless rank 0's address is not.
     pub listen: Option<IpAddr>,
-    /// The address at which other ranks reach this one, if not the one it listens on.
+    /// The address at which other ranks reach this one. By default it is the one that this rank
+    /// listens on.
     pub advertise: Option<IpAddr>,
-    /// The job's secret. By default, the launcher's (`DISTKIT_SECRET`).
+    /// The password that the job's connections must prove. By default it is the launcher's, from
+    /// `DISTKIT_SECRET`.
     pub secret: Option<Secret>,
-    /// Allows listening beyond loopback with no secret.
+    /// Whether a rank may listen beyond loopback with no secret, which lets anyone who can connect
+    /// join the job. The default is `false`.
     pub allow_no_secret: bool,
-    /// Encrypts every connection between hosts with TLS 1.3: `true`. All ranks must agree. It
-    /// does not cover the connections that MPI, Gloo and NCCL make for themselves.
+    /// Whether every connection between hosts is encrypted with TLS 1.3. The default is `true`, and
+    /// all ranks must agree. It does not cover the connections that MPI, Gloo and NCCL make for
+    /// themselves.
     pub encryption: bool,
-    /// Counts the job's attempts, so that a restart never meets an earlier attempt's ranks. By
-    /// default, the launcher's count.
+    /// The number of this attempt at the job, which keeps restarted ranks from meeting those of an
+    /// earlier attempt. By default it is the launcher's count.
     pub generation: Option<u64>,
     /// The most bytes of [`GroupBuffer`](crate::GroupBuffer)s that a rank keeps in shared memory.
-    /// Further ones are private.
+    /// Further buffers are private to the rank. By default there is no limit.
     pub shared_memory_limit: usize,
     /// The most bytes that one step of a reduction sends. By default it suits the back end.
     pub chunk_bytes: Option<usize>,
-    /// Treats each run of this many ranks as a host of its own, to try a cluster's layout on one
-    /// machine. Traffic between such hosts is encrypted too.
+    /// Treats each run of this many consecutive ranks as a host of its own, to try a cluster's
+    /// layout on one machine. Traffic between such hosts is encrypted too. By default only real
+    /// hosts count.
     pub ranks_per_host: Option<usize>,
 }
 

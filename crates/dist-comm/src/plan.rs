@@ -6,8 +6,9 @@ use dist_core::{Subtree, TreeSum};
 use crate::digest::digest;
 use crate::{Error, Result};
 
-/// Which rank holds which leaves of an [ordered sum](crate::Group::ordered_sum). Make it once:
-/// clones are cheap.
+/// Says which rank holds which *leaves* of an [ordered sum](crate::Group::ordered_sum). The leaves
+/// are the numbered terms that it adds, such as the gradients of a step's micro-batches. Make a
+/// plan once: clones are cheap.
 #[derive(Clone, Debug)]
 pub struct SumPlan(Arc<Terms>);
 
@@ -22,8 +23,8 @@ struct Terms {
 }
 
 impl SumPlan {
-    /// The plan in which rank `r` holds `leaves[r]`. The ranges may be empty and in any order, and
-    /// must together hold each leaf from 0 up once.
+    /// Makes the plan in which rank `r` holds the leaves numbered `leaves[r]`. The ranges may be
+    /// empty and in any order, and must together hold each leaf from 0 up exactly once.
     pub fn new(leaves: &[Range<usize>]) -> Result<Self> {
         let mut holders: Vec<_> = (0..leaves.len()).filter(|&r| !leaves[r].is_empty()).collect();
         holders.sort_by_key(|&rank| leaves[rank].start);
@@ -47,7 +48,8 @@ impl SumPlan {
         Ok(Self(Arc::new(Terms { subtrees, of_rank, joins, digest })))
     }
 
-    /// The subtrees that `rank` passes, from left to right: [`Subtree::cover`] of its leaves.
+    /// Returns the subtrees whose sums `rank` must pass to an ordered sum, from left to right. They
+    /// are [`Subtree::cover`] of its leaves.
     pub fn subtrees(&self, rank: usize) -> &[Subtree] {
         self.0.of_rank.get(rank).map_or(&[], |terms| &self.0.subtrees[terms.clone()])
     }

@@ -14,7 +14,7 @@ const MASK_WORDS: usize = MAX_CORES / 64;
 /// candle and rayon size their thread pools by it.
 const THREADS_VARIABLE: &str = "RAYON_NUM_THREADS";
 
-/// One rank's part of its host. See [`Group::resources`].
+/// The share of its host that one rank may use, as [`Group::resources`] works it out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Resources {
@@ -28,7 +28,8 @@ pub struct Resources {
 }
 
 impl Group {
-    /// Collective: what this rank may use of its host, beside the group's other ranks there.
+    /// Collective: works out how many cores this rank may use, and how many ranks share its memory
+    /// limit, given the group's other ranks on its host.
     pub fn resources(&self) -> Result<Resources> {
         let own = Allowance::of_this_thread();
         let mut all = vec![[0u64; WORDS]; self.size()];

@@ -39,7 +39,7 @@ pub struct StopSignal {
 }
 
 impl StopSignal {
-    /// Starts to catch the signals in this process.
+    /// Starts to catch SIGTERM, Ctrl-C and the other signals that ask this process to end.
     pub fn catch() -> Result<Self> {
         let stop = Self { has_come: Arc::default(), number: Arc::new((SIGTERM as usize).into()) };
         // A launcher passes Ctrl-C on, so a rank can get one press twice. It counts them itself.
@@ -69,13 +69,14 @@ impl StopSignal {
         Ok(has_come == [1])
     }
 
-    /// The flag that a signal sets in this process alone.
+    /// Returns the flag that a caught signal sets. It tells only of this process:
+    /// [`Self::has_come`] asks all ranks.
     pub fn flag(&self) -> &AtomicBool {
         &self.has_come
     }
 
-    /// What a shell expects of a process that a signal ended: 128 plus its number. A rank that only
-    /// heard of another's signal gives that of SIGTERM.
+    /// Returns the code to exit with after a signal: 128 plus its number, as a shell expects. A
+    /// rank that only heard of another's signal gets the code for SIGTERM.
     pub fn exit_code(&self) -> ExitCode {
         ExitCode::from(128 + self.number.load(SeqCst) as u8)
     }

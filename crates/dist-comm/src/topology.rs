@@ -3,7 +3,7 @@ use std::hash::Hash;
 
 use crate::{Error, Result};
 
-/// Where the ranks of a group are, and which of them this is.
+/// Says how many ranks a group has, which of them share a host, and which of them this one is.
 #[derive(Clone, Debug)]
 pub struct Topology {
     rank: usize,
@@ -15,8 +15,8 @@ pub struct Topology {
 }
 
 impl Topology {
-    /// A whole job, with one host name (of any type) per rank. Nodes are numbered in the order of
-    /// their first ranks.
+    /// Describes a whole job, given this rank's number and one host name, of any type, for each
+    /// rank. Hosts are numbered in the order of their first ranks.
     pub fn new<H: Eq + Hash>(
         rank: usize,
         hosts: impl IntoIterator<Item = H>,
@@ -37,7 +37,7 @@ impl Topology {
         Ok(topology)
     }
 
-    /// The subgroup whose rank `i` is this group's rank `members[i]`.
+    /// Describes the subgroup whose rank `i` is this group's rank `members[i]`.
     pub fn subset(&self, members: &[usize]) -> Result<Self> {
         members.iter().try_for_each(|&member| self.check_rank("split", member))?;
         let rank = members.iter().position(|&member| member == self.rank);
@@ -47,12 +47,12 @@ impl Topology {
         Ok(Self { job_ranks, ..Self::new(rank, hosts, self.master.clone())? })
     }
 
-    /// This rank.
+    /// Returns this rank's number in the group, counted from 0.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
-    /// The number of ranks.
+    /// Returns the number of ranks in the group.
     pub fn size(&self) -> usize {
         self.node_of.len()
     }

@@ -20,57 +20,34 @@ pub struct Collective<'a> {
     pub(crate) signature: Signature,
 }
 
-/// The collectives. Each is described at the [`Group`](crate::Group) method of the same name.
+/// A collective with its buffers, as a back end is given it. The buffers are bytes, and the other
+/// fields are the arguments of the [`Group`](crate::Group) method of the same name.
 #[derive(Debug)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the fields are the arguments of those methods")]
 pub enum Operation<'a> {
+    /// Waits until every rank has made the call.
     Barrier,
-    AllReduce {
-        data: &'a mut [u8],
-        op: ReduceOp,
-    },
-    Reduce {
-        data: &'a mut [u8],
-        op: ReduceOp,
-        root: usize,
-    },
-    Broadcast {
-        data: &'a mut [u8],
-        root: usize,
-    },
-    /// In place: this rank's share of `data` is its contribution.
-    AllGather {
-        data: &'a mut [u8],
-        shares: &'a Shares,
-    },
-    ReduceScatter {
-        all: &'a [u8],
-        mine: &'a mut [u8],
-        shares: &'a Shares,
-        op: ReduceOp,
-    },
-    /// `all` is empty except on the root.
-    Gather {
-        mine: &'a [u8],
-        all: &'a mut [u8],
-        shares: &'a Shares,
-        root: usize,
-    },
-    /// `all` is empty except on the root.
-    Scatter {
-        all: &'a [u8],
-        mine: &'a mut [u8],
-        shares: &'a Shares,
-        root: usize,
-    },
-    AllToAll {
-        input: &'a [u8],
-        sent: &'a Shares,
-        output: &'a mut [u8],
-        received: &'a Shares,
-    },
-    /// With `shares`, only the reduce-scatter half.
+    /// Replaces `data` on every rank with the reduction by `op` of all ranks' `data`.
+    AllReduce { data: &'a mut [u8], op: ReduceOp },
+    /// Replaces `data` on the rank `root` with the reduction by `op` of all ranks' `data`.
+    Reduce { data: &'a mut [u8], op: ReduceOp, root: usize },
+    /// Replaces `data` on every rank with that of the rank `root`.
+    Broadcast { data: &'a mut [u8], root: usize },
+    /// Fills in the other ranks' shares of `data`. This rank's own share holds its contribution.
+    AllGather { data: &'a mut [u8], shares: &'a Shares },
+    /// Reduces all ranks' `all` by `op`, and leaves this rank's share of the result in `mine`.
+    ReduceScatter { all: &'a [u8], mine: &'a mut [u8], shares: &'a Shares, op: ReduceOp },
+    /// Fills `all` on the rank `root` with every rank's `mine`. On other ranks, `all` is empty.
+    Gather { mine: &'a [u8], all: &'a mut [u8], shares: &'a Shares, root: usize },
+    /// Fills `mine` with this rank's share of `all` on the rank `root`. On other ranks, `all` is
+    /// empty.
+    Scatter { all: &'a [u8], mine: &'a mut [u8], shares: &'a Shares, root: usize },
+    /// Sends each rank its share of `input`, which `sent` cuts up, and receives from each its share
+    /// of `output`, which `received` cuts up.
+    AllToAll { input: &'a [u8], sent: &'a Shares, output: &'a mut [u8], received: &'a Shares },
+    /// Adds the ranks' terms in the order of `plan`, and leaves the sum in `data`. With `shares`, a
+    /// rank gets only its own share of the sum, as in a reduce-scatter.
     OrderedSum {
         plan: &'a SumPlan,
         data: &'a mut [u8],
@@ -85,17 +62,17 @@ impl<'a> Collective<'a> {
         Self { dtype, signature: Signature::of(dtype, &operation), operation }
     }
 
-    /// The type of the elements.
+    /// Returns the type of the elements that the collective's buffers hold.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
-    /// What to do with them.
+    /// Returns which collective this is, with its arguments and buffers.
     pub fn operation(&self) -> &Operation<'a> {
         &self.operation
     }
 
-    /// The operation with its buffers, for a back end that runs it itself.
+    /// Takes the operation with its buffers, for a back end that runs the collective itself.
     pub fn into_operation(self) -> Operation<'a> {
         self.operation
     }
@@ -145,7 +122,7 @@ impl<'a> Collective<'a> {
     }
 }
 
-/// A buffer cut into one consecutive share per rank.
+/// How a collective's buffer is cut into consecutive *shares*, one for each rank, in rank order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shares {
     /// Byte offsets, from 0 to the total.
@@ -163,7 +140,7 @@ impl Shares {
         Self { edges: [0].into_iter().chain(ends).collect() }
     }
 
-    /// The bytes that belong to `rank`.
+    /// Returns the range of the buffer's bytes that belongs to `rank`.
     ///
     /// # Panics
     /// If there is no such rank.

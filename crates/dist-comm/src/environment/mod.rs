@@ -26,17 +26,19 @@ pub(crate) const MAX_RANKS: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Launcher {
-    /// `distkit run`, or a program that uses the `launch` module.
+    /// The process was started by `distkit run`, or by a program that uses the `launch` module.
     Distkit,
-    /// PyTorch's `torchrun`.
+    /// The process was started by PyTorch's `torchrun`.
     Torchrun,
-    /// Anything else that sets `RANK` and `WORLD_SIZE`, such as a script.
+    /// The process was started by something else that sets `RANK` and `WORLD_SIZE`, such as a
+    /// script.
     Other,
-    /// The `mpirun` of Open MPI, MPICH or Intel MPI.
+    /// The process was started by the `mpirun` of Open MPI, MPICH or Intel MPI.
     Mpirun,
-    /// Slurm's `srun`.
+    /// The process was started by Slurm's `srun`.
     Srun,
-    /// Kubeflow, which starts one process in each pod of a `TrainJob` or a `PyTorchJob`.
+    /// The process was started by Kubeflow, as the only one in a pod of a `TrainJob` or a
+    /// `PyTorchJob`.
     Kubeflow,
 }
 
@@ -141,12 +143,13 @@ impl Environment {
         self.launcher
     }
 
-    /// This process's rank in the job.
+    /// Returns this process's rank in the job, counted from 0. It is 0 with no launcher.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
-    /// The number of ranks in the job.
+    /// Returns the number of ranks in the job, which PyTorch calls the world size. It is 1 with no
+    /// launcher.
     pub fn size(&self) -> usize {
         self.size
     }
@@ -171,9 +174,9 @@ impl Environment {
         self.restarts
     }
 
-    /// How many ranks this process should start, with `launch::Job`, so that the job has `ranks` in
-    /// all. That is all of them if no launcher started it, and an equal part in a Kubeflow job of
-    /// fewer pods. It is `None` if the process is a rank itself.
+    /// Returns how many ranks this process should start, with `launch::Job`, so that the job has
+    /// `ranks` in all. That is all of them if no launcher started the process, and an equal part in
+    /// a Kubeflow job of fewer pods. It is `None` if the process is a rank itself.
     pub fn ranks_to_start(&self, ranks: usize) -> Option<usize> {
         match self.launcher {
             None => Some(ranks),

@@ -8,7 +8,7 @@ const MAX_BYTES: usize = 64 << 10;
 /// How much of a wrong value an error repeats.
 const SHOWN_CHARS: usize = 60;
 
-/// An environment variable that is missing or wrong.
+/// The error for an environment variable that is missing or wrong. Its message names the variable.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("environment variable {variable} {problem}")]
 pub struct VariableError {

@@ -11,7 +11,9 @@ const BLOCK_BYTES: usize = 4 << 20;
 /// Calls on ndarray arrays and views of any strides. Elements pair up by index, so the strides may
 /// differ between ranks. The collectives check that the shapes do not.
 impl Group {
-    /// [`Group::all_reduce`] on an array.
+    /// Collective: replaces an ndarray array with the reduction of every rank's, as
+    /// [`Group::all_reduce`] does for a slice. The ranks' shapes must be equal, and their strides
+    /// may differ.
     pub fn all_reduce_array<T: Number, D: Dimension>(
         &self,
         array: &mut ArrayRef<T, D>,
@@ -20,7 +22,9 @@ impl Group {
         self.by_blocks(array, &|block| self.all_reduce(block, op))
     }
 
-    /// [`Group::reduce`] on an array.
+    /// Collective: replaces the ndarray array of the rank `root` with the reduction of every
+    /// rank's, as [`Group::reduce`] does for a slice. The ranks' shapes must be equal, and their
+    /// strides may differ.
     pub fn reduce_array<T: Number, D: Dimension>(
         &self,
         array: &mut ArrayRef<T, D>,
@@ -30,7 +34,8 @@ impl Group {
         self.by_blocks(array, &|block| self.reduce(block, op, root))
     }
 
-    /// [`Group::broadcast`] on an array.
+    /// Collective: replaces an ndarray array with that of the rank `root`, as [`Group::broadcast`]
+    /// does for a slice. The ranks' shapes must be equal, and their strides may differ.
     pub fn broadcast_array<T: Number, D: Dimension>(
         &self,
         array: &mut ArrayRef<T, D>,
@@ -39,7 +44,8 @@ impl Group {
         self.by_blocks(array, &|block| self.broadcast(block, root))
     }
 
-    /// [`Group::send`] of the elements in row-major order, from a copy unless they lie so.
+    /// Sends the elements of an ndarray array in row-major order, as [`Group::send`] does for a
+    /// slice. They are copied first unless they already lie in that order.
     pub fn send_array<T: Number, D: Dimension>(
         &self,
         array: &ArrayRef<T, D>,
@@ -52,7 +58,8 @@ impl Group {
         }
     }
 
-    /// [`Group::recv`] of the elements in row-major order, through a copy unless they lie so.
+    /// Receives the elements of an ndarray array in row-major order, as [`Group::recv`] does for a
+    /// slice. They go through a copy unless the array lies in that order.
     pub fn recv_array<T: Number, D: Dimension>(
         &self,
         array: &mut ArrayRef<T, D>,

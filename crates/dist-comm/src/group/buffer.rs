@@ -9,30 +9,33 @@ use crate::backend::{Collective, Memory, Operation, ReadOnlyMemory};
 use crate::collective::signature::Kind;
 use crate::{Error, Result};
 
-/// A slice from [`Group::alloc`], aligned to 64 bytes.
+/// A buffer from [`Group::alloc`], which the ranks of one host can reduce with no copy. It
+/// dereferences to a mutable slice that is aligned to 64 bytes.
 pub struct GroupBuffer<T> {
     memory: Memory,
     shared: bool,
     element: PhantomData<T>,
 }
 
-/// A slice from [`Group::share`], aligned to 64 bytes.
+/// Read-only values from [`Group::share`], of which the ranks of a host hold one copy between them.
+/// It dereferences to a slice that is aligned to 64 bytes.
 pub struct SharedSlice<T> {
     memory: ReadOnlyMemory,
     element: PhantomData<T>,
 }
 
 impl Group {
-    /// Collective: `len` zeros that this group reduces with no copy, whole or in parts. They are
-    /// in shared memory if the ranks are on one host and there is room, and private otherwise.
-    /// Every rank passes the same length.
+    /// Collective: allocates a buffer of `len` zeros. Every rank passes the same `len`. If the
+    /// ranks are on one host and there is room, the buffer is in shared memory, where this group
+    /// reduces it with no copy, whole or in parts. Otherwise it is private to the rank, as it
+    /// always is between processes on macOS.
     pub fn alloc<T: Number>(&self, len: usize) -> Result<GroupBuffer<T>> {
         let (memory, shared) = self.allocate(T::DTYPE, len)?;
         Ok(GroupBuffer { memory, shared, element: PhantomData })
     }
 
-    /// Collective: `values` again, read-only, in memory that the ranks hold together. A rank that
-    /// then drops its own copy saves that much. Every rank passes the same length.
+    /// Collective: makes one read-only copy of `values`, in memory that the ranks hold together. A
+    /// rank that then drops its own copy saves that much. Every rank passes the same length.
     ///
     /// It is `None` on a rank whose values are not rank 0's, and on all if the ranks are not on
     /// one host or there is no room.
@@ -64,7 +67,7 @@ impl Group {
 }
 
 impl<T> GroupBuffer<T> {
-    /// Whether it is in shared memory.
+    /// Returns whether the buffer is in shared memory, where reductions need no copy of it.
     pub fn is_shared(&self) -> bool {
         self.shared
     }

@@ -9,53 +9,63 @@ use crate::{Error, ReduceOp, Result};
 /// Blocking collectives. Where a buffer holds a share for every rank, they lie in rank order;
 /// `lengths` gives their numbers of elements, and is the same on every rank.
 impl Group {
-    /// Returns when every rank has called it.
+    /// Collective: returns when every rank of the group has called it.
     pub fn barrier(&self) -> Result<()> {
         self.call(DType::U8, Operation::Barrier)
     }
 
-    /// Replaces `data` with the reduction of every rank's, the same bits on each. Slices of
-    /// [`GroupBuffer`](super::GroupBuffer)s are reduced where they lie.
+    /// Collective: replaces `data` with the elementwise reduction by `op` of every rank's `data`.
+    /// All ranks get the same bits. Slices of shared [`GroupBuffer`](super::GroupBuffer)s are
+    /// reduced with no copy.
     pub fn all_reduce<T: Number>(&self, data: &mut [T], op: ReduceOp) -> Result<()> {
         self.call(T::DTYPE, Operation::AllReduce { data: cast_slice_mut(data), op })
     }
 
-    /// Replaces the root's `data` with the reduction of every rank's. The others keep theirs.
+    /// Collective: replaces `data` on the rank `root` with the elementwise reduction by `op` of
+    /// every rank's `data`. The other ranks keep theirs.
     pub fn reduce<T: Number>(&self, data: &mut [T], op: ReduceOp, root: usize) -> Result<()> {
         self.check_rank("reduce", root)?;
         self.call(T::DTYPE, Operation::Reduce { data: cast_slice_mut(data), op, root })
     }
 
-    /// Replaces `data` with the root's.
+    /// Collective: replaces every rank's `data` with that of the rank `root`.
     pub fn broadcast<T: Number>(&self, data: &mut [T], root: usize) -> Result<()> {
         self.check_rank("broadcast", root)?;
         self.call(T::DTYPE, Operation::Broadcast { data: cast_slice_mut(data), root })
     }
 
-    /// Fills `all` with every rank's `mine`.
+    /// Collective: fills `all` with every rank's `mine`, end to end in rank order, like PyTorch's
+    /// `all_gather_into_tensor`. `mine` has the same length on every rank.
     pub fn all_gather<T: Number>(&self, mine: &[T], all: &mut [T]) -> Result<()> {
         self.check_len("all_gather", "`all`", mine.len() * self.size(), all.len())?;
         all[self.rank() * mine.len()..][..mine.len()].copy_from_slice(mine);
         self.all_gather_in_place(all, &self.even(mine.len()))
     }
 
-    /// Fills in the other ranks' shares of `all`, given that each rank has filled its own.
+    /// Collective: an all-gather within one buffer. `all` holds `lengths[r]` elements for each rank
+    /// `r`, in rank order. Each rank fills its own share before the call, and gets the others'.
+    /// `lengths` is the same on every rank.
     pub fn all_gather_in_place<T: Number>(&self, all: &mut [T], lengths: &[usize]) -> Result<()> {
         let shares = &self.shares("all_gather", T::DTYPE, lengths, None, Some(all.len()))?;
         self.call(T::DTYPE, Operation::AllGather { data: cast_slice_mut(all), shares })
     }
 
-    /// Every rank's `mine`, whose lengths need not be known beforehand.
+    /// Collective: returns every rank's `mine`, in rank order. Their lengths may differ, and need
+    /// not be known beforehand.
     pub fn all_gather_vecs<T: Number>(&self, mine: &[T]) -> Result<Vec<Vec<T>>> {
         self.gather_vecs(Kind::AllGatherVecs, mine)
     }
 
-    /// Reduces every rank's `all`, and leaves this rank's share of the result in `mine`.
+    /// Collective: reduces every rank's `all` elementwise by `op`, cuts the result into one equal
+    /// share for each rank, and leaves share `r` in `mine` on rank `r`, like PyTorch's
+    /// `reduce_scatter_tensor`.
     pub fn reduce_scatter<T: Number>(&self, all: &[T], mine: &mut [T], op: ReduceOp) -> Result<()> {
         self.reduce_scatter_uneven(all, mine, &self.even(mine.len()), op)
     }
 
-    /// [`Group::reduce_scatter`] with shares of any lengths.
+    /// Collective: reduces every rank's `all` elementwise by `op`, cuts the result into shares of
+    /// `lengths` elements, and leaves share `r` in `mine` on rank `r`. `lengths` is the same on
+    /// every rank.
     pub fn reduce_scatter_uneven<T: Number>(
         &self,
         all: &[T],
@@ -69,12 +79,15 @@ impl Group {
         self.call(T::DTYPE, Operation::ReduceScatter { all, mine, shares, op })
     }
 
-    /// Fills the root's `all` with every rank's `mine`. Other ranks' `all` is ignored.
+    /// Collective: fills `all` on the rank `root` with every rank's `mine`, end to end in rank
+    /// order. `mine` has the same length on every rank. On other ranks, `all` is ignored.
     pub fn gather<T: Number>(&self, mine: &[T], all: &mut [T], root: usize) -> Result<()> {
         self.gather_uneven(mine, all, &self.even(mine.len()), root)
     }
 
-    /// [`Group::gather`] with shares of any lengths.
+    /// Collective: fills `all` on the rank `root` with every rank's `mine`, end to end in rank
+    /// order, where rank `r` gives `lengths[r]` elements. `lengths` is the same on every rank. On
+    /// other ranks, `all` is ignored.
     pub fn gather_uneven<T: Number>(
         &self,
         mine: &[T],
@@ -89,12 +102,15 @@ impl Group {
         self.call(T::DTYPE, Operation::Gather { mine, all, shares, root })
     }
 
-    /// Fills `mine` with this rank's share of the root's `all`. Other ranks' `all` is ignored.
+    /// Collective: cuts `all` on the rank `root` into one equal share for each rank, and fills
+    /// `mine` on rank `r` with share `r`. On other ranks, `all` is ignored.
     pub fn scatter<T: Number>(&self, all: &[T], mine: &mut [T], root: usize) -> Result<()> {
         self.scatter_uneven(all, mine, &self.even(mine.len()), root)
     }
 
-    /// [`Group::scatter`] with shares of any lengths.
+    /// Collective: cuts `all` on the rank `root` into shares of `lengths` elements, and fills
+    /// `mine` on rank `r` with share `r`. `lengths` is the same on every rank. On other ranks,
+    /// `all` is ignored.
     pub fn scatter_uneven<T: Number>(
         &self,
         all: &[T],
@@ -109,7 +125,9 @@ impl Group {
         self.call(T::DTYPE, Operation::Scatter { all, mine, shares, root })
     }
 
-    /// Sends share `r` of `input` to rank `r`, and fills share `r` of `output` from rank `r`.
+    /// Collective: sends share `r` of `input` to rank `r`, and fills share `r` of `output` from
+    /// rank `r`, like PyTorch's `all_to_all_single`. Both buffers hold one equal share for each
+    /// rank, in rank order.
     pub fn all_to_all<T: Number>(&self, input: &[T], output: &mut [T]) -> Result<()> {
         let name = "all_to_all";
         let lengths = self.even(input.len().div_ceil(self.size()));
@@ -119,8 +137,9 @@ impl Group {
         self.call(T::DTYPE, Operation::AllToAll { input, sent, output, received: sent })
     }
 
-    /// [`Group::all_to_all`] with shares of any lengths. Here the lengths differ by rank: what one
-    /// rank sends to another is checked against what that one expects.
+    /// Collective: sends `input_lengths[r]` elements of `input` to each rank `r`, and fills
+    /// `output_lengths[r]` elements of `output` from it. The shares lie in rank order. The lengths
+    /// may differ by rank: what one rank sends to another is checked against what that one expects.
     pub fn all_to_all_uneven<T: Number>(
         &self,
         input: &[T],

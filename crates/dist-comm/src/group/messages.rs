@@ -24,19 +24,23 @@ type Start = fn(&dyn ProcessGroup, Envelope, Box<dyn Payload>) -> Result<Box<dyn
 /// which must have its type and length. Messages are independent of the collectives, and may be
 /// sent and received from several threads. Any tag but `u32::MAX` may be used.
 impl Group {
-    /// Sends `data`. Above 256 KiB, this waits until the receive has been posted; so may a shorter
-    /// one when the peer is far behind with its receives.
+    /// Sends `data` to the rank `to`, which receives it under the same `tag`. Any tag but
+    /// `u32::MAX` may be used. Above 256 KiB, the send waits until the receive has been posted; so
+    /// may a shorter one when the peer is far behind with its receives.
     pub fn send<T: Number>(&self, data: &[T], to: usize, tag: u32) -> Result<()> {
         self.transfer(Some((self.envelope("send", to, tag, T::DTYPE)?, cast_slice(data))), None)
     }
 
-    /// Receives into `data`.
+    /// Waits for the oldest message with `tag` from the rank `from`, and receives it into `data`. A
+    /// message of another type or length is an error.
     pub fn recv<T: Number>(&self, data: &mut [T], from: usize, tag: u32) -> Result<()> {
         let from = self.envelope("recv", from, tag, T::DTYPE)?;
         self.transfer(None, Some((from, cast_slice_mut(data))))
     }
 
-    /// Sends and receives at once, so that ranks can swap or shift messages of any size.
+    /// Sends one message and receives another at once, and waits for both. Ranks can swap or shift
+    /// messages of any size with it, where a [`Group::send`] before a [`Group::recv`] could
+    /// deadlock.
     pub fn send_recv<T: Number>(
         &self,
         sent: &[T],
@@ -50,7 +54,8 @@ impl Group {
         self.transfer(Some((to, cast_slice(sent))), Some((from, cast_slice_mut(received))))
     }
 
-    /// Starts a send, which goes on whatever the caller does next.
+    /// Starts sending `data` to the rank `to` under `tag`, like PyTorch's `isend`. The send goes on
+    /// whatever the caller does next, and [`Pending::wait`] gives the buffer back.
     pub fn start_send<T: Number, B>(&self, data: B, to: usize, tag: u32) -> Pending<B>
     where
         B: AsMut<[T]> + Send + 'static,
@@ -60,7 +65,9 @@ impl Group {
         })
     }
 
-    /// Starts a receive, which goes on whatever the caller does next.
+    /// Starts receiving a message with `tag` from the rank `from` into `data`, like PyTorch's
+    /// `irecv`. The receive goes on whatever the caller does next, and [`Pending::wait`] gives the
+    /// filled buffer back.
     pub fn start_recv<T: Number, B>(&self, data: B, from: usize, tag: u32) -> Pending<B>
     where
         B: AsMut<[T]> + Send + 'static,

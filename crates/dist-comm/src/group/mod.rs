@@ -26,7 +26,8 @@ use crate::{Backend, Error, Generation, Result};
 /// A reason must fit a socket's buffer, since its rank does not wait for it to be read.
 const MAX_REASON_CHARS: usize = 2_000;
 
-/// One rank's handle on a group of ranks. Clones are the same rank.
+/// One rank's handle on a group of ranks, like PyTorch's `ProcessGroup`. It has the collectives and
+/// the point-to-point messages. Its clones are the same rank.
 ///
 /// Every rank must make the same collective calls in the same order, so make them from one thread
 /// at a time, and give each further thread a group of its own from [`Group::split`]. Any error,
@@ -51,24 +52,29 @@ struct Core {
     nanos: AtomicU64,
 }
 
-/// What one rank has done in one group. A subgroup keeps its own counts.
+/// What one rank has done in one group, as [`Group::stats`] returns it. A subgroup keeps its own
+/// counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Collectives and messages.
+    /// The number of collectives and point-to-point calls that this rank has made.
     pub calls: u64,
-    /// Rounds of communication: each sends a message, receives one, or does both at once.
+    /// The number of rounds of communication, each of which sends a message, receives one, or does
+    /// both at once.
     pub steps: u64,
-    /// Bytes of data that went to other ranks, as the transport counted them.
+    /// The bytes of data that this rank has sent to other ranks, as the back end counted them.
     pub bytes_sent: u64,
-    /// Bytes of data that came from other ranks.
+    /// The bytes of data that this rank has received from other ranks, as the back end counted
+    /// them.
     pub bytes_received: u64,
-    /// Time spent in calls, on the background thread too, waiting for other ranks included.
+    /// The time that this rank has spent in the group's calls, on the background thread too. It
+    /// includes waiting for other ranks.
     pub time: Duration,
 }
 
 impl Group {
-    /// The handle for a back end of your own, or for one that wraps [`Group::process_group`].
+    /// Makes a group on a back end of your own, or on one that wraps another group's
+    /// [`Group::process_group`].
     pub fn new(backend: impl ProcessGroup) -> Self {
         Self::over(Arc::new(backend), None)
     }
@@ -84,22 +90,22 @@ impl Group {
         Self { queue: Some(Arc::new(Queue::new(direct))), core }
     }
 
-    /// The back end, to wrap in another.
+    /// Returns the group's back end, so that another back end can wrap it.
     pub fn process_group(&self) -> Arc<dyn ProcessGroup> {
         self.core.backend.clone()
     }
 
-    /// This rank, from 0.
+    /// Returns this rank's number in the group, counted from 0.
     pub fn rank(&self) -> usize {
         self.topology().rank()
     }
 
-    /// The number of ranks.
+    /// Returns the number of ranks in the group, which PyTorch calls its world size.
     pub fn size(&self) -> usize {
         self.topology().size()
     }
 
-    /// This rank's place among the group's ranks on its host.
+    /// Returns this rank's index among the group's ranks on its host, counted from 0.
     pub fn local_rank(&self) -> usize {
         self.topology().local_rank()
     }
@@ -119,12 +125,13 @@ impl Group {
         self.topology().master()
     }
 
-    /// What carries the data. [`Backend::Auto`] stands for a mix of shared memory and TCP.
+    /// Returns the back end that carries the group's data. [`Backend::Auto`] stands for a mix of
+    /// shared memory and TCP.
     pub fn backend(&self) -> Backend {
         self.core.backend.backend()
     }
 
-    /// The counts so far.
+    /// Returns the calls, bytes and time that this rank has spent in this group so far.
     pub fn stats(&self) -> Stats {
         let traffic = self.core.backend.traffic();
         Stats {
@@ -144,14 +151,14 @@ impl Group {
         self.core.backend.fail(Error::Aborted { rank, reason });
     }
 
-    /// Which of its job's groups this is or was split from, if a [`Membership`](crate::Membership)
-    /// made that.
+    /// Returns the generation of the elastic job that this group belongs to. It is `None` unless a
+    /// [`Membership`](crate::Membership) made this group, or the one that it was split from.
     pub fn generation(&self) -> Option<&Generation> {
         self.core.generation.as_ref()
     }
 
-    /// Makes every rank's calls fail with the error that it returns, so that they all leave for the
-    /// job's next group.
+    /// Makes every rank's calls fail, so that all ranks of an elastic job leave for its next group.
+    /// It returns the error that they get.
     pub fn end_generation(&self) -> Error {
         self.failed(Error::Regrouping)
     }

@@ -7,8 +7,9 @@ use crate::{Result, SumPlan};
 
 /// Sums whose bits do not depend on the ranks or the back end.
 impl Group {
-    /// Adds the leaves of `plan` along the one tree of [`dist_core::Subtree`], and leaves the sum
-    /// in every rank's `data`.
+    /// Collective: an all-reduce whose order of additions does not depend on the ranks or the back
+    /// end. It adds the leaves of `plan`, which are the terms of the sum, along the one tree of
+    /// [`dist_core::Subtree`], and leaves the sum in every rank's `data`.
     ///
     /// A rank passes its sum of each of [`SumPlan::subtrees`]: the first in `data`, the others in
     /// `rest`. With no leaves, its `data` may hold anything. Nothing is copied if every buffer on
@@ -39,9 +40,10 @@ impl Group {
         self.sum_terms(T::DTYPE, plan, cast_slice_mut(data), &as_bytes(rest), None)
     }
 
-    /// The first half of [`Group::ordered_sum`]: `data` is cut into consecutive shares of these
-    /// `lengths`, and only this rank's share receives the sum. The rest of `data` is unchanged.
-    /// [`Group::all_gather_in_place`] is the second half.
+    /// Collective: adds the leaves of `plan` as [`Group::ordered_sum`] does, but gives each rank
+    /// only its share of the sum. `data` is cut into consecutive shares of `lengths` elements, and
+    /// outside this rank's share it is unchanged. [`Group::all_gather_in_place`] then gives every
+    /// rank the whole sum.
     pub fn ordered_reduce_scatter<T: Number>(
         &self,
         plan: &SumPlan,

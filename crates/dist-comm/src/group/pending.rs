@@ -8,8 +8,8 @@ use super::Group;
 use crate::backend::{Payload, Request};
 use crate::{Error, Result};
 
-/// A call that is under way, and owns its buffers `B` until it is done. Dropping this does not
-/// stop the call, and its failure would still end the job.
+/// A call that is under way, like PyTorch's `Work`. It owns its buffers `B` until [`Pending::wait`]
+/// gives them back. Dropping it does not stop the call, whose failure would still end the job.
 #[must_use = "`wait` gives back the buffers, or the error"]
 pub struct Pending<B>(State<B>);
 
@@ -69,7 +69,9 @@ impl<B> fmt::Debug for Pending<B> {
 /// Non-blocking collectives. They run in the order of their calls on a background thread, and a
 /// blocking collective runs after those started before it.
 impl Group {
-    /// The non-blocking form of any collectives: runs `work` on `buffers` in the background.
+    /// Runs `work`, which may make any collective calls, on `buffers` on the group's background
+    /// thread, and returns at once. It takes the place of PyTorch's `async_op=True`. Such work runs
+    /// in the order in which it was started, and before any later blocking collective.
     ///
     /// ```
     /// # use dist_comm::{Options, Result, run_ranks};

@@ -16,33 +16,34 @@ pub enum LaunchError {
     #[error("rank {rank} {what_happened}")]
     #[non_exhaustive]
     Rank {
-        /// The rank, in the last attempt.
+        /// The rank that failed, by its number in the job's last attempt.
         rank: usize,
-        /// Its exit code, or 128 plus the signal that killed it.
+        /// The failed rank's exit code, or 128 plus the number of the signal that killed it.
         exit_code: u8,
-        /// The same in words.
+        /// How the rank ended, in words, such as "exited with code 7".
         what_happened: String,
     },
     /// Another host's launcher died or fell silent.
     #[error("lost node {node}: {reason}")]
     #[non_exhaustive]
     HostLost {
-        /// The host's node rank.
+        /// The node rank of the host that was lost.
         node: usize,
-        /// How it showed.
+        /// How the loss of the host was noticed.
         reason: String,
     },
     /// A launcher got a signal, and the ranks ended by it.
     #[error("ended by {}", signal_name(*signal))]
     #[non_exhaustive]
     Interrupted {
-        /// The signal's number.
+        /// The number of the signal that the launcher got.
         signal: i32,
     },
 }
 
 impl LaunchError {
-    /// What the launcher should exit with, as a shell would report the root cause.
+    /// Returns the code that the launcher should exit with, which is how a shell would report the
+    /// root cause.
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Invalid(_) => 2,

@@ -17,28 +17,34 @@ const MAX_MASTERS: usize = 64;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Hosts {
-    /// How many hosts there are. With a range, the job starts with as many as come, of which node 0
-    /// must be one. It goes on with those that are left when any is lost, and takes in new ones.
+    /// The least and the most hosts that the job may have. If the two differ, the job starts with
+    /// as many as come, of which node 0 must be one. It goes on with those that are left when any
+    /// is lost, and takes in new ones.
     pub count: RangeInclusive<usize>,
-    /// This host's number, from 0. At first, ranks are numbered in this order.
+    /// This host's number, counted from 0, like torchrun's `--node-rank`. When the job starts, its
+    /// ranks are numbered in the order of their hosts.
     pub node_rank: usize,
     /// The `host:port` at which node 0's launcher listens, and the others connect. More may follow
     /// after commas, at most 64: once node 0 is lost, a new host finds the job at any of its hosts.
     pub master: String,
-    /// What the launchers prove to each other. By default, `DISTKIT_SECRET`.
+    /// The password that the hosts' launchers prove to each other. The default is `DISTKIT_SECRET`.
     pub secret: Option<Secret>,
-    /// Allows a master beyond loopback with no secret. By default, `DISTKIT_ALLOW_NO_SECRET`.
+    /// Whether the launchers may meet beyond loopback with no secret, which lets anyone who can
+    /// connect join the job. The default is `DISTKIT_ALLOW_NO_SECRET`.
     pub allow_no_secret: bool,
-    /// How long to wait for the least number of hosts: 300 s.
+    /// How long a launcher waits for the least number of hosts that `count` allows. The default is
+    /// 300 s.
     pub join_timeout: Duration,
-    /// How long the first attempt then waits for more: 30 s.
+    /// How long the job waits for further hosts before it first starts, once the least number has
+    /// come. The default is 30 s.
     pub last_call: Duration,
     /// Tells the other launchers on this machine where node 0 is, for as long as it is kept.
     _meeting: Option<Arc<Meeting>>,
 }
 
 impl Hosts {
-    /// The given settings, and the defaults for the rest.
+    /// Describes this launcher as host `node_rank` of `count` hosts that meet at `master`, which is
+    /// `host:port`. The other settings have their defaults.
     pub fn new(count: RangeInclusive<usize>, node_rank: usize, master: impl Into<String>) -> Self {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         Self {
@@ -53,8 +59,9 @@ impl Hosts {
         }
     }
 
-    /// The hosts of the job, if Kubeflow, `srun` or `mpirun` started this process several times:
-    /// each is then one host's launcher. They would otherwise all do the same work, each alone.
+    /// Returns the job's hosts if Kubeflow, `srun` or `mpirun` started this process several times,
+    /// so that each copy becomes one host's launcher. The copies would otherwise all do the same
+    /// work, each alone.
     pub fn from_env(join_timeout: Duration) -> Result<Option<Self>, LaunchError> {
         let invalid = |error: crate::VariableError| LaunchError::Invalid(error.to_string());
         let environment = Environment::detect().map_err(invalid)?;

@@ -77,18 +77,20 @@ use crate::{Environment, Launcher, Options};
 /// More than this on one host is a typing mistake, and would exhaust it.
 const MAX_LOCAL_RANKS: usize = 4096;
 
-/// Where the ranks' standard output and error go.
+/// Where a [`Job`]'s ranks write their standard output and standard error.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Output {
-    /// To the launcher's, a whole line at a time, each after `[rank N] `.
+    /// The launcher copies the ranks' output to its own, a whole line at a time, each after
+    /// `[rank N] `. This is the default.
     #[default]
     Prefixed,
-    /// To the launcher's, unchanged. The ranks share a terminal or a file with it.
+    /// The ranks' output goes unchanged to the launcher's terminal or file.
     Inherited,
 }
 
-/// A program to run on several ranks.
+/// A program to run on several ranks, with the settings of its launcher. It does in code what
+/// `distkit run` and torchrun do.
 #[must_use]
 pub struct Job {
     program: OsString,
@@ -104,7 +106,8 @@ pub struct Job {
 }
 
 impl Job {
-    /// `program`, on `ranks` ranks of this host.
+    /// Describes a job that runs `program` as each of `ranks` ranks on this host. [`Self::run`]
+    /// starts it.
     pub fn new(program: impl Into<OsString>, ranks: usize) -> Self {
         Self {
             program: program.into(),
@@ -120,7 +123,8 @@ impl Job {
         }
     }
 
-    /// The running program with its own arguments, on `ranks` ranks of this host.
+    /// Describes a job that runs the current program, with its own arguments, as each of `ranks`
+    /// ranks on this host.
     pub fn this_program(ranks: usize) -> Result<Self, LaunchError> {
         let program = std::env::current_exe()
             .map_err(|error| LaunchError::cannot("find the running program", error))?;
@@ -139,27 +143,31 @@ impl Job {
         self
     }
 
-    /// Where the ranks' output goes; by default it is [`Output::Prefixed`].
+    /// Sets where the ranks' standard output and standard error go. The default is
+    /// [`Output::Prefixed`].
     pub fn with_output(mut self, output: Output) -> Self {
         self.output = output;
         self
     }
 
-    /// How long the ranks have to save and exit after a signal, before SIGKILL; 120 s by default.
+    /// Sets how long the ranks have to save and exit after a signal, before they get SIGKILL. The
+    /// default is 120 s.
     pub fn with_grace(mut self, grace: Duration) -> Self {
         self.grace = grace;
         self
     }
 
-    /// How often to start all ranks again after one dies or hangs; never by default. Of an elastic
-    /// program, only the rank that died is started again, and a lost host does not count.
+    /// Sets how many times all ranks are started again after one dies or hangs. The default is 0.
+    /// Of an elastic program, only the rank that died is started again, and a lost host does not
+    /// count.
     pub fn with_max_restarts(mut self, restarts: usize) -> Self {
         self.max_restarts = restarts;
         self
     }
 
-    /// How long a rank or a host may stay silent or stopped. The ranks' groups get it too, as
-    /// `DISTKIT_HEARTBEAT`. By default it is that variable, or else 30 s.
+    /// Sets how long a rank or a host may stay silent or stopped before it is taken for dead. The
+    /// ranks' groups get the limit too, as `DISTKIT_HEARTBEAT`. The default is that variable, or
+    /// else 30 s.
     pub fn with_heartbeat(mut self, limit: Duration) -> Self {
         self.heartbeat_limit = limit;
         self.env("DISTKIT_HEARTBEAT", limit.as_secs_f64().to_string())

@@ -36,7 +36,8 @@ pub struct DeviceGroup {
 }
 
 impl DeviceGroup {
-    /// The device side of `group`, which must be on [`Backend::Nccl`](crate::Backend::Nccl).
+    /// Makes the handle for calls on CUDA buffers in `group`, which must be on
+    /// [`Backend::Nccl`](crate::Backend::Nccl).
     pub fn new(group: &Group) -> Result<Self> {
         let backend: Arc<dyn Any + Send + Sync> = group.process_group();
         let backend = backend.downcast().map_err(|_| {
@@ -70,7 +71,8 @@ impl DeviceGroup {
         self.backend.library.gpu().synchronize().map_err(|error| self.group.failed(error))
     }
 
-    /// See [`Group::all_reduce`].
+    /// Collective: replaces the CUDA buffer `data` with the reduction by `op` of every rank's, on
+    /// `stream`. See [`Group::all_reduce`].
     pub fn all_reduce<T: Number>(
         &self,
         data: &mut impl DevicePtrMut<T>,
@@ -89,7 +91,8 @@ impl DeviceGroup {
         self.collective(call, [data.bytes; 2], &[transfer], stream)
     }
 
-    /// See [`Group::reduce`].
+    /// Collective: replaces the CUDA buffer `data` of the rank `root` with the reduction by `op` of
+    /// every rank's, on `stream`. See [`Group::reduce`].
     pub fn reduce<T: Number>(
         &self,
         data: &mut impl DevicePtrMut<T>,
@@ -111,7 +114,8 @@ impl DeviceGroup {
         self.collective(call, moved, &[transfer], stream)
     }
 
-    /// See [`Group::broadcast`].
+    /// Collective: replaces the CUDA buffer `data` with that of the rank `root`, on `stream`. See
+    /// [`Group::broadcast`].
     pub fn broadcast<T: Number>(
         &self,
         data: &mut impl DevicePtrMut<T>,
@@ -126,7 +130,8 @@ impl DeviceGroup {
         self.collective(call, moved, &[transfer], stream)
     }
 
-    /// See [`Group::all_gather`].
+    /// Collective: fills the CUDA buffer `all` with every rank's `mine`, in rank order, on
+    /// `stream`. See [`Group::all_gather`].
     pub fn all_gather<T: Number>(
         &self,
         mine: &impl DevicePtr<T>,
@@ -141,7 +146,8 @@ impl DeviceGroup {
         self.collective(call, [mine.bytes, all.bytes], &[transfer], stream)
     }
 
-    /// See [`Group::reduce_scatter`].
+    /// Collective: reduces every rank's CUDA buffer `all` by `op`, and leaves this rank's equal
+    /// share of the result in `mine`, on `stream`. See [`Group::reduce_scatter`].
     pub fn reduce_scatter<T: Number>(
         &self,
         all: &impl DevicePtr<T>,
@@ -163,7 +169,8 @@ impl DeviceGroup {
         self.collective(call, [all.bytes, mine.bytes], &[transfer], stream)
     }
 
-    /// See [`Group::gather`].
+    /// Collective: fills the CUDA buffer `all` of the rank `root` with every rank's `mine`, in rank
+    /// order, on `stream`. See [`Group::gather`].
     pub fn gather<T: Number>(
         &self,
         mine: &impl DevicePtr<T>,
@@ -184,7 +191,8 @@ impl DeviceGroup {
         self.collective(call, moved, &transfers, stream)
     }
 
-    /// See [`Group::scatter`].
+    /// Collective: fills the CUDA buffer `mine` with this rank's equal share of `all` on the rank
+    /// `root`, on `stream`. See [`Group::scatter`].
     pub fn scatter<T: Number>(
         &self,
         all: &impl DevicePtr<T>,
@@ -205,7 +213,8 @@ impl DeviceGroup {
         self.collective(call, moved, &transfers, stream)
     }
 
-    /// See [`Group::all_to_all`].
+    /// Collective: sends share `r` of the CUDA buffer `input` to rank `r`, and fills share `r` of
+    /// `output` from rank `r`, on `stream`. The shares are equal. See [`Group::all_to_all`].
     pub fn all_to_all<T: Number>(
         &self,
         input: &impl DevicePtr<T>,

@@ -90,7 +90,9 @@ fn place_of_pair(one: usize, other: usize) -> [usize; 3] {
 /// on both sides must meet another. Each waits until its peers have made their calls, and one
 /// with two peers serves them one after the other.
 impl DeviceGroup {
-    /// Sends `data`.
+    /// Sends the CUDA buffer `data` to another rank, on a stream. That rank's next message call
+    /// with this one must be a [`Self::recv`] of the same tag, type and length, and this call waits
+    /// until it is made.
     pub fn send<T: Number>(
         &self,
         data: &impl DevicePtr<T>,
@@ -102,7 +104,9 @@ impl DeviceGroup {
         self.message(T::DTYPE, tag, Some((to, &data)), None, stream)
     }
 
-    /// Receives into `data`.
+    /// Receives another rank's message into the CUDA buffer `data`, on a stream. That rank's next
+    /// message call with this one must be a [`Self::send`] of the same tag, type and length, and
+    /// this call waits until it is made.
     pub fn recv<T: Number>(
         &self,
         data: &mut impl DevicePtrMut<T>,
@@ -114,7 +118,9 @@ impl DeviceGroup {
         self.message(T::DTYPE, tag, None, Some((from, &data)), stream)
     }
 
-    /// Sends and receives at once, so that ranks can swap or shift messages.
+    /// Sends one CUDA buffer and receives into another at once, so that ranks can swap or shift
+    /// messages. If one peer is on both sides, it must call `send_recv` too. Two peers are served
+    /// one after the other.
     pub fn send_recv<T: Number>(
         &self,
         sent: &impl DevicePtr<T>,

@@ -16,7 +16,8 @@ use crate::library::LibraryGroup;
 use crate::{Error, Result};
 
 impl DeviceGroup {
-    /// Fills `all` with every rank's `mine`, which have these `lengths`.
+    /// Collective: fills the CUDA buffer `all` with every rank's `mine`, in rank order, on
+    /// `stream`. Rank `r` gives `lengths[r]` elements.
     pub fn all_gather_uneven<T: Number>(
         &self,
         mine: &impl DevicePtr<T>,
@@ -34,7 +35,9 @@ impl DeviceGroup {
         self.exchange(name, call, (&mine, &sent), (&all, &received), stream)
     }
 
-    /// See [`Group::all_to_all_uneven`](crate::Group::all_to_all_uneven).
+    /// Collective: sends `input_lengths[r]` elements of the CUDA buffer `input` to each rank `r`,
+    /// and fills `output_lengths[r]` elements of `output` from it, on `stream`. See
+    /// [`Group::all_to_all_uneven`](crate::Group::all_to_all_uneven).
     pub fn all_to_all_uneven<T: Number>(
         &self,
         input: &impl DevicePtr<T>,

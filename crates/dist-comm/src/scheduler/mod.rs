@@ -45,38 +45,47 @@ use dist_core::Number;
 use self::batch::{Entry, Work};
 use crate::{Error, Group, ReduceOp, Result};
 
-/// A collective that can be fused. Each works as the [`Group`] method of the same name does.
+/// A collective that a [`Scheduler`] can fuse with others into one call. Each works as the
+/// [`Group`] method of the same name does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the fields are the arguments of those methods")]
 pub enum Operation {
-    /// Gives the reduction.
+    /// Gives every rank the reduction by `op` of all ranks' data.
     AllReduce { op: ReduceOp },
-    /// Gives the root the reduction, and the others their own data.
+    /// Gives the rank `root` the reduction by `op` of all ranks' data, and the other ranks their
+    /// own data.
     Reduce { op: ReduceOp, root: usize },
-    /// Gives the root's data.
+    /// Gives every rank the data of the rank `root`.
     Broadcast { root: usize },
-    /// Gives every rank's data, in rank order.
+    /// Gives every rank all ranks' data, end to end in rank order.
     AllGather,
-    /// Takes an equal share per rank, and gives this rank's share of the reduction.
+    /// Takes data with an equal share for each rank, and gives each rank its share of the reduction
+    /// by `op`.
     ReduceScatter { op: ReduceOp },
-    /// Gives the root every rank's data, and the others nothing.
+    /// Gives the rank `root` all ranks' data, end to end in rank order, and the other ranks
+    /// nothing.
     Gather { root: usize },
-    /// Takes an equal share per rank, and gives this rank's share of the root's.
+    /// Takes data with an equal share for each rank, and gives each rank its share of the data of
+    /// the rank `root`.
     Scatter { root: usize },
-    /// Takes an equal share for each rank, and gives a share from each.
+    /// Takes data with an equal share for each rank, and gives each rank its share from every rank,
+    /// in rank order.
     AllToAll,
 }
 
-/// When a [`Scheduler`] flushes and what it fuses. The same on every rank.
+/// Says when a [`Scheduler`] starts its queued operations, and how much it fuses into one call. The
+/// limits must be the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
-    /// A batch is flushed when it has this many operations: 256.
+    /// The number of queued operations at which the scheduler starts them. The default is 256.
     pub flush_count: usize,
-    /// A batch is flushed when it has this many bytes: 25 MiB.
+    /// The number of queued bytes at which the scheduler starts its operations. The default is 25
+    /// MiB.
     pub flush_bytes: usize,
-    /// The most bytes in a fused call: 256 KiB. With 0, nothing is fused.
+    /// The most bytes that the scheduler fuses into one call. The default is 256 KiB, and with 0
+    /// nothing is fused.
     pub fuse_bytes: usize,
 }
 
@@ -86,7 +95,8 @@ impl Default for Limits {
     }
 }
 
-/// One rank's queue. Dropping it flushes it.
+/// One rank's queue of collectives, which fuses small ones and runs them in batches in the
+/// background. Dropping it starts whatever is still queued.
 pub struct Scheduler {
     group: Group,
     limits: Limits,
@@ -101,7 +111,8 @@ struct BatchStatus {
     error: OnceLock<Error>,
 }
 
-/// Stands for the result of a queued operation. Dropping it does not stop the operation.
+/// Stands for the result of a queued operation, which [`Scheduler::wait`] gives for it. Dropping
+/// the ticket does not stop the operation.
 #[derive(Debug)]
 #[must_use = "`Scheduler::wait` gives the result, or the error"]
 pub struct Ticket<B> {
@@ -110,12 +121,14 @@ pub struct Ticket<B> {
 }
 
 impl Scheduler {
-    /// An empty queue. A flushed batch takes its turn among the group's other collectives.
+    /// Makes an empty queue for `group`. Each batch that it starts takes its turn among the group's
+    /// other collectives.
     pub fn new(group: &Group, limits: Limits) -> Self {
         Self { group: group.clone(), limits, entries: Vec::new(), bytes: 0, status: Arc::default() }
     }
 
-    /// Queues a collective on `data`, which has the same length on every rank.
+    /// Queues a collective on `data`, which has the same length on every rank, and returns the
+    /// ticket for its result.
     pub fn queue<T: Number>(
         &mut self,
         priority: i32,
@@ -128,9 +141,10 @@ impl Scheduler {
         self.push(Entry { priority, bytes, work }, result)
     }
 
-    /// Queues any other calls, such as a barrier, messages, uneven collectives or those on group
-    /// buffers. `work` may differ by rank, and is never fused. `bytes` is what it counts for
-    /// towards a flush, and is the same on every rank.
+    /// Queues calls that no [`Operation`] describes, such as a barrier, messages, uneven
+    /// collectives or those on group buffers. `work` may differ by rank, and is never fused.
+    /// `bytes` is what it counts for towards [`Limits::flush_bytes`], and is the same on every
+    /// rank.
     pub fn queue_with<B: Send + 'static>(
         &mut self,
         priority: i32,
@@ -149,7 +163,7 @@ impl Scheduler {
         self.push(Entry { priority, bytes, work: Work::Other(Some(Box::new(work))) }, result)
     }
 
-    /// Starts what has been queued, and returns at once.
+    /// Starts the queued operations in the background, and returns at once.
     pub fn flush(&mut self) {
         if self.entries.is_empty() {
             return;
@@ -166,7 +180,8 @@ impl Scheduler {
         }));
     }
 
-    /// Waits for an operation, after a flush if it is still queued.
+    /// Waits for the operation that `ticket` stands for, and returns its result. If it is still
+    /// queued, the queue is flushed first.
     pub fn wait<B>(&mut self, ticket: Ticket<B>) -> Result<B> {
         let operation = "waiting for a queued operation";
         if Arc::ptr_eq(&ticket.batch, &self.status) {
