@@ -18,7 +18,10 @@ pub(crate) struct Master {
 
 impl Master {
     pub(crate) fn new() -> Self {
+        #[cfg(target_os = "linux")]
         let flags = net::SocketFlags::CLOEXEC;
+        #[cfg(not(target_os = "linux"))]
+        let flags = net::SocketFlags::empty();
         let held = net::socket_with(net::AddressFamily::INET, net::SocketType::STREAM, flags, None)
             .unwrap();
         net::sockopt::set_socket_reuseaddr(&held, true).unwrap();

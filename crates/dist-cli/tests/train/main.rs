@@ -141,6 +141,7 @@ impl Workplace {
 }
 
 impl Running {
+    #[cfg(target_os = "linux")]
     fn stderr(&self) -> String {
         std::fs::read_to_string(&self.outputs[1]).unwrap()
     }

@@ -14,7 +14,8 @@ type Side = fn(Socket, &Credentials, &dyn Fn() -> bool) -> std::io::Result<Conne
 
 /// What `side` says to a peer that sends `bytes` and no more, and how many of those it reads.
 fn face(side: Side, bytes: &[u8]) -> (Vec<u8>, usize) {
-    let (socket, mut peer) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
+    let (socket, mut peer) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
+    [&socket, &peer].iter().for_each(|end| end.set_nonblocking(true).unwrap());
     let sent = peer.send(bytes).unwrap();
     peer.shutdown(Shutdown::Write).unwrap();
     let mut same_socket = socket.try_clone().unwrap();

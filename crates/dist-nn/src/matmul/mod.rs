@@ -142,6 +142,7 @@ pub(crate) fn product<T: Real, B: Float>(
 /// The public tests reach only this processor's best instruction set.
 #[cfg(test)]
 fn instruction_sets() -> Vec<pulp::Arch> {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
     let mut sets = vec![pulp::Arch::Scalar, pulp::Arch::new()];
     #[cfg(target_arch = "x86_64")]
     sets.extend(pulp::x86::V3::try_new().map(pulp::Arch::V3));

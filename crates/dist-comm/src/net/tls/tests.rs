@@ -11,7 +11,8 @@ use super::*;
 
 /// The two ends of a session that is ready for data.
 fn established(cipher: &SupportedCipherSuite) -> [(Session, Socket); 2] {
-    let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
+    let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
+    [&near, &far].iter().for_each(|end| end.set_nonblocking(true).unwrap());
     let establish = |role, socket| {
         let mut session = Session::of(setup::start(role, cipher).unwrap());
         let start = std::time::Instant::now();
