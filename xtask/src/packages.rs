@@ -18,9 +18,9 @@ const LIBRARIES: [(&str, &str); 14] = [
     ("data", "core hf log"),
     ("nn", "core"),
     ("pipeline", "amp comm core"),
-    ("train", "amp comm core"),
+    ("train", "amp comm core nn"),
     ("candle", "amp comm compress core nn pipeline train"),
-    ("burn", "amp comm compress core pipeline train"),
+    ("burn", "amp comm compress core nn pipeline train"),
     ("recipes", "amp ckpt comm compress core data hf log nn pipeline train"),
 ];
 

@@ -12,9 +12,6 @@ const ADDRESS_TESTS: &[&str] = &[
     "element::cast::",
     // dist-nn: the tiles and their packing, on each instruction set that the processor has.
     "matmul::",
-    // dist-compress: the prefetches.
-    "methods::top_k_is_exact_",
-    "methods::quantization_",
     // dist-ckpt: the casts behind serde, and the large allocations.
     "structs::any_",
     "structs::arrays_and_vectors_",
@@ -53,7 +50,7 @@ const ADDRESS: Build = Build {
     sanitizer: "address",
     flags: "-Copt-level=0",
     arguments: "--config profile.dev.opt-level=0 \
-                -p dist-core -p dist-nn -p dist-compress -p dist-ckpt -p dist-comm",
+                -p dist-core -p dist-nn -p dist-ckpt -p dist-comm",
 };
 
 /// ThreadSanitizer must see the standard library's locks, so that is built too, from the `rust-src`
@@ -66,7 +63,7 @@ const THREAD: Build = Build {
 };
 
 pub(crate) fn test() -> Outcome {
-    ADDRESS.run_tests("--lib --test compress --test ckpt --test comm", ADDRESS_TESTS)?;
+    ADDRESS.run_tests("--lib --test ckpt --test comm", ADDRESS_TESTS)?;
     THREAD.run_tests("--test comm", THREAD_TESTS)?;
     // The launcher takes over its process's signals, so in this crate only its example runs it.
     THREAD.run_tests("--doc", &["launch/mod.rs"])

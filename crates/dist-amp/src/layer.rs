@@ -63,6 +63,7 @@ impl<'a, T: Real> MixedLayer<'a, T> {
         inputs: Vec<Tensor>,
         stash: &mut Stash,
     ) -> Result<Vec<Tensor>> {
+        let context = &self.context(context);
         let outputs =
             self.call(context.buffers, inputs, |inputs| match self.layer.as_narrow() {
                 Some(layer) => layer.forward_narrow(context, weights, inputs, stash),
@@ -86,6 +87,7 @@ impl<'a, T: Real> MixedLayer<'a, T> {
         output_gradients: Vec<Tensor>,
         stash: &mut Stash,
     ) -> Result<Vec<Tensor>> {
+        let context = &self.context(context);
         self.widen_stash(context.buffers, stash)?;
         let pass = |wide| match self.layer.as_narrow() {
             Some(layer) => layer.backward_input_narrow(context, weights, wide, stash),
@@ -107,7 +109,7 @@ impl<'a, T: Real> MixedLayer<'a, T> {
         gradients: &mut [&mut [T]],
     ) -> Result<()> {
         self.widen_stash(context.buffers, &mut stash)?;
-        self.layer.backward_weights(context, stash, gradients)
+        self.layer.backward_weights(&self.context(context), stash, gradients)
     }
 
     /// Runs the whole backward pass, [`Layer::backward`]. It overwrites the weights' `gradients` in
@@ -120,6 +122,7 @@ impl<'a, T: Real> MixedLayer<'a, T> {
         mut stash: Stash,
         gradients: &mut [&mut [T]],
     ) -> Result<Vec<Tensor>> {
+        let context = &self.context(context);
         self.widen_stash(context.buffers, &mut stash)?;
         self.call(context.buffers, output_gradients, |wide| match self.layer.as_narrow() {
             Some(layer) => {
@@ -130,6 +133,13 @@ impl<'a, T: Real> MixedLayer<'a, T> {
                 self.layer.backward(context, weights, wide, stash, gradients)
             }),
         })
+    }
+
+    /// The context that the layer itself is given.
+    fn context<'c>(&self, given: &Context<'c>) -> Context<'c> {
+        let mut context = *given;
+        context.bf16_products |= self.precision == Precision::BF16;
+        context
     }
 
     /// Runs `pass` on the widened `tensors`, and narrows its result.

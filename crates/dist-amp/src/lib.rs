@@ -22,6 +22,7 @@
 //! [`MixedLayer`] runs any [`Layer`](dist_core::Layer) with its weights, activations and activation
 //! gradients held in 16 bits. The feature `comm` adds `all_finite`, by which ranks agree on a skip.
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 #[cfg(feature = "comm")]
 mod agreement;

@@ -21,6 +21,9 @@
 //! | [`ErrorFeedback`] | adds what a step failed to send to the next |
 //! | `CompressedSum` (feature `comm`) | sums gradients across ranks, sending only compressed bytes |
 
+#![forbid(unsafe_code)]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 const _: () = assert!(cfg!(target_endian = "little"), "payloads hold little-endian values");
 
 mod codec;

@@ -5,7 +5,8 @@
 //! [`slice::copy_from_slice`] does.
 
 use crate::Real;
-pub use crate::simd::vectorize;
+pub use crate::prefetch::{Prefetch, prefetch};
+pub use crate::simd::{instruction_set, instruction_sets, vectorize};
 
 /// Lanes of a sum. Fixed, so that the order of additions is not the processor's choice.
 const LANES: usize = 32;

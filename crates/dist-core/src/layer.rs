@@ -30,6 +30,9 @@ pub struct Context<'a> {
     /// Whether anything reads the gradient of any of this layer's parameters. A layer that begins
     /// on them in its forward pass may otherwise skip that.
     pub needs_weight_gradients: bool,
+    /// Whether the user chose bf16, so that a large matrix product may round its operands to bf16
+    /// and add in f32, as under PyTorch's `autocast`. It is `false` in a new context.
+    pub bf16_products: bool,
     /// The pool from which to allocate outputs and scratch memory.
     pub buffers: &'a BufferPool,
     /// The threads that the layer may compute on.
@@ -47,6 +50,7 @@ impl<'a> Context<'a> {
             key,
             needs_input_gradients: true,
             needs_weight_gradients: true,
+            bf16_products: false,
             buffers,
             threads,
         }

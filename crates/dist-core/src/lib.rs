@@ -22,6 +22,8 @@
 //! | those of [`device`] | a framework whose tensors should stay on its GPU |
 //! | [`State`] | anything that a checkpoint should hold |
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 mod buffer;
 pub mod device;
 mod element;
@@ -32,6 +34,7 @@ mod layer;
 mod loss;
 mod parameter;
 pub mod paths;
+mod prefetch;
 mod profiler;
 mod random;
 mod sampler;

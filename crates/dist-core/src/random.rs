@@ -64,8 +64,8 @@ impl RandomKey {
     /// Returns the number at `index` of a stream that is normal, with mean 0 and variance 1.
     pub fn normal(self, index: u64) -> f64 {
         let pair = self.at(index);
-        let radius = (-2.0 * (1.0 - pair.uniform(0)).ln()).sqrt();
-        radius * (std::f64::consts::TAU * pair.uniform(1)).cos()
+        let radius = (-2.0 * libm::log(1.0 - pair.uniform(0))).sqrt();
+        radius * libm::cos(std::f64::consts::TAU * pair.uniform(1))
     }
 
     /// The value at `index` of a random permutation of `0..len`, in constant expected time.

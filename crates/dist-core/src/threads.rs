@@ -40,6 +40,8 @@ impl ThreadPool {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::mismatch("threads", format_args!("1 to {MAX_THREADS}"), threads));
         }
+        // Kernels cannot fail, and whatever runs them makes a pool first.
+        crate::simd::check_choice()?;
         let pool = rayon::ThreadPoolBuilder::new()
             .num_threads(threads)
             .thread_name(|index| format!("distkit-compute-{index}"))

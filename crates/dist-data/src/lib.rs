@@ -36,6 +36,7 @@
 //! | example | a record with a loss on a part of it: a conversation, or a prompt and its completion |
 //! | sample | what a model is given at once: an example, or a window of a text |
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod chat;
 mod conversation;

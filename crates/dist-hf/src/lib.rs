@@ -17,6 +17,7 @@
 //! | `adapters` | `Adapter`, which reads and writes PEFT's LoRA folders for a model in any framework |
 //! | `nn` | `Model`, which reads GPT-2, Llama, Mistral, Qwen2 and Qwen3 as `dist-nn`'s layers, and exports them |
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 #[cfg(feature = "adapters")]
 mod adapter;

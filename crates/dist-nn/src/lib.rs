@@ -19,6 +19,8 @@
 //!
 //! No result depends on the number of threads or on the width of the processor's vectors.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 mod arguments;
 mod layers;
 mod losses;

@@ -77,7 +77,7 @@ pub(crate) fn logits_to_gradient<T: Real>(row: &mut [T], label: usize, loss_fact
         *value *= factor;
     }
     row[label] -= loss_factor;
-    total.as_f64().ln() + margin.as_f64()
+    libm::log(total.as_f64()) + margin.as_f64()
 }
 
 /// The loss of a model that works it out itself, as a [`Llama`](crate::Llama) does. The model's one

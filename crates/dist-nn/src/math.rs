@@ -9,7 +9,10 @@ const LANES: usize = 16;
 /// beside a term of 1 that loses nothing, and it keeps slow subnormal numbers out.
 #[inline(always)]
 pub(crate) fn exp<T: Real>(x: T) -> T {
-    if T::DTYPE == DType::F32 { T::of(exp_f32(x.as_f64() as f32).into()) } else { x.exp() }
+    match T::DTYPE {
+        DType::F32 => T::of(exp_f32(x.as_f64() as f32).into()),
+        _ => T::of(libm::exp(x.as_f64())),
+    }
 }
 
 #[inline(always)]

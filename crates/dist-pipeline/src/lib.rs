@@ -39,6 +39,7 @@
 //! | see its bubble and memory beforehand | [`Schedule::simulate`] |
 //! | run it on stages that keep their own weights | [`execute`], [`Stages`], [`balance`] |
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod balance;
 mod drawing;

@@ -73,7 +73,7 @@ impl Watch {
     /// A loss has exploded once it is twice that of guessing among `classes`, or twice that of the
     /// first weights if they are worse. No batch of a healthy run comes near that for long.
     pub(crate) fn new(config: &Config, classes: usize, first_loss: Option<f64>) -> Self {
-        let guess = (classes.max(2) as f64).ln();
+        let guess = libm::log(classes.max(2) as f64);
         let first_loss = first_loss.filter(|loss| loss.is_finite()).unwrap_or(guess);
         Self {
             limit: 2.0 * guess.max(first_loss),

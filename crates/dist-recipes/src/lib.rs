@@ -21,6 +21,7 @@
 //! # Ok::<(), dist_core::Error>(())
 //! ```
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod accuracy;
 mod checkpoints;

@@ -51,6 +51,7 @@
 //! The features `pipeline` and `compress` add their options to [`Config`]. The types of all its
 //! fields are exported here.
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod agreement;
 mod assignment;

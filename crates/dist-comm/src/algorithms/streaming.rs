@@ -5,30 +5,29 @@
 
 use bytemuck::cast;
 use dist_core::Real;
-use dist_core::kernels::vectorize;
+use dist_core::kernels::{Prefetch, prefetch, vectorize};
 
 const LINE: usize = 64;
 const AHEAD_BYTES: usize = 1 << 10;
+const MEMORY_AHEAD_BYTES: usize = 8 << 10;
 
 /// A hint, which may name any address.
 #[inline(always)]
 pub(crate) fn prefetch_for_writing(start: *const u8, len: usize) {
-    #[cfg(target_arch = "x86_64")]
     for offset in (0..len).step_by(LINE) {
-        // SAFETY: a prefetch changes nothing and cannot fault. A processor that lacks this one
-        // skips it. The intrinsic would emit a plain prefetch unless the whole build required it.
-        unsafe {
-            let line = start.wrapping_add(offset);
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
-        }
+        prefetch(start.wrapping_add(offset), Prefetch::Write);
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (start, len);
 }
 
 #[inline(always)]
 fn prefetch_ahead(line: &[u8; LINE]) {
     prefetch_for_writing(line.as_ptr().wrapping_add(AHEAD_BYTES), 1);
+}
+
+/// For a caller's buffer, which may be in no cache. The processor's own prefetcher stops at each page.
+#[inline(always)]
+fn prefetch_from_memory(line: &[u8; LINE]) {
+    prefetch(line.as_ptr().wrapping_add(MEMORY_AHEAD_BYTES), Prefetch::Later);
 }
 
 /// Stores the sum of the two buffers in both, or with `MEAN` their mean. `N` values fill a line.
@@ -42,6 +41,7 @@ where
         || {
             for (left, right) in left.iter_mut().zip(right) {
                 prefetch_ahead(left);
+                prefetch_from_memory(left);
                 prefetch_ahead(right);
                 let sums = add_lines::<T, N, MEAN>(*left, *right);
                 (*left, *right) = (sums, sums);
@@ -80,6 +80,7 @@ pub(crate) fn take_and_refill(taken: &mut [u8], slot: &mut [u8], next: &[u8]) {
         || {
             for ((taken, slot), next) in taken.iter_mut().zip(slot).zip(next) {
                 prefetch_ahead(slot);
+                prefetch_from_memory(next);
                 *taken = std::mem::replace(slot, *next);
             }
         },

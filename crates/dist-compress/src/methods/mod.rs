@@ -7,6 +7,7 @@ pub(crate) mod quantize;
 pub(crate) mod random_k;
 pub(crate) mod top_k;
 
+use dist_core::kernels::{Prefetch, prefetch};
 use dist_core::{Element, Float};
 
 /// `values` in their wide type: themselves if they are wide, or else a copy in `scratch`.
@@ -41,11 +42,7 @@ fn narrow_back<T: Float>(values: &mut [T], scratch: &[T::Wide]) {
 /// stops at each page, which costs a scan of a large tensor a third of its speed.
 #[inline(always)]
 fn prefetch_ahead<T>(values: &[T]) {
-    #[cfg(target_arch = "x86_64")]
     for line in values.chunks(64 / size_of::<T>()) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a hint reads nothing, whatever its address, and needs only SSE.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_byte_add(8192).cast()) };
+        prefetch(line.as_ptr().wrapping_byte_add(8192), Prefetch::Soon);
     }
-    let _ = values;
 }

@@ -117,7 +117,7 @@ impl dyn DeviceArray {
 
     /// Returns `range` of the array's last axis. The range must lie within that axis.
     pub fn narrow(self: Box<Self>, range: Range<usize>) -> Result<Array> {
-        let is_all = self.shape().last() == Some(&range.len());
+        let is_all = range.start == 0 && self.shape().last() == Some(&range.end);
         if is_all { Ok(self) } else { self.apply(Operation::Narrow(range)) }
     }
 

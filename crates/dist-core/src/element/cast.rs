@@ -3,6 +3,7 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use crate::prefetch::{Prefetch, prefetch};
 use crate::simd::vectorize;
 
 /// Values converted at a time: a cache line of 16-bit ones.
@@ -11,7 +12,7 @@ const RUN: usize = 32;
 pub(super) fn widen_f16(from: &[f16], to: &mut [f32]) {
     assert_eq!(from.len(), to.len(), "widen: the slices differ in length");
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("f16c") {
+    if f16c::is_chosen() {
         // SAFETY: the processor has F16C, and so the AVX that it implies.
         return unsafe { f16c::widen(from, to) };
     }
@@ -21,7 +22,7 @@ pub(super) fn widen_f16(from: &[f16], to: &mut [f32]) {
 pub(super) fn narrow_f16(from: &[f32], to: &mut [f16]) {
     assert_eq!(from.len(), to.len(), "narrow: the slices differ in length");
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("f16c") {
+    if f16c::is_chosen() {
         // SAFETY: the processor has F16C, and so the AVX that it implies.
         return unsafe { f16c::narrow(from, to) };
     }
@@ -36,8 +37,14 @@ mod f16c {
     use bytemuck::cast;
     use half::f16;
     use half::slice::HalfFloatSliceExt;
+    use pulp::Arch;
 
     use super::convert_runs;
+    use crate::simd::instruction_set;
+
+    pub(super) fn is_chosen() -> bool {
+        !matches!(instruction_set(), Arch::Scalar) && is_x86_feature_detected!("f16c")
+    }
 
     #[target_feature(enable = "f16c")]
     pub(super) fn widen(from: &[f16], to: &mut [f32]) {
@@ -120,14 +127,9 @@ fn convert_runs<'a, A, B>(
 /// Asks for the memory half a page past `run`: the processor's own prefetcher stops at each page.
 #[inline(always)]
 fn prefetch_ahead<T>(run: &[T; RUN]) {
-    #[cfg(target_arch = "x86_64")]
     for line in 0..size_of_val(run) / 64 {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        let address = run.as_ptr().cast::<i8>().wrapping_add(2048 + 64 * line);
-        // SAFETY: a prefetch reads nothing and cannot fault, and every x86-64 processor has it.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address) };
+        prefetch(run.as_ptr().wrapping_byte_add(2048 + 64 * line), Prefetch::Soon);
     }
-    let _ = run;
 }
 
 #[cfg(test)]

@@ -51,10 +51,11 @@ impl Generation {
     }
 
     /// Returns whether one of the model's `stop_strings` ends within the last `new` bytes of
-    /// `text`. It may panic if `new` is more than the length of `text`.
+    /// `text`.
     pub fn completes_stop_string(&self, text: &str, new: usize) -> bool {
         self.stop_strings.iter().any(|stop| {
-            let tail = &text.as_bytes()[(text.len() - new + 1).saturating_sub(stop.len())..];
+            let old = text.len().saturating_sub(new);
+            let tail = &text.as_bytes()[(old + 1).saturating_sub(stop.len())..];
             tail.windows(stop.len()).any(|window| window == stop.as_bytes())
         })
     }

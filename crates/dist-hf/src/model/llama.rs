@@ -208,7 +208,7 @@ fn rope_of(keys: &Keys, context: f64) -> Result<Rope> {
         "yarn" => {
             let factor = number("factor")?.unwrap_or(context / original_context);
             let given = |key| number(key).map(|value| value.filter(|&value| value != 0.0));
-            let sharpening = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+            let sharpening = |weight: f64| 1.0 + 0.1 * weight * libm::log(factor.max(1.0));
             let derived = match given("mscale")?.zip(given("mscale_all_dim")?) {
                 Some((own, all)) => sharpening(own) / sharpening(all),
                 None => sharpening(1.0),

@@ -71,7 +71,7 @@ impl WholeWeights {
     }
 
     /// Writes the model in `dtype` as a folder that `transformers` loads. With `lora`, the adapters
-    /// are merged into their layers, and without it they are dropped. The weights' file notes the
+    /// are merged into their layers, and without it they are an error. The weights' file notes the
     /// training `step`.
     ///
     /// These weights become the exported ones, a tensor at a time, so that no second model is held.
@@ -83,6 +83,10 @@ impl WholeWeights {
         dtype: DType,
         step: u64,
     ) -> Result<()> {
+        if let Some(name) = self.0.keys().find(|name| lora.is_none() && Lora::has(name)) {
+            let reason = format_args!("`{name}` is an adapter, and no `Lora` says how to merge it");
+            return Err(Error::invalid("exporting the model", reason));
+        }
         let network = description.network();
         let threads = ThreadPool::new(1)?;
         for name in Vec::from_iter(self.0.keys().filter(|name| !Lora::has(name)).cloned()) {

@@ -10,7 +10,7 @@ use crate::arguments::{
     passes_of_narrow, rows, widened, with_width,
 };
 use crate::math::sum_rows;
-use crate::matmul::{Start, product_with_weights, threaded_product};
+use crate::matmul::{Start, layer_product, product_with_weights};
 
 /// A fully connected layer, which computes `input × weight + bias` over the last axis.
 /// `NAME.weight` is `[inputs, outputs]`, as in GPT-2; [`Linear::transposed`] gives the layout of
@@ -149,7 +149,7 @@ impl Linear {
         let bias = (self.bias && self.cut.adds_bias()).then(|| widened(weights[1])).transpose()?;
         let start = bias.as_deref().map_or(Start::Zero, Start::Bias);
         let weight = (weights[0], self.stored_columns(), self.transposed);
-        product_with_weights(context.threads, input, weight, output.view_mut(), start)?;
+        product_with_weights(context, input, weight, output.view_mut(), start)?;
         let adapter = self.adapter_pass(context, weights);
         adapter.map_or(Ok(()), |adapter| adapter.forward(input, output, stash))
     }
@@ -176,7 +176,7 @@ impl Linear {
         if let Some((values, start)) = input_gradient {
             let weight = (weights[0], self.stored_columns(), !self.transposed);
             let result = result.insert(matrix_mut(values, self.inputs));
-            product_with_weights(context.threads, gradient, weight, result.view_mut(), start)?;
+            product_with_weights(context, gradient, weight, result.view_mut(), start)?;
         }
         let mut left = Stash::new();
         if let Some(adapter) = self.adapter_pass(context, weights) {
@@ -208,7 +208,7 @@ impl Linear {
         }
         if !gradients[0].is_empty() {
             let result = matrix_mut(gradients[0], sides[1].ncols());
-            threaded_product(context.threads, sides[0].t(), sides[1], result, Start::Zero);
+            layer_product(context, sides[0].t(), sides[1], result, Start::Zero)?;
         }
         if self.bias && !gradients[1].is_empty() {
             sum_rows(gradients[1], gradient.rows().into_iter().filter_map(|row| row.to_slice()));

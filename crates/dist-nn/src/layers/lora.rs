@@ -7,7 +7,7 @@ use ndarray::{ArrayView2, ArrayViewMut2};
 use super::cut::Cut;
 use super::dropout::Dropout;
 use crate::arguments::{matrix, matrix_mut};
-use crate::matmul::{Start, product_with_weights, threaded_product};
+use crate::matmul::{Start, layer_product, product_with_weights};
 
 const MAX_RANK: usize = 1 << 16;
 
@@ -120,17 +120,17 @@ impl<T: Real> Pass<'_, T> {
         output: ArrayViewMut2<'_, T>,
         stash: &mut Stash,
     ) -> Result<()> {
-        let Context { buffers, threads, .. } = *self.context;
+        let buffers = self.context.buffers;
         let rank = self.adapter.rank;
         let dropped = self.dropped(input)?;
         let input = as_matrix_or(dropped.as_ref(), input)?;
         let mut middle = Tensor::scratch::<T>(buffers, &[input.nrows(), rank])?;
         let values = middle.as_slice_mut::<T>()?;
         let a = (self.a, input.ncols(), true);
-        product_with_weights(threads, input, a, matrix_mut(values, rank), Start::Zero)?;
+        product_with_weights(self.context, input, a, matrix_mut(values, rank), Start::Zero)?;
         scale(values, T::of(self.adapter.factor));
         let b = (self.b, rank, true);
-        product_with_weights(threads, matrix(values, rank), b, output, Start::Keep)?;
+        product_with_weights(self.context, matrix(values, rank), b, output, Start::Keep)?;
         stash.push(middle);
         Ok(())
     }
@@ -144,18 +144,18 @@ impl<T: Real> Pass<'_, T> {
         gradient: ArrayView2<'_, T>,
         input_gradient: Option<ArrayViewMut2<'_, T>>,
     ) -> Result<[Tensor; 2]> {
-        let Context { buffers, threads, .. } = *self.context;
+        let buffers = self.context.buffers;
         let rank = self.adapter.rank;
         let inputs = input.ncols();
         let mut of_middle = buffers.take::<T>(input.nrows() * rank)?;
         let result = matrix_mut(&mut of_middle, rank);
-        product_with_weights(threads, gradient, (self.b, rank, false), result, Start::Zero)?;
+        product_with_weights(self.context, gradient, (self.b, rank, false), result, Start::Zero)?;
         scale(&mut of_middle, T::of(self.adapter.factor));
 
         if let Some(mut sum) = input_gradient {
             let through_a = |result: ArrayViewMut2<'_, T>, start| {
                 let a = (self.a, inputs, false);
-                product_with_weights(threads, matrix(&of_middle, rank), a, result, start)
+                product_with_weights(self.context, matrix(&of_middle, rank), a, result, start)
             };
             if self.dropout().is_some() {
                 let mut term = buffers.take::<T>(input.len())?;
@@ -174,11 +174,11 @@ impl<T: Real> Pass<'_, T> {
         let input = as_matrix_or(dropped.as_ref(), input)?;
         let mut of_a = Tensor::scratch::<T>(buffers, &[rank, inputs])?;
         let result = matrix_mut(of_a.as_slice_mut()?, inputs);
-        threaded_product(threads, matrix(&of_middle, rank).t(), input, result, Start::Zero);
+        layer_product(self.context, matrix(&of_middle, rank).t(), input, result, Start::Zero)?;
         let mut of_b = Tensor::scratch::<T>(buffers, &[gradient.ncols(), rank])?;
         let result = matrix_mut(of_b.as_slice_mut()?, rank);
         let middle = matrix(middle.as_slice::<T>()?, rank);
-        threaded_product(threads, gradient.t(), middle, result, Start::Zero);
+        layer_product(self.context, gradient.t(), middle, result, Start::Zero)?;
         Ok([of_a, of_b])
     }
 

@@ -57,7 +57,7 @@ impl Pool2d {
     }
 
     fn share<T: Real>(&self) -> T {
-        T::of((self.window.size as f64).powi(-2))
+        T::of((self.window.size as f64 * self.window.size as f64).recip())
     }
 }
 

@@ -3,7 +3,9 @@
 //! The processor's own prefetcher stops at the end of a page, and a burst of requests stalls the
 //! core. So memory is asked for in *runs* of four lines, one run every few steps of a tile.
 
-use super::tile::{Cache, Strided, prefetch};
+use dist_core::kernels::{Prefetch, prefetch};
+
+use super::tile::Strided;
 
 const LINE_BYTES: usize = 64;
 const RUN_BYTES: usize = 4 * LINE_BYTES;
@@ -85,6 +87,6 @@ impl Ahead {
 pub(super) fn fetch(run: *const u8) {
     // One line more, since a run need not start on one.
     for line in 0..=RUN_BYTES / LINE_BYTES {
-        prefetch(run.wrapping_add((line * LINE_BYTES).min(RUN_BYTES - 1)), Cache::Second);
+        prefetch(run.wrapping_add((line * LINE_BYTES).min(RUN_BYTES - 1)), Prefetch::Later);
     }
 }

@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use dist_core::kernels::{Prefetch, prefetch};
 use dist_core::{Float, Real};
 use ndarray::{ArrayView2, ArrayViewMut2};
 use pulp::{Arch, Simd, WithSimd};
@@ -15,9 +16,7 @@ use pulp::{Arch, Simd, WithSimd};
 use super::Start;
 use super::ahead::{Ahead, Region};
 use super::pack::pack;
-use super::tile::{
-    Cache, Operands, Strided, Vectors, has_wide_tiles, prefetch, tile_of, tile_of_columns,
-};
+use super::tile::{Operands, Strided, Vectors, has_wide_tiles, tile_of, tile_of_columns};
 use super::widen::Narrow;
 
 /// Four vectors of 512 bits.
@@ -45,28 +44,28 @@ struct Scratch<const ROWS: usize>([[u8; MAX_TILE_BYTES]; ROWS]);
 
 /// A product whose pointers are valid for its extents, for as long as it lives.
 pub(super) struct Product<'a, T> {
-    rows: usize,
-    depth: usize,
-    columns: usize,
-    a: Strided<T>,
-    b: Strided<T>,
+    pub(super) rows: usize,
+    pub(super) depth: usize,
+    pub(super) columns: usize,
+    pub(super) a: Strided<T>,
+    pub(super) b: Strided<T>,
     /// What stands for `b`, if that is in 16 bits.
-    narrow_b: Option<Narrow>,
-    c: Strided<T>,
+    pub(super) narrow_b: Option<Narrow>,
+    pub(super) c: Strided<T>,
     /// What the chains start from, if not zero: `c` itself, or a bias with a row stride of 0.
-    start: Option<Strided<T>>,
+    pub(super) start: Option<Strided<T>>,
     borrows: PhantomData<&'a mut T>,
 }
 
-impl<'a, T: Real> Product<'a, T> {
-    /// `U` is `T` under the name that generic code knows it by.
+impl<'a, T: Vectors> Product<'a, T> {
+    /// `U` is the type of the sums, under the name that generic code knows it by.
     pub(super) fn new<'b: 'a, 'c: 'a, 'd: 'a, U: Real, B: Float>(
         a: ArrayView2<'b, U>,
         b: ArrayView2<'c, B>,
         mut c: ArrayViewMut2<'d, U>,
         start: Start<'a, U>,
     ) -> Self {
-        assert!(T::DTYPE == U::DTYPE && super::has_contiguous_rows(&c));
+        assert!(T::SUMS == U::DTYPE && super::has_contiguous_rows(&c));
         assert!(a.ncols() == b.nrows() && c.dim() == (a.nrows(), b.ncols()));
         let strided = |first: *const U, strides: &[isize]| Strided {
             first: first.cast::<T>().cast_mut(),
@@ -85,7 +84,7 @@ impl<'a, T: Real> Product<'a, T> {
             columns: b.ncols(),
             a: strided(a.as_ptr(), a.strides()),
             b: strided(b.as_ptr().cast(), b.strides()),
-            narrow_b: (B::DTYPE != T::DTYPE).then(|| Narrow::new::<T, B>(b)),
+            narrow_b: (B::DTYPE != U::DTYPE).then(|| Narrow::new::<U, B>(b)),
             c,
             start,
             borrows: PhantomData,
@@ -93,16 +92,18 @@ impl<'a, T: Real> Product<'a, T> {
     }
 }
 
-pub(super) fn run_f32(product: Product<'_, f32>) {
-    product.run(Arch::new());
+pub(super) fn run_f32(product: Product<'_, f32>, set: Arch) {
+    if !super::single_row::run(&product, set) {
+        product.run(set);
+    }
 }
 
-pub(super) fn run_f64(product: Product<'_, f64>) {
-    product.run(Arch::new());
+pub(super) fn run_f64(product: Product<'_, f64>, set: Arch) {
+    product.run(set);
 }
 
 impl<T: Vectors> Product<'_, T> {
-    fn run(&self, set: Arch) {
+    pub(super) fn run(&self, set: Arch) {
         let panels = (self.columns * size_of::<T>()).div_ceil(MAX_TILE_BYTES);
         match self.depth.saturating_mul(panels) {
             _ if panels == 0 => {}
@@ -128,14 +129,17 @@ impl<T: Vectors> Product<'_, T> {
         let columns = ROWS / depth * (MAX_TILE_BYTES / size_of::<T>());
         for first_column in (0..self.columns).step_by(columns) {
             for first_step in (0..self.depth.max(1)).step_by(depth) {
-                set.dispatch(Block {
-                    product: self,
-                    steps: first_step..self.depth.min(first_step + depth),
-                    columns: first_column..self.columns.min(first_column + columns),
-                    packed: packed.as_mut_ptr().cast(),
-                    strip: (ROWS > SMALL_ROWS).then_some(strip.as_mut_ptr().cast()),
-                    fetches_ahead: ROWS == LARGE_BLOCK_ROWS,
-                });
+                T::dispatch(
+                    set,
+                    Block {
+                        product: self,
+                        steps: first_step..self.depth.min(first_step + depth),
+                        columns: first_column..self.columns.min(first_column + columns),
+                        packed: packed.as_mut_ptr().cast(),
+                        strip: (ROWS > SMALL_ROWS).then_some(strip.as_mut_ptr().cast()),
+                        fetches_ahead: ROWS == LARGE_BLOCK_ROWS,
+                    },
+                );
             }
         }
     }
@@ -306,7 +310,7 @@ impl<T: Vectors> Block<'_, T> {
 unsafe fn pack_strip<T>(a: Strided<T>, depth: usize, to: *mut T, fetch: bool) -> Strided<T> {
     for step in 0..depth {
         if fetch {
-            prefetch(a.at(3 * MAX_TILE_ROWS, step), Cache::Second);
+            prefetch(a.at(3 * MAX_TILE_ROWS, step), Prefetch::Later);
         }
         // SAFETY: this is one column of the caller's extents.
         unsafe {
@@ -334,7 +338,7 @@ mod tests {
         let expected = Array2::from_shape_fn((77, 109), |(i, j)| {
             (0..600).fold(bias[j], |sum, step| a[(i, step)].mul_add(b[(j, step)], sum))
         });
-        for set in crate::matmul::instruction_sets() {
+        for (_, set) in dist_core::kernels::instruction_sets() {
             let mut c = Array2::from_elem((77, 109), f32::NAN);
             Product::<f32>::new(a.view(), b.t(), c.view_mut(), Start::Bias(bias)).run(set);
             assert_eq!(c, expected, "{set:?}");
@@ -363,7 +367,7 @@ mod tests {
                 let bias = matrix((1, columns), false);
                 // Sums of these small whole numbers are exact in any order.
                 let expected = a.dot(&b) + &bias;
-                for set in crate::matmul::instruction_sets() {
+                for (_, set) in dist_core::kernels::instruction_sets() {
                     let mut c = Array2::from_elem((rows, columns), f32::NAN);
                     let start = Start::Bias(bias.as_slice().unwrap());
                     Product::<f32>::new(a.view(), b.view(), c.view_mut(), start).run(set);

@@ -1,7 +1,8 @@
 //! The product whose left side is picked out of a slice, as a convolution picks from its image.
 
+use dist_core::kernels::instruction_set;
 use dist_core::{DType, Real};
-use pulp::{Arch, Simd, WithSimd};
+use pulp::{Simd, WithSimd};
 
 use super::Start;
 use super::tile::{Operands, Strided, Vectors, tile};
@@ -35,11 +36,11 @@ pub(crate) fn gathered_product<T: Real>(
 }
 
 fn run_f32(product: Product<'_, f32>) {
-    Arch::new().dispatch(product);
+    instruction_set().dispatch(product);
 }
 
 fn run_f64(product: Product<'_, f64>) {
-    Arch::new().dispatch(product);
+    instruction_set().dispatch(product);
 }
 
 /// A product whose pointers are valid for its extents, for as long as it lives.
@@ -87,7 +88,7 @@ impl<'a, T: Real> Product<'a, T> {
     }
 }
 
-impl<T: Vectors> WithSimd for Product<'_, T> {
+impl<T: Vectors + Real> WithSimd for Product<'_, T> {
     type Output = ();
 
     #[inline(always)]
@@ -103,7 +104,7 @@ impl<T: Vectors> WithSimd for Product<'_, T> {
     }
 }
 
-impl<T: Vectors> Product<'_, T> {
+impl<T: Vectors + Real> Product<'_, T> {
     /// Multiplies as many panels of `VECTORS` vectors as there are from `column` on.
     #[inline(always)]
     fn panels<S: Simd, const ROWS: usize, const VECTORS: usize>(
@@ -159,9 +160,9 @@ impl<T: Vectors> Product<'_, T> {
 #[cfg(test)]
 mod tests {
     use dist_core::RandomKey;
+    use dist_core::kernels::instruction_sets;
 
     use super::*;
-    use crate::matmul::instruction_sets;
 
     #[test]
     fn every_instruction_set_gives_the_bits_of_a_plain_chain() {
@@ -180,7 +181,7 @@ mod tests {
             })
         };
         let expected = Vec::from_iter((0..rows.len() * width).map(element));
-        for set in instruction_sets() {
+        for (_, set) in instruction_sets() {
             let mut c = vec![f32::NAN; expected.len()];
             let a = Gathered { values: &values, rows: &rows, columns: &columns };
             set.dispatch(Product::<f32>::new(a, &b, &mut c, width, Start::Bias(&bias)));

@@ -8,10 +8,16 @@ mod ahead;
 mod blocked;
 mod gathered;
 mod pack;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
+mod rounded;
+mod single_row;
 mod tile;
+mod transpose;
 mod widen;
 
-use dist_core::{DType, Error, Float, Real, Result, ThreadPool, Weights};
+use dist_core::kernels::instruction_set;
+use dist_core::{Context, DType, Error, Float, Real, Result, ThreadPool, Weights};
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis};
 
 pub(crate) use self::gathered::{Gathered, ROW_MULTIPLE, gathered_product};
@@ -56,14 +62,14 @@ pub fn matmul<T: Real>(
     Error::expect_equal("matmul: rows of b, against the columns of a", a.ncols(), b.nrows())?;
     Error::expect_equal("matmul: shape of c", (a.nrows(), b.ncols()), c.dim())?;
     if has_contiguous_rows(&c) {
-        threaded_product(threads, a, b, c, Start::Zero);
-    } else if c.strides()[0] == 1 {
-        threaded_product(threads, b.t(), a.t(), c.reversed_axes(), Start::Zero);
-    } else {
-        let mut contiguous = Array2::zeros(c.dim());
-        threaded_product(threads, a, b, contiguous.view_mut(), Start::Zero);
-        c.assign(&contiguous);
+        return threaded_product(threads, a, b, c, Start::Zero);
     }
+    if c.strides()[0] == 1 {
+        return threaded_product(threads, b.t(), a.t(), c.reversed_axes(), Start::Zero);
+    }
+    let mut contiguous = Array2::zeros(c.dim());
+    threaded_product(threads, a, b, contiguous.view_mut(), Start::Zero)?;
+    c.assign(&contiguous);
     Ok(())
 }
 
@@ -71,10 +77,10 @@ fn has_contiguous_rows<T>(c: &ArrayViewMut2<'_, T>) -> bool {
     c.strides()[1] == 1 || c.ncols() == 1 || c.is_empty()
 }
 
-/// [`threaded_product`] whose `b` is `weights` with this many `columns`, or their transpose.
+/// [`layer_product`] whose `b` is `weights` with this many `columns`, or their transpose.
 /// Weights in 16 bits need `T` to be `f32`.
 pub(crate) fn product_with_weights<T: Real>(
-    threads: &ThreadPool,
+    context: &Context<'_>,
     a: ArrayView2<'_, T>,
     (weights, columns, is_transposed): (Weights<'_, T>, usize, bool),
     c: ArrayViewMut2<'_, T>,
@@ -86,44 +92,75 @@ pub(crate) fn product_with_weights<T: Real>(
     }
     match (weights, T::DTYPE) {
         (Weights::Full(b), _) => {
-            threaded_product(threads, a, oriented(b, columns, is_transposed), c, start)
+            layer_product(context, a, oriented(b, columns, is_transposed), c, start)
         }
         (Weights::BF16(b), DType::F32) => {
-            threaded_product(threads, a, oriented(b, columns, is_transposed), c, start)
+            layer_product(context, a, oriented(b, columns, is_transposed), c, start)
         }
         (Weights::F16(b), DType::F32) => {
-            threaded_product(threads, a, oriented(b, columns, is_transposed), c, start)
+            layer_product(context, a, oriented(b, columns, is_transposed), c, start)
         }
-        _ => return Err(Error::mismatch("type of a layer's weights", T::DTYPE, weights.dtype())),
+        _ => Err(Error::mismatch("type of a layer's weights", T::DTYPE, weights.dtype())),
     }
-    Ok(())
 }
 
-/// [`product`], with the rows of `c` shared among the threads, or its columns if it has few rows.
-pub(crate) fn threaded_product<T: Real, B: Float>(
+/// The product of a linear layer: [`threaded_product`], on operands that are rounded to bf16 if
+/// the context allows that. Both must have contiguous rows or columns.
+pub(crate) fn layer_product<T: Real, B: Float>(
+    context: &Context<'_>,
+    a: ArrayView2<'_, T>,
+    b: ArrayView2<'_, B>,
+    c: ArrayViewMut2<'_, T>,
+    start: Start<'_, T>,
+) -> Result<()> {
+    if !context.bf16_products || T::DTYPE != DType::F32 {
+        return threaded_product(context.threads, a, b, c, start);
+    }
+    share_out(context.threads, a, b, c, start, |a, b, c, start| {
+        rounded::product((instruction_set(), context.buffers), a, b, c, start)
+    })
+}
+
+/// [`product`] on all threads.
+fn threaded_product<T: Real, B: Float>(
+    threads: &ThreadPool,
+    a: ArrayView2<'_, T>,
+    b: ArrayView2<'_, B>,
+    c: ArrayViewMut2<'_, T>,
+    start: Start<'_, T>,
+) -> Result<()> {
+    share_out(threads, a, b, c, start, |a, b, c, start| {
+        product(a, b, c, start);
+        Ok(())
+    })
+}
+
+/// Gives each thread some rows of `c` to `multiply`, or some of its columns if it has few rows.
+fn share_out<T: Real, B: Float>(
     threads: &ThreadPool,
     a: ArrayView2<'_, T>,
     b: ArrayView2<'_, B>,
     mut c: ArrayViewMut2<'_, T>,
     start: Start<'_, T>,
-) {
+    multiply: impl Fn(ArrayView2<T>, ArrayView2<B>, ArrayViewMut2<T>, Start<T>) -> Result<()> + Sync,
+) -> Result<()> {
     let work = b.len().saturating_mul(c.nrows().max(FEW_ROWS));
     let tasks = (work / MIN_WORK_PER_THREAD).min(threads.threads());
     if tasks <= 1 {
-        return product(a, b, c, start);
+        return multiply(a, b, c, start);
     }
     if c.nrows() < FEW_ROWS {
         let columns = c.ncols().div_ceil(tasks).next_multiple_of(COLUMNS);
         let blocks =
             b.axis_chunks_iter(Axis(1), columns).zip(c.axis_chunks_iter_mut(Axis(1), columns));
-        return threads.for_each(blocks.enumerate(), |(index, (b, c))| match start {
-            Start::Bias(bias) => product(a, b, c, Start::Bias(&bias[index * columns..])),
-            _ => product(a, b, c, start),
+        return threads.try_for_each(blocks.enumerate(), |(index, (b, c))| match start {
+            Start::Bias(bias) => multiply(a, b, c, Start::Bias(&bias[index * columns..])),
+            _ => multiply(a, b, c, start),
         });
     }
     let rows = c.nrows().div_ceil(tasks);
     let blocks = a.axis_chunks_iter(Axis(0), rows).zip(c.axis_chunks_iter_mut(Axis(0), rows));
-    threads.for_each(blocks, |(a, c)| product(a, b, c, start));
+    threads.try_for_each(blocks, |(a, c)| multiply(a, b, c, start))
 }
 
 /// `c = start + a × b` on this thread. The shapes must agree, and the rows of `c` be contiguous.
@@ -136,17 +173,7 @@ pub(crate) fn product<T: Real, B: Float>(
 ) {
     // The kernels are large: going through two plain functions compiles them in this crate only.
     match T::DTYPE {
-        DType::F32 => blocked::run_f32(blocked::Product::new(a, b, c, start)),
-        _ => blocked::run_f64(blocked::Product::new(a, b, c, start)),
+        DType::F32 => blocked::run_f32(blocked::Product::new(a, b, c, start), instruction_set()),
+        _ => blocked::run_f64(blocked::Product::new(a, b, c, start), instruction_set()),
     }
-}
-
-/// The public tests reach only this processor's best instruction set.
-#[cfg(test)]
-fn instruction_sets() -> Vec<pulp::Arch> {
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
-    let mut sets = vec![pulp::Arch::Scalar, pulp::Arch::new()];
-    #[cfg(target_arch = "x86_64")]
-    sets.extend(pulp::x86::V3::try_new().map(pulp::Arch::V3));
-    sets
 }

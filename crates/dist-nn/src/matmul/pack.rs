@@ -1,9 +1,11 @@
 //! Copies a block of any strides into contiguous rows.
 
 use dist_core::Real;
+use dist_core::kernels::instruction_set;
 use ndarray::ArrayView2;
 
 use super::tile::Strided;
+use super::transpose::{self, Transpose, WithTranspose};
 
 const BAND: usize = 16;
 
@@ -28,7 +30,7 @@ pub(crate) fn copy_padded<T: Real>(from: ArrayView2<'_, T>, to: &mut [T], width:
 /// `from` must be readable for `rows` × `columns`. `to` must be writable for `rows` × `width`,
 /// have contiguous rows, and not overlap `from`.
 #[inline(always)]
-pub(super) unsafe fn pack<T: Real>(
+pub(super) unsafe fn pack<T: Copy>(
     from: Strided<T>,
     rows: usize,
     columns: usize,
@@ -51,7 +53,7 @@ pub(super) unsafe fn pack<T: Real>(
 /// # Safety
 /// As for [`pack`].
 #[inline(never)]
-unsafe fn pack_any<T: Real>(
+unsafe fn pack_any<T: Copy>(
     from: Strided<T>,
     rows: usize,
     columns: usize,
@@ -76,59 +78,49 @@ unsafe fn pack_any<T: Real>(
     }
 }
 
-/// Copies the whole 8 × 8 blocks of a column-major `f32` matrix, if the processor can shuffle
-/// them, and returns how many rows and columns that covered.
+/// Copies the whole 8 × 8 blocks of a column-major matrix of four-byte elements, and returns how
+/// many rows and columns that covered.
 ///
 /// # Safety
 /// As for [`pack`].
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-unsafe fn transpose_blocks<T: Real>(
+unsafe fn transpose_blocks<T>(
     from: Strided<T>,
     rows: usize,
     columns: usize,
     to: Strided<T>,
 ) -> (usize, usize) {
-    #[cfg(target_arch = "x86_64")]
-    if size_of::<T>() == 4 && from.row == 1 && is_x86_feature_detected!("avx") {
-        let (rows, columns) = (rows / 8 * 8, columns / 8 * 8);
-        // SAFETY: the processor has AVX, and the extents only shrank.
-        unsafe { transpose_blocks_avx(from, rows, columns, to) };
-        return (rows, columns);
+    if size_of::<T>() != 4 || from.row != 1 {
+        return (0, 0);
     }
-    (0, 0)
+    let rows = rows / 8 * 8;
+    let columns = columns / 8 * 8;
+    transpose::dispatch(instruction_set(), Blocks { from, rows, columns, to });
+    (rows, columns)
 }
 
-/// # Safety
-/// As for [`pack`], with `f32` elements, `from` column-major, and extents that are multiples of 8.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx")]
-unsafe fn transpose_blocks_avx<T>(from: Strided<T>, rows: usize, columns: usize, to: Strided<T>) {
-    use std::arch::x86_64::{
-        _mm256_loadu2_m128, _mm256_shuffle_ps, _mm256_storeu_ps, _mm256_unpackhi_ps,
-        _mm256_unpacklo_ps,
-    };
+/// The arguments of [`transpose_blocks`], whose caller vouches for them.
+struct Blocks<T> {
+    from: Strided<T>,
+    rows: usize,
+    columns: usize,
+    to: Strided<T>,
+}
 
-    for column in (0..columns).step_by(8) {
-        for row in (0..rows).step_by(4) {
-            // Each half of a vector holds one 4 × 4 block, so no shuffle crosses the halves.
-            // SAFETY: these are 4 rows of 8 columns, inside the extents.
-            let load = |offset: usize| unsafe {
-                let (low, high) =
-                    (from.at(row, column + offset), from.at(row, column + offset + 4));
-                _mm256_loadu2_m128(high.cast(), low.cast())
-            };
-            let (c0, c1, c2, c3) = (load(0), load(1), load(2), load(3));
-            let (low01, high01) = (_mm256_unpacklo_ps(c0, c1), _mm256_unpackhi_ps(c0, c1));
-            let (low23, high23) = (_mm256_unpacklo_ps(c2, c3), _mm256_unpackhi_ps(c2, c3));
-            let transposed = [
-                _mm256_shuffle_ps::<0x44>(low01, low23),
-                _mm256_shuffle_ps::<0xee>(low01, low23),
-                _mm256_shuffle_ps::<0x44>(high01, high23),
-                _mm256_shuffle_ps::<0xee>(high01, high23),
-            ];
-            for (offset, values) in transposed.into_iter().enumerate() {
-                // SAFETY: these are the same 4 rows of 8 columns.
-                unsafe { _mm256_storeu_ps(to.at(row + offset, column).cast(), values) };
+impl<T> WithTranspose for Blocks<T> {
+    #[inline(always)]
+    fn with_transpose<S: Transpose>(self, simd: S) {
+        let Self { from, rows, columns, to } = self;
+        assert!(columns.is_multiple_of(S::F32_LANES));
+        for column in (0..columns).step_by(S::F32_LANES) {
+            for row in (0..rows).step_by(4) {
+                // SAFETY: both sides are 4 rows of a vector's columns, inside the extents.
+                unsafe {
+                    let vectors =
+                        simd.load_transposed(from.at(row, column).cast(), from.column * 4);
+                    for (offset, vector) in vectors.into_iter().enumerate() {
+                        to.at(row + offset, column).cast::<S::f32s>().write_unaligned(vector);
+                    }
+                }
             }
         }
     }

@@ -1,7 +1,9 @@
 //! The innermost loop: a few rows of the result, a few vectors wide, held in registers.
 
-use dist_core::Real;
-use pulp::Simd;
+use bytemuck::Zeroable;
+use dist_core::DType;
+use dist_core::kernels::{Prefetch, prefetch};
+use pulp::{Arch, Simd, WithSimd};
 
 use super::ahead::fetch;
 
@@ -35,35 +37,24 @@ impl<T> Strided<T> {
 /// Rows of a panel that are fetched ahead of the one in use.
 const LOOK_AHEAD: usize = 6;
 
-pub(super) enum Cache {
-    First,
-    Second,
-}
-
-/// Asks for the line at `address`, which need not be valid.
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub(super) fn prefetch<T>(address: *const T, cache: Cache) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has the instruction, and it never faults.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-        match cache {
-            Cache::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
-            Cache::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
-        }
-    }
-}
-
 /// Whether there are registers for four vectors of columns, as with AVX-512, or only for two.
 #[inline(always)]
 pub(super) fn has_wide_tiles<S: Simd>() -> bool {
     S::REGISTER_COUNT >= 32
 }
 
-/// One name for pulp's `f32` and `f64` operations.
-pub(super) trait Vectors: Real {
+/// The elements that tiles multiply, with one name for pulp's `f32` and `f64` operations.
+pub(super) trait Vectors: Copy + Zeroable {
+    /// The type of the sums, which has the size of an element.
+    const SUMS: DType;
+
     type Vector<S: Simd>: Copy;
+
+    /// Runs `kernel` with the instructions that [`Vectors::fused`] needs.
+    #[inline(always)]
+    fn dispatch(set: Arch, kernel: impl WithSimd<Output = ()>) {
+        set.dispatch(kernel);
+    }
 
     fn splat<S: Simd>(simd: S, value: Self) -> Self::Vector<S>;
     fn fused<S: Simd>(
@@ -80,8 +71,10 @@ pub(super) trait Vectors: Real {
 }
 
 macro_rules! vectors {
-    ($real:ident, $vector:ident, $splat:ident, $fused:ident) => {
+    ($real:ident, $dtype:ident, $vector:ident, $splat:ident, $fused:ident) => {
         impl Vectors for $real {
+            const SUMS: DType = DType::$dtype;
+
             type Vector<S: Simd> = S::$vector;
 
             #[inline(always)]
@@ -102,8 +95,8 @@ macro_rules! vectors {
     };
 }
 
-vectors!(f32, f32s, splat_f32s, mul_add_f32s);
-vectors!(f64, f64s, splat_f64s, mul_add_f64s);
+vectors!(f32, F32, f32s, splat_f32s, mul_add_f32s);
+vectors!(f64, F64, f64s, splat_f64s, mul_add_f64s);
 
 #[derive(Clone, Copy)]
 pub(super) struct Operands<T> {
@@ -182,7 +175,7 @@ pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS:
     let vector = |matrix: Strided<T>, row: usize, index: usize| {
         matrix.at(row, 0).cast::<T::Vector<S>>().wrapping_add(index)
     };
-    let zero = T::splat(simd, T::zero());
+    let zero = T::splat(simd, T::zeroed());
     let per_line = (64 / size_of::<T::Vector<S>>()).max(1);
     let (fetches, ahead) = (ahead.is_some(), ahead.unwrap_or_default());
     let steps_per_run = if ahead.is_empty() { 0 } else { depth / (ahead.len() + 1) };
@@ -191,8 +184,8 @@ pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS:
         if fetches && ahead.is_empty() {
             for row in 0..ROWS {
                 for index in 0..VECTORS.div_ceil(per_line) {
-                    let cache = if has_wide_tiles::<S>() { Cache::Second } else { Cache::First };
-                    prefetch(vector(c, row, left + index * per_line), cache);
+                    let when = if has_wide_tiles::<S>() { Prefetch::Later } else { Prefetch::Soon };
+                    prefetch(vector(c, row, left + index * per_line), when);
                 }
             }
         }
@@ -220,7 +213,7 @@ pub(super) unsafe fn tile<T: Vectors, S: Simd, const ROWS: usize, const VECTORS:
                         across[index] = vector(b, step, index).read_unaligned();
                     }
                     for index in 0..if fetches { VECTORS.div_ceil(per_line) } else { 0 } {
-                        prefetch(vector(b, step + LOOK_AHEAD, index * per_line), Cache::First);
+                        prefetch(vector(b, step + LOOK_AHEAD, index * per_line), Prefetch::Soon);
                     }
                     let along = along(step);
                     for row in 0..ROWS {

@@ -2,11 +2,12 @@
 
 use std::mem::MaybeUninit;
 
+use dist_core::kernels::{Prefetch, prefetch};
 use dist_core::{DType, Float, Real, bf16, f16};
 use ndarray::ArrayView2;
 
 use super::pack::pack;
-use super::tile::{Cache, Strided, prefetch};
+use super::tile::Strided;
 
 /// Rows or columns that are widened together, whichever lie contiguously.
 const LINES: usize = 8;
@@ -16,8 +17,8 @@ const RUN: usize = 512;
 /// A matrix of bf16 or f16 with contiguous rows or columns.
 #[derive(Clone, Copy)]
 pub(super) struct Narrow {
-    bits: Strided<u16>,
-    dtype: DType,
+    pub(super) bits: Strided<u16>,
+    pub(super) dtype: DType,
 }
 
 impl Narrow {
@@ -99,7 +100,7 @@ impl Narrow {
             let from = self.bits.first.wrapping_offset(line as isize * stride);
             // The processor's own prefetcher does not follow such short runs.
             let later = from.wrapping_offset(LINES as isize * stride);
-            (0..len).step_by(32).for_each(|at| prefetch(later.wrapping_add(at), Cache::Second));
+            (0..len).step_by(32).for_each(|at| prefetch(later.wrapping_add(at), Prefetch::Later));
             // SAFETY: the caller vouches for both sides, and `f16::widen` gets initialised memory.
             unsafe {
                 let to = to.add(line * RUN);

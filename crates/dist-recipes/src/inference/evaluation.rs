@@ -92,7 +92,7 @@ impl Evaluation {
         let loss = loss.ok_or_else(|| Error::invalid(model.display(), "its loss is not finite"))?;
         Ok(Self {
             loss,
-            perplexity: loss.exp(),
+            perplexity: libm::exp(loss),
             tokens: total.weight as u64,
             context,
             data: feed.samples.summary(),

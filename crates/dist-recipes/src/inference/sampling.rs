@@ -57,7 +57,7 @@ impl Sampling {
             // The largest of the logits plus Gumbel noise is a draw from their softmax.
             let key = RandomKey::new(self.seed).named("sample").at(position as u64);
             for (logit, token) in &mut candidates {
-                *logit -= self.temperature * (-key.uniform((*token).into()).ln()).ln();
+                *logit -= self.temperature * libm::log(-libm::log(key.uniform((*token).into())));
             }
         }
         Ok(candidates.into_iter().min_by(likelier).map_or(0, |(_, token)| token))

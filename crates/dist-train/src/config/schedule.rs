@@ -77,7 +77,8 @@ impl Config {
         let height = match self.decay {
             Decay::Constant => return self.lr,
             Decay::Cosine => {
-                f64::midpoint(1.0, (std::f64::consts::PI * progress_from(self.warmup_steps)).cos())
+                let angle = std::f64::consts::PI * progress_from(self.warmup_steps);
+                f64::midpoint(1.0, libm::cos(angle))
             }
             Decay::Linear => 1.0 - progress_from(self.warmup_steps),
             Decay::Wsd => 1.0 - progress_from(self.decay_steps.saturating_sub(self.cooldown())),

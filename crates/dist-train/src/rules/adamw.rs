@@ -18,7 +18,7 @@ pub struct AdamW {
 impl AdamW {
     /// What one update multiplies the weights, the direction and the root of the average square by.
     fn factors(&self, update: &Update<'_>) -> [f64; 3] {
-        let correction = |beta: f64| 1.0 - beta.powf(update.count as f64);
+        let correction = |beta: f64| 1.0 - libm::pow(beta, update.count as f64);
         [
             1.0 - update.lr * update.weight_decay,
             update.lr / correction(self.beta1),

@@ -1,5 +1,4 @@
-use dist_core::ndarray::linalg::general_mat_mul;
-use dist_core::ndarray::{Array2, ArrayView2, Axis};
+use dist_core::ndarray::{Array2, ArrayView2};
 use dist_core::{Real, ThreadPool, kernels};
 
 use super::{StateSpec, Update, UpdateRule, flushed};
@@ -10,8 +9,6 @@ const COEFFICIENTS: [f64; 3] = [3.4445, -4.775, 2.0315];
 const ITERATIONS: usize = 5;
 /// The least norm that a direction is divided by.
 const EPSILON: f64 = 1e-7;
-/// Rows of a matrix product per task. It is fixed, so that the threads cannot change the bits.
-const ROWS_PER_TASK: usize = 256;
 
 /// Nesterov momentum whose direction is made nearly orthogonal, for a model's hidden matrices.
 ///
@@ -77,28 +74,23 @@ fn orthogonalize<T: Real>(mut matrix: Array2<T>, threads: &ThreadPool) -> Array2
     let [a, b, c] = COEFFICIENTS.map(T::of);
     let mut gram = Array2::zeros((wide.nrows(), wide.nrows()));
     let mut polynomial = gram.clone();
-    let mut next = wide.clone();
+    let mut product = wide.clone();
     for _ in 0..ITERATIONS {
-        add_product(threads, T::zero(), &mut gram, T::one(), [wide.view(), wide.t()]);
-        polynomial.assign(&gram);
-        add_product(threads, b, &mut polynomial, c, [gram.view(), gram.view()]);
-        add_product(threads, a, &mut next, T::one(), [polynomial.view(), wide.view()]);
-        wide.assign(&next);
+        multiply(threads, wide.view(), wide.t(), &mut gram);
+        multiply(threads, gram.view(), gram.view(), &mut polynomial);
+        polynomial.zip_mut_with(&gram, |square, &gram| *square = c * *square + b * gram);
+        multiply(threads, polynomial.view(), wide.view(), &mut product);
+        wide.zip_mut_with(&product, |wide, &product| *wide = a * *wide + product);
     }
     if is_tall { wide.reversed_axes() } else { wide }
 }
 
-/// `sum = sum_factor × sum + product_factor × left × right`.
-fn add_product<T: Real>(
+/// ndarray's own product would round differently from one processor to another.
+fn multiply<T: Real>(
     threads: &ThreadPool,
-    sum_factor: T,
-    sum: &mut Array2<T>,
-    product_factor: T,
-    [left, right]: [ArrayView2<'_, T>; 2],
+    left: ArrayView2<'_, T>,
+    right: ArrayView2<'_, T>,
+    result: &mut Array2<T>,
 ) {
-    let sums = sum.axis_chunks_iter_mut(Axis(0), ROWS_PER_TASK);
-    let tasks = left.axis_chunks_iter(Axis(0), ROWS_PER_TASK).zip(sums);
-    threads.for_each(tasks, |(left, mut sum)| {
-        general_mat_mul(product_factor, &left, &right, sum_factor, &mut sum);
-    });
+    dist_nn::matmul(threads, left, right, result.view_mut()).expect("the shapes agree");
 }

@@ -12,7 +12,7 @@ use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, Axis, s};
 
 use crate::arguments::{matrix, matrix_mut};
 use crate::layers::dropout::Mask;
-use crate::math::{exp, larger};
+use crate::math::{exp, larger, maximum};
 use crate::matmul::{Start, product};
 
 pub(crate) const QUERIES: usize = 32;
@@ -50,6 +50,10 @@ pub(crate) fn attend<T: Real>(
 ) {
     let Head { queries, keys, values, window } = head;
     let earlier = keys.nrows() - queries.nrows();
+    if queries.nrows() == 1 && mask.is_none() {
+        let seen = s![head.first_key(earlier).., ..];
+        return attend_once(queries, keys.slice(seen), values.slice(seen), output, scratch);
+    }
     for first in (earlier..keys.nrows()).step_by(QUERIES) {
         let end = keys.nrows().min(first + QUERIES);
         let seen = head.first_key(first)..end;
@@ -60,6 +64,31 @@ pub(crate) fn attend<T: Real>(
         let weights = matrix(block, QUERIES).slice_move(s![.., ..end - first]);
         product(weights.t(), values.slice(s![seen, ..]), output.slice_mut(asking), Start::Zero);
     }
+}
+
+/// [`attend`] for one query, as when text is written. It has the bits of that query's lane in a
+/// block, and spares the other lanes' work.
+fn attend_once<T: Real>(
+    query: ArrayView2<'_, T>,
+    keys: ArrayView2<'_, T>,
+    values: ArrayView2<'_, T>,
+    output: ArrayViewMut2<'_, T>,
+    scratch: &mut [T],
+) {
+    let scores = &mut scratch[..keys.nrows()];
+    product(query, keys.t(), matrix_mut(scores, keys.nrows()), Start::Zero);
+    let scale = score_scale(keys);
+    vectorize(
+        #[inline(always)]
+        || {
+            scores.iter_mut().for_each(|score| *score *= scale);
+            let largest = maximum(scores);
+            scores.iter_mut().for_each(|score| *score = exp(*score - largest));
+            let factor = scores.iter().fold(T::zero(), |total, &score| total + score).recip();
+            scores.iter_mut().for_each(|score| *score *= factor);
+        },
+    );
+    product(matrix(scores, keys.nrows()), values, output, Start::Zero);
 }
 
 fn drop_out<T: Real>(mask: Option<Mask<T>>, first_query: usize, block: &mut [T]) {

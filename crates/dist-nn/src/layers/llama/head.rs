@@ -13,7 +13,7 @@ use crate::arguments::{
     passes_of_narrow,
 };
 use crate::losses::{CrossEntropy, logits_to_gradient};
-use crate::matmul::{Start, product_with_weights, threaded_product};
+use crate::matmul::{Start, layer_product, product_with_weights};
 
 /// Tokens whose logits are computed together. Each such chunk reads the head's weights twice.
 const CHUNK: usize = 256;
@@ -126,7 +126,7 @@ impl Head {
     ) -> Result<()> {
         let result = matrix_mut(logits, self.vocabulary);
         let weight = (weight, self.width, true);
-        product_with_weights(context.threads, matrix(rows, self.width), weight, result, Start::Zero)
+        product_with_weights(context, matrix(rows, self.width), weight, result, Start::Zero)
     }
 
     /// Turns `logits` into their gradient, and writes each row's loss.
@@ -152,9 +152,9 @@ impl Head {
         of_logits: ArrayView2<'_, T>,
         rows: &[T],
         (result, start): (&mut [T], Start<'_, T>),
-    ) {
+    ) -> Result<()> {
         let result = matrix_mut(result, self.width);
-        threaded_product(context.threads, of_logits.t(), matrix(rows, self.width), result, start);
+        layer_product(context, of_logits.t(), matrix(rows, self.width), result, start)
     }
 }
 
@@ -167,7 +167,7 @@ impl<T: Real> NarrowLayer<T> for Head {
         stash: &mut Stash,
     ) -> Result<Vec<Tensor>> {
         let Self { name, vocabulary, width, .. } = self;
-        let Context { buffers, threads, .. } = *context;
+        let buffers = context.buffers;
         check_weights(name, weights, &[vocabulary * width])?;
         let [input, labels] = exactly(name, inputs)?;
         let labels = labels.as_slice::<u32>()?;
@@ -206,7 +206,7 @@ impl<T: Real> NarrowLayer<T> for Head {
             if is_training && context.needs_input_gradients {
                 let result = matrix_mut(&mut of_input.as_slice_mut()?[elements], *width);
                 let weight = (weights[0], *width, false);
-                product_with_weights(threads, of_logits, weight, result, Start::Zero)?;
+                product_with_weights(context, of_logits, weight, result, Start::Zero)?;
             }
             if kept == Kept::Product {
                 let start = if first == 0 { Start::Zero } else { Start::Keep };
@@ -215,7 +215,7 @@ impl<T: Real> NarrowLayer<T> for Head {
                     of_logits,
                     rows,
                     (product.as_slice_mut()?, start),
-                );
+                )?;
             }
         }
         match kept {
@@ -283,7 +283,7 @@ impl<T: Real> Layer<T> for Head {
                     of_logits,
                     input.as_slice()?,
                     (result, Start::Zero),
-                );
+                )?;
             }
             Kept::Product => {
                 let product = stash.pop()?;
