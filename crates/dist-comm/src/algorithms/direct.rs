@@ -40,6 +40,7 @@ impl Contribution<'_> {
 
 impl Runner<'_> {
     /// An all-gather of whole buffers: ⌈log₂ W⌉ steps; a rank sends n(W − 1) bytes.
+    #[inline]
     pub(super) fn gathered_all_reduce(
         &mut self,
         data: &mut [u8],
@@ -47,6 +48,19 @@ impl Runner<'_> {
         scratch: &mut Scratch,
     ) -> Result<()> {
         let (len, size) = (data.len(), self.size());
+        if let (2, Some(fold)) = (size, reduction.pairwise()) {
+            let theirs = grown(&mut scratch.staging, len);
+            self.shift(1, data, theirs)?;
+            // Rank 0's term is on the left for both, so that they agree on a NaN or a zero's sign.
+            if self.rank() == 0 {
+                fold(data, theirs);
+            } else {
+                fold(theirs, data);
+                data.copy_from_slice(theirs);
+            }
+            reduction.finish(data, size);
+            return Ok(());
+        }
         let terms = grown(&mut scratch.staging, len * size);
         terms[..len].copy_from_slice(data);
         self.gather_backwards(terms, |count| count * len)?;

@@ -111,6 +111,12 @@ impl Signature {
         self
     }
 
+    /// The bytes of the call's whole buffer.
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        self.0[1] as usize
+    }
+
     pub(crate) fn with_bytes(mut self, bytes: usize) -> Self {
         self.0[1] = bytes as u64;
         self

@@ -7,18 +7,20 @@ mod messages;
 mod ordered;
 mod pending;
 mod queue;
+mod timer;
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dist_core::DType;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 pub use self::buffer::{GroupBuffer, SharedSlice};
 pub use self::pending::Pending;
 use self::queue::Queue;
+use self::timer::Timer;
 use crate::backend::{Collective, Operation, ProcessGroup, Shares, Topology};
 use crate::collective::signature::Kind;
 use crate::{Backend, Error, Generation, Result};
@@ -49,7 +51,7 @@ struct Core {
     /// Held for the length of a collective.
     turn: Mutex<()>,
     calls: AtomicU64,
-    nanos: AtomicU64,
+    timer: Timer,
 }
 
 /// What one rank has done in one group, as [`Group::stats`] returns it. A subgroup keeps its own
@@ -68,7 +70,8 @@ pub struct Stats {
     /// them.
     pub bytes_received: u64,
     /// The time that this rank has spent in the group's calls, on the background thread too. It
-    /// includes waiting for other ranks.
+    /// includes waiting for other ranks. Over a run of calls that each take under two microseconds,
+    /// it is an estimate from a clock that ticks every few milliseconds.
     pub time: Duration,
 }
 
@@ -85,7 +88,8 @@ impl Group {
 
     fn over(backend: Arc<dyn ProcessGroup>, generation: Option<Generation>) -> Self {
         let turn = Mutex::new(());
-        let core = Arc::new(Core { backend, generation, turn, calls: 0.into(), nanos: 0.into() });
+        let core =
+            Arc::new(Core { backend, generation, turn, calls: 0.into(), timer: Timer::default() });
         let direct = Self { queue: None, core: core.clone() };
         Self { queue: Some(Arc::new(Queue::new(direct))), core }
     }
@@ -139,7 +143,7 @@ impl Group {
             steps: traffic.steps,
             bytes_sent: traffic.bytes_sent,
             bytes_received: traffic.bytes_received,
-            time: Duration::from_nanos(self.core.nanos.load(Relaxed)),
+            time: self.core.timer.total(),
         }
     }
 
@@ -191,29 +195,37 @@ impl Group {
         Ok(all.into_iter().map(|words| words.map(|word| word as usize)).collect())
     }
 
+    #[inline(always)]
     fn run(&self, call: Collective<'_>) -> Result<()> {
-        self.in_turn(|backend| backend.collective(call))
+        let bytes = call.signature.bytes();
+        let _turn = self.take_turn();
+        let result = self.core.timer.time(Some(bytes), || self.core.backend.collective(call));
+        result.map_err(|error| self.failed(error))
+    }
+
+    /// Waits for the queued collectives, and keeps other threads' out until the guard is dropped.
+    #[inline]
+    fn take_turn(&self) -> MutexGuard<'_, ()> {
+        if let Some(queue) = &self.queue {
+            queue.drain();
+        }
+        let turn = self.core.turn.lock();
+        self.core.calls.fetch_add(1, Relaxed);
+        turn
     }
 
     /// Runs `work` after the queued collectives, and alone.
-    #[inline]
     pub(crate) fn in_turn<R>(
         &self,
         work: impl FnOnce(&dyn ProcessGroup) -> Result<R>,
     ) -> Result<R> {
-        if let Some(queue) = &self.queue {
-            queue.drain();
-        }
-        let _turn = self.core.turn.lock();
-        self.core.calls.fetch_add(1, Relaxed);
+        let _turn = self.take_turn();
         self.timed(work)
     }
 
     #[inline]
     fn timed<R>(&self, work: impl FnOnce(&dyn ProcessGroup) -> Result<R>) -> Result<R> {
-        let start = Instant::now();
-        let result = work(&*self.core.backend);
-        self.core.nanos.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+        let result = self.core.timer.time(None, || work(&*self.core.backend));
         result.map_err(|error| self.failed(error))
     }
 

@@ -19,6 +19,9 @@ mod sockets;
 compile_error!("dist-comm runs on Linux and macOS only");
 
 use std::sync::LazyLock;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
 
 pub(crate) use self::bell::Bell;
 pub(crate) use self::limits::allow_files_for;
@@ -42,4 +45,14 @@ pub(crate) fn is_portable() -> bool {
 pub(crate) fn process_group() -> Option<i32> {
     // SAFETY: the call takes nothing and only returns a number.
     Some(unsafe { libc::getpgrp() }).filter(|&group| group > 0)
+}
+
+/// The time since some fixed moment, by a clock that is cheap to read and may lag by milliseconds.
+#[inline]
+pub(crate) fn coarse_time() -> Duration {
+    #[cfg(target_os = "linux")]
+    let now = clock_gettime(ClockId::MonotonicCoarse);
+    #[cfg(not(target_os = "linux"))]
+    let now = clock_gettime(ClockId::Monotonic);
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }

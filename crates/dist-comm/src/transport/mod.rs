@@ -14,6 +14,7 @@ mod tcp;
 mod wire;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
@@ -58,6 +59,9 @@ impl Site {
 pub(crate) struct TransportGroup {
     mailbox: Mailbox,
     collectives: Mutex<Collectives>,
+    /// The steps, the bytes sent and the bytes received on the collectives' links. Only the holder
+    /// of `collectives` writes them, which spares the shortest calls a second lock.
+    link_traffic: [AtomicU64; 3],
     tuning: Tuning,
     site: Arc<Site>,
 }
@@ -87,7 +91,8 @@ impl TransportGroup {
         };
         let (links, (scratch, shared)) = (Links::new(&site)?, Default::default());
         let collectives = Mutex::new(Collectives { links, scratch, shared, splits: 0 });
-        Ok(Self { mailbox: Mailbox::new(site.clone()), collectives, tuning, site })
+        let link_traffic = Default::default();
+        Ok(Self { mailbox: Mailbox::new(site.clone()), collectives, link_traffic, tuning, site })
     }
 
     pub(crate) fn subgroup(&self, members: &[usize]) -> Result<Self> {
@@ -114,7 +119,10 @@ impl TransportGroup {
         let mut call = Call { site, links, signature, traffic: Traffic::default() };
         let mut runner = Runner { wire: &mut call, topology: &site.topology, tuning: self.tuning };
         let result = work(&mut runner, scratch, shared);
-        site.count(call.traffic);
+        let Traffic { steps, bytes_sent, bytes_received } = call.traffic;
+        for (total, more) in self.link_traffic.iter().zip([steps, bytes_sent, bytes_received]) {
+            total.store(total.load(Relaxed) + more, Relaxed);
+        }
         result
     }
 }
@@ -181,6 +189,11 @@ impl ProcessGroup for TransportGroup {
     }
 
     fn traffic(&self) -> Traffic {
-        *self.site.traffic.lock()
+        let [steps, sent, received] = self.link_traffic.each_ref().map(|it| it.load(Relaxed));
+        let mut traffic = *self.site.traffic.lock();
+        traffic.steps += steps;
+        traffic.bytes_sent += sent;
+        traffic.bytes_received += received;
+        traffic
     }
 }
