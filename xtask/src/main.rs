@@ -1,8 +1,10 @@
 //! `cargo xtask`. It has no dependencies, so that it starts at once on a fresh machine.
 
+mod arm;
 mod fuzz;
 mod gpu;
 mod mac;
+mod manual;
 mod modules;
 mod packages;
 mod sanitizer;
@@ -15,6 +17,8 @@ const USAGE: &str = "\
 usage: cargo xtask test                   the tests that need only Rust and a C compiler
        cargo xtask test --system          those that need root, or what `.ci/run` installs
        cargo xtask test --sanitizer       those that reach `unsafe` code, under ASan and TSan
+       cargo xtask test --arm             the kernels and the pinned hashes on 64-bit Arm, under qemu
+       cargo xtask test --manual [PAGE]   the commands in the README and docs/, in a fresh clone
        cargo xtask test --gpu             those that need a GPU, as programs that can be carried
        cargo xtask test --packages        the last commit's crates, used from outside the checkout
        cargo xtask soak [FAULTS [SEED]]   random faults in elastic jobs (2000), in others, and a long run
@@ -140,6 +144,7 @@ fn lint() -> Outcome {
     // `cargo xtask test` leaves this crate out, so the check's own tests run here.
     run(&mut cargo("test -p xtask"))?;
     modules::check()?;
+    manual::check_links()?;
     run(&mut gpu::checking_cuda("clippy --workspace --all-targets --all-features -- -D warnings"))?;
     // The crates whose code changes shape without their features.
     let bare = "-p dist-amp -p dist-ckpt -p dist-comm -p dist-compress -p dist-hf -p dist-log -p dist-nn -p dist-train";
@@ -154,6 +159,14 @@ fn lint() -> Outcome {
     run(&mut command("ruff", "check ."))?;
     run(&mut command("ruff", "format --check ."))?;
     run(&mut command("mypy", "."))
+}
+
+fn criterion(filter: &str) -> Outcome {
+    // The frameworks take minutes to build, so a filter for another crate leaves them out.
+    let needs_frameworks =
+        filter.is_empty() || filter.contains("candle") || filter.contains("burn");
+    let features = if needs_frameworks { "--features=frameworks" } else { "" };
+    run(cargo(&format!("bench -p dist-benches --bench kernels {features} --")).arg(filter))
 }
 
 fn bench_beside_peers(only: Option<&str>) -> Outcome {
@@ -194,6 +207,9 @@ fn main() -> ExitCode {
         ["test"] => test(FEATURES, ""),
         ["test", "--system"] => system_tests(),
         ["test", "--sanitizer"] => sanitizer::test(),
+        ["test", "--arm"] => arm::test(),
+        ["test", "--manual"] => manual::test(None),
+        ["test", "--manual", page] => manual::test(Some(page)),
         ["test", "--gpu"] => gpu::test(),
         ["test", "--packages"] => packages::check(),
         ["soak"] => soak("2000", "0", "20000"),
@@ -207,8 +223,8 @@ fn main() -> ExitCode {
         ["lint", "--mac", "--quick"] => mac::lint_system_calls(),
         ["bench", "--peers"] => bench_beside_peers(None),
         ["bench", "--peers", name] => bench_beside_peers(Some(name)),
-        ["bench"] => run(&mut cargo("bench -p dist-benches --bench kernels")),
-        ["bench", filter] => run(cargo("bench -p dist-benches --bench kernels --").arg(filter)),
+        ["bench"] => criterion(""),
+        ["bench", filter] => criterion(filter),
         _ => {
             eprintln!("{USAGE}");
             return ExitCode::from(2);
