@@ -28,10 +28,16 @@ fn name() -> Result<String> {
 
 fn machine() -> Result<String> {
     let processors = fs::read_to_string("/proc/cpuinfo")?;
-    let model = processors.lines().find_map(|line| line.strip_prefix("model name"));
-    let model = model.unwrap_or(std::env::consts::ARCH).trim_start_matches(['\t', ':', ' ']);
+    let field = |name: &str| {
+        let rest = processors.lines().find_map(|line| line.strip_prefix(name));
+        rest.map(|rest| rest.trim_start_matches(['\t', ':', ' ']))
+    };
+    // A virtual machine's model name often hides the processor's generation.
+    let family = field("cpu family").map(|it| format!("family {it}, ")).unwrap_or_default();
+    let model = field("model name").unwrap_or(std::env::consts::ARCH);
+    let best_set = dist_core::kernels::instruction_sets().pop().map_or("", |(name, _)| name);
     let cores = std::thread::available_parallelism()?.get();
-    Ok(format!("{cores} core{} of {model}", if cores == 1 { "" } else { "s" }))
+    Ok(format!("{cores} core{} of {model} ({family}{best_set})", if cores == 1 { "" } else { "s" }))
 }
 
 impl Section {

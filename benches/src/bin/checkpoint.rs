@@ -19,6 +19,9 @@ use dist_ckpt::{Checkpoint, Codec, Directory, Encoding, SaveOptions};
 use dist_core::State;
 use dist_core::state::{Placement, Restore, Snapshot};
 
+/// The peer as its users run it, with no allocator settings.
+const PLAIN: &str = "safetensors, default allocator";
+
 type Tensors = BTreeMap<String, ArrayD<f32>>;
 
 struct Model(Tensors);
@@ -89,7 +92,7 @@ fn zstd() -> SaveOptions {
 
 fn time_files(
     model: &mut Model,
-    peer: &mut Conversation,
+    [peer, plain_peer]: &mut [Conversation; 2],
     folder: &Path,
     times: &mut Rounds,
 ) -> Result<()> {
@@ -117,6 +120,10 @@ fn time_files(
         times.record(format!("{format} save"), save);
         times.record(format!("{format} load"), load);
     }
+    clear(folder)?;
+    let [save, load] = plain_peer.ask("safetensors")?;
+    times.record(format!("{PLAIN} save"), save);
+    times.record(format!("{PLAIN} load"), load);
     Ok(())
 }
 
@@ -148,26 +155,27 @@ fn main() -> Result<()> {
     let smol = fetch("HuggingFaceTB", "SmolLM2-135M-Instruct")?;
     let (scratch, mut times) = (tempfile::tempdir()?, Rounds::default());
     let (folder, mut model) = (scratch.path(), Model(dist_ckpt::load(&gpt2)?));
-    let mut command = python()?;
-    command
-        .env_remove("OMP_NUM_THREADS")
-        .envs([HUGE_PAGES])
-        .arg(peer_file("checkpoint_torch.py"))
-        .args([&gpt2, folder]);
-    let mut peer = Conversation::start(&mut command)?;
-    // This also waits until the peer has started.
-    peer.ask::<2>("safetensors")?;
+    let start_peer = |allocator: Option<(&str, &str)>| {
+        let mut command = python()?;
+        command.env_remove("OMP_NUM_THREADS").envs(allocator);
+        command.arg(peer_file("checkpoint_torch.py")).args([&gpt2, folder]);
+        let mut peer = Conversation::start(&mut command)?;
+        // This also waits until the peer has started.
+        peer.ask::<2>("safetensors").map(|_| peer)
+    };
+    let mut peers = [start_peer(Some(HUGE_PAGES))?, start_peer(None)?];
     let mut section = Section::new(rounds(5));
     for _ in 0..section.rounds() {
-        time_files(&mut model, &mut peer, folder, &mut times)?;
+        time_files(&mut model, &mut peers, folder, &mut times)?;
         time_pauses(&model, folder, &mut times)?;
     }
-    peer.finish()?;
+    peers.into_iter().try_for_each(Conversation::finish)?;
 
     let ms = |name: &str| format!("{:.0}", times.median(name) * 1e3);
     section.table("distilgpt2 | durable save, ms | ÷ plain write | ÷ safetensors | warm load, ms | ÷ safetensors");
     section.row(format!("plain write and fsync | {} | | | |", ms("plain save")));
-    for name in ["struct", "struct, zstd", "directory", "safetensors", "torch.save", "torch DCP"] {
+    let peers = ["safetensors", PLAIN, "torch.save", "torch DCP"];
+    for name in ["struct", "struct, zstd", "directory"].into_iter().chain(peers) {
         let (save, load) = (format!("{name} save"), format!("{name} load"));
         let against = |ours, theirs| match ours == theirs {
             true => String::new(),

@@ -6,9 +6,12 @@ use anyhow::{Result, anyhow};
 use dist_benches::{
     BEST_ALLOCATOR, Rounds, Section, any_text, distkit, figure, json_output, rounds, torchrun,
 };
+use dist_core::kernels::instruction_sets;
 use serde_json::Value;
 
 const STEPS: &str = "20";
+const DDP: &str = "PyTorch DDP, 2 ranks";
+const ON_AVX2: &str = "distkit, 2 ranks, held to AVX2";
 const TWO_RANKS: &str = "distkit, 2 ranks";
 
 type Side<'a> = &'a dyn Fn() -> Result<[f64; 2]>;
@@ -19,8 +22,15 @@ fn figures_of(report: &Value) -> Result<[f64; 2]> {
 }
 
 fn ours(text: &Path, options: &str) -> Result<[f64; 2]> {
+    ours_on("", text, options)
+}
+
+/// `set` names an instruction set, or is empty for the fastest.
+fn ours_on(set: &str, text: &Path, options: &str) -> Result<[f64; 2]> {
     let words = format!("train --json --threads 1 --steps {STEPS} {options} --data");
-    figures_of(&json_output(distkit()?.args(words.split_whitespace()).arg(text))?)
+    let mut command = distkit()?;
+    command.env("DISTKIT_SIMD", set).args(words.split_whitespace()).arg(text);
+    figures_of(&json_output(&mut command)?)
 }
 
 /// What the machine allows two ranks: each takes half the batch, and they never talk.
@@ -44,13 +54,17 @@ fn main() -> Result<()> {
         (any_text()?, Rounds::default(), Section::new(rounds(21)));
     let text = file.path();
     let sides: [(&str, Side); 4] = [
-        ("PyTorch DDP, 2 ranks", &|| pytorch(text)),
+        (DDP, &|| pytorch(text)),
         (TWO_RANKS, &|| ours(text, "--ranks 2")),
         ("distkit, 1 rank", &|| ours(text, "")),
         ("distkit, 2 unconnected processes", &|| unconnected(text)),
     ];
+    let on_avx2: Side = &|| ours_on("avx2", text, "--ranks 2");
+    let has_avx512 = instruction_sets().iter().any(|(name, _)| *name == "avx512");
+    let mut sides = sides.to_vec();
+    sides.extend(has_avx512.then_some((ON_AVX2, on_avx2)));
     for _ in 0..section.rounds() {
-        for (name, measure) in sides {
+        for &(name, measure) in &sides {
             let [rate, memory] = measure()?;
             figures.record(name, rate);
             figures.record(format!("{name} memory"), memory);
@@ -66,6 +80,11 @@ fn main() -> Result<()> {
             against = ratio.to_string();
         }
         section.row(format!("{name} | {rate:.0} | {memory:.0} | {against}"));
+    }
+    if has_avx512 {
+        let ratio = figures.ratio(ON_AVX2, DDP);
+        section
+            .paragraph(format!("Held to AVX2, distkit is {ratio} times as fast as PyTorch DDP."));
     }
     section.plot_bars("how many times as fast two ranks of distkit are")?;
     section.publish()
