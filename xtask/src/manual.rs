@@ -80,12 +80,16 @@ fn script(page: &str) -> (String, Vec<&str>) {
 
 /// Runs the commands of each page, or of the one that is named, in a fresh clone of the last commit.
 pub(crate) fn test(only: Option<&str>) -> Outcome {
-    run(&mut cargo("build --release -p dist-cli"))?;
     let scratch = std::env::temp_dir().join(format!("distkit-manual-{}", std::process::id()));
     let clone = scratch.join("distkit");
     run(command("git", "clone --quiet .").arg(&clone))?;
+    // A folder of its own, since cargo would take the clone's crates for the checkout's. It is kept,
+    // so that other people's crates are built only once.
+    let builds = target().join("manual");
+    let mut build = cargo("build --release -p dist-cli");
+    run(build.current_dir(&clone).env("CARGO_TARGET_DIR", &builds))?;
     let old_path = std::env::var("PATH").unwrap_or_default();
-    let path = format!("{}:{old_path}", target().join("release").display());
+    let path = format!("{}:{old_path}", builds.join("release").display());
     let mut failures = Vec::new();
     let mut pages = pages(&clone)?;
     pages.retain(|page| only.is_none_or(|name| page.file_stem().is_some_and(|stem| stem == name)));
@@ -101,8 +105,8 @@ pub(crate) fn test(only: Option<&str>) -> Outcome {
         fs::write(&file, script).map_err(|error| format!("{}: {error}", file.display()))?;
         let mut shell = command("timeout", &format!("{SECONDS_PER_PAGE} bash -e -x"));
         shell.arg(file).current_dir(&clone).stdin(std::process::Stdio::null()).env("PATH", &path);
-        // What a page builds or installs must not touch the user's own, and is kept for the next run.
-        shell.env("CARGO_TARGET_DIR", target()).env("CARGO_INSTALL_ROOT", &scratch);
+        // What a page installs must not replace the user's own.
+        shell.env("CARGO_TARGET_DIR", &builds).env("CARGO_INSTALL_ROOT", &scratch);
         failures.extend(run(&mut shell).err().map(|error| format!("{name}: {error}")));
         run(command("git", "clean -d -x --force --quiet").current_dir(&clone))?;
     }

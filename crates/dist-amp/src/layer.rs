@@ -15,6 +15,7 @@ struct Narrowed(Vec<bool>);
 /// and saved activations are held in 16 bits, and weight gradients are f32. Tensors that are not
 /// floats, and inputs that are already f32, reach the layer as they are.
 ///
+/// Under [`Precision::BF16`] the layer's context has [`Context::bf16_products`] set.
 /// Under [`Precision::F32`] every call goes straight to the layer.
 ///
 /// ```

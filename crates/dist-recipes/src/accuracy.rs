@@ -14,7 +14,11 @@ impl Loss for Accuracy {
         let logits = outputs.first().and_then(|logits| Some((logits, *logits.shape().last()?)));
         let (logits, classes) =
             logits.ok_or_else(|| Error::invalid("the model", "it gave no logits"))?;
-        let best = |row: &[f32]| (0..classes).max_by(|&a, &b| row[a].total_cmp(&row[b]));
+        // A row with a NaN has no guess. Where the NaN would sort depends on the processor.
+        let best = |row: &[f32]| match row.iter().any(|logit| logit.is_nan()) {
+            true => None,
+            false => (0..classes).max_by(|&a, &b| row[a].total_cmp(&row[b])),
+        };
         let guesses = logits.as_slice()?.chunks_exact(classes).map(best);
         let labels = targets[0].as_slice::<u32>()?;
         let right = guesses.zip(labels).filter(|&(guess, &label)| guess == Some(label as usize));

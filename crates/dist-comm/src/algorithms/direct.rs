@@ -51,7 +51,7 @@ impl Runner<'_> {
         if let (2, Some(fold)) = (size, reduction.pairwise()) {
             let theirs = grown(&mut scratch.staging, len);
             self.shift(1, data, theirs)?;
-            // Rank 0's term is on the left for both, so that they agree on a NaN or a zero's sign.
+            // Rank 0's term is on the left for both, so that they agree on the minimum of 0 and −0.
             if self.rank() == 0 {
                 fold(data, theirs);
             } else {

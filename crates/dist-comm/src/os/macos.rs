@@ -1,7 +1,10 @@
 //! What macOS has in place of some calls of `linux.rs`.
 
+use std::ffi::{CStr, OsStr};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::ptr;
 
 use socket2::Socket;
@@ -52,4 +55,19 @@ pub(crate) fn peer_user(socket: BorrowedFd<'_>) -> io::Result<u32> {
     // SAFETY: the call writes one number to each of two places that outlive it.
     let status = unsafe { libc::getpeereid(socket.as_raw_fd(), &mut user, &mut group) };
     if status == 0 { Ok(user) } else { Err(io::Error::last_os_error()) }
+}
+
+/// The folder that macOS keeps for this user's temporary files, whatever `TMPDIR` says. Its path has
+/// about 50 bytes.
+pub(super) fn own_temporary_folder() -> io::Result<PathBuf> {
+    let mut path = [0u8; libc::PATH_MAX as usize];
+    // SAFETY: the call writes at most that many bytes, to a place that outlives it.
+    let len = unsafe {
+        libc::confstr(libc::_CS_DARWIN_USER_TEMP_DIR, path.as_mut_ptr().cast(), path.len())
+    };
+    if len == 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let path = CStr::from_bytes_until_nul(&path).map_err(io::Error::other)?;
+    Ok(OsStr::from_bytes(path.to_bytes()).into())
 }

@@ -22,7 +22,12 @@ exec 3<&0
 /// Where the socket called `name` lies. `TMPDIR` is passed over: it may differ between the ranks of
 /// a job, and be too long for the 104 bytes that macOS allows an address.
 pub(super) fn path(name: &str) -> io::Result<PathBuf> {
-    let folder = PathBuf::from(format!("/tmp/distkit-{}", geteuid().as_raw()));
+    // In `/tmp`, another user could take the folder's name first, and so stop every job.
+    #[cfg(target_os = "macos")]
+    let parent = super::macos::own_temporary_folder()?;
+    #[cfg(not(target_os = "macos"))]
+    let parent = PathBuf::from("/tmp");
+    let folder = parent.join(format!("distkit-{}", geteuid().as_raw()));
     make_private_folder(&folder)?;
     Ok(folder.join(name))
 }
