@@ -8,13 +8,15 @@ use crate::{FEATURES, Outcome, cargo, run, target, tests};
 const PINNED: &str = "--test processors -- --exact runs_end_with_the_pinned_hashes";
 
 /// `cargo test` for Arm. The standard library is built from the `rust-src` component, which the
-/// sanitizers need too, so no second toolchain is needed. Other people's crates compute little here,
-/// and are left unoptimised.
+/// sanitizers need too, so no second toolchain is needed. The crates that compute little here are
+/// left unoptimised.
 fn emulated_tests(words: &str) -> Command {
+    let unoptimised = [r#""*""#, "dist-ckpt", "dist-comm", "dist-compress", "dist-pipeline"]
+        .map(|package| format!("--config profile.dev.package.{package}.opt-level=0"))
+        .join(" ");
     let mut command = cargo(&format!(
-        r#"test --target aarch64-unknown-linux-gnu -Zbuild-std
-           --config profile.dev.package."*".opt-level=0
-           -p dist-core -p dist-nn -p dist-train {words}"#
+        "test --target aarch64-unknown-linux-gnu -Zbuild-std {unoptimised} \
+         -p dist-core -p dist-nn -p dist-train {words}"
     ));
     command
         // Build scripts run again when `RUSTC_BOOTSTRAP` changes, so this shares the sanitizers'.

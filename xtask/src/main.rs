@@ -106,8 +106,8 @@ fn soak(faults: &str, seed: &str, steps: &str) -> Outcome {
 fn recent_gloo() -> Outcome {
     let folder = peers().join("gloo");
     run(command(root().join("benches/peers/gloo"), "").arg(&folder))?;
-    let mut tests = cargo("test -p dist-comm --features gloo --test comm -- --ignored gloo");
-    run(tests.env("GLOO_ROOT", &folder))
+    let features = format!("{FEATURES},dist-cli/gloo");
+    run(tests(&features, "--test comm -- --ignored gloo").env("GLOO_ROOT", &folder))
 }
 
 fn system_tests() -> Outcome {

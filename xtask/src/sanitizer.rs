@@ -54,11 +54,12 @@ const ADDRESS: Build = Build {
 };
 
 /// ThreadSanitizer must see the standard library's locks, so that is built too, from the `rust-src`
-/// component. Only our own crates are worth optimising.
+/// component. Its crates are named, or the examples' tests would choose others and build everything
+/// again. Only our own crates are worth optimising.
 const THREAD: Build = Build {
     sanitizer: "thread",
     flags: "",
-    arguments: r#"-Zbuild-std --config profile.dev.package."*".opt-level=0
+    arguments: r#"-Zbuild-std=std,panic_unwind,proc_macro,test --config profile.dev.package."*".opt-level=0
                   -p dist-comm --features launch"#,
 };
 
