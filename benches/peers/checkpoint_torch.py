@@ -1,11 +1,11 @@
 """Saves and loads a model as Python users do: `checkpoint_torch.py MODEL.safetensors FOLDER`.
 
 Each line of standard input names a format. It is saved into FOLDER, which is empty, with an fsync,
-then loaded into memory; the answer is a line with the seconds that each took.
+then loaded into memory several times.
+The answer is a line with the seconds that the save and the fastest load took.
 """
 
 import os
-import statistics
 import sys
 import time
 import warnings
@@ -15,6 +15,8 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
+
+LOADS = 12
 
 
 def into_memory(path: Path) -> dict[str, torch.Tensor]:
@@ -53,7 +55,7 @@ def main(model: Path, folder: Path) -> None:
         save()
         sync(folder)
         saved = time.perf_counter() - start
-        print(saved, statistics.median(seconds(load) for _ in range(3)), flush=True)
+        print(saved, min(seconds(load) for _ in range(LOADS)), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,14 +11,14 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use dist_benches::{
-    Conversation, HUGE_PAGES, Rounds, Section, median, output, peer_file, peers_folder, python,
-    rounds,
+    Conversation, HUGE_PAGES, Rounds, Section, output, peer_file, peers_folder, python, rounds,
 };
 use dist_ckpt::ndarray::ArrayD;
 use dist_ckpt::{Checkpoint, Codec, Directory, Encoding, SaveOptions};
 use dist_core::State;
 use dist_core::state::{Placement, Restore, Snapshot};
 
+const LOADS: usize = 12;
 /// The peer as its users run it, with no allocator settings.
 const PLAIN: &str = "safetensors, default allocator";
 
@@ -74,9 +74,10 @@ fn seconds<T, E: Into<anyhow::Error>>(work: impl FnOnce() -> Result<T, E>) -> Re
     Ok(elapsed)
 }
 
-/// The median of three, as the peer takes it: the first load after a save meets colder memory.
+/// The fastest of several, as the peer takes it. On a VM, the first few after a save also wait for
+/// the host to give memory back, which can take ten times as long as the load itself.
 fn load_seconds<T>(mut load: impl FnMut() -> dist_ckpt::Result<T>) -> Result<f64> {
-    Ok(median(&[seconds(&mut load)?, seconds(&mut load)?, seconds(&mut load)?]))
+    (0..LOADS).try_fold(f64::INFINITY, |least, _| Ok(least.min(seconds(&mut load)?)))
 }
 
 /// Empties `folder`, and waits for the disk, so that the next save pays for none of it.
