@@ -1,9 +1,9 @@
 //! `cargo xtask test --gpu`, and what `cargo xtask lint` needs to check the code for CUDA.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
-use crate::{Outcome, PRODUCT, cargo, command, root, run, target};
+use crate::{Outcome, PRODUCT, cargo, command, prepend, root, run, target};
 
 /// A part of the name of every test that needs a GPU.
 pub(crate) const TESTS: &str = "on_a_gpu";
@@ -14,14 +14,6 @@ const TOOLKIT: &str = "cuda-version=13.0 cuda-nvcc cuda-cudart-dev cuda-driver-d
 
 fn succeeds(program: &str, words: &str) -> bool {
     command(program, words).output().is_ok_and(|output| output.status.success())
-}
-
-fn prepend(command: &mut Command, variable: &str, folders: &[PathBuf]) -> Outcome {
-    let old = std::env::var_os(variable).unwrap_or_default();
-    let old = std::env::split_paths(&old).filter(|folder| !folder.as_os_str().is_empty());
-    let joined = std::env::join_paths(folders.iter().cloned().chain(old));
-    command.env(variable, joined.map_err(|error| format!("{variable}: {error}"))?);
-    Ok(())
 }
 
 /// Gives `command` CUDA's toolkit. Where the machine has none, that is installed into `target/cuda`.

@@ -1,9 +1,9 @@
 //! Checks the code for a Mac, on any machine. Nothing is linked or run.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
-use crate::{Outcome, PRODUCT, cargo, command, run, target};
+use crate::{Outcome, PRODUCT, cargo, command, prepend, run, target};
 
 const TARGET: &str = "aarch64-apple-darwin";
 /// conda-forge has no standard library for a Mac that fits Rust 1.95, so a compiler comes with it.
@@ -41,12 +41,9 @@ fn cargo_for_mac(words: &str) -> Result<Command, String> {
             .map_err(|error| format!("{error}; or else run `rustup target add {TARGET}`"))?;
     }
     let programs = prefix.join("bin");
-    let old = std::env::var_os("PATH").unwrap_or_default();
-    let folders: Vec<PathBuf> =
-        [programs.clone()].into_iter().chain(std::env::split_paths(&old)).collect();
-    let path = std::env::join_paths(folders).map_err(|error| format!("PATH: {error}"))?;
     // Asked for `clippy`, cargo would prefer rustup's to the one beside it.
     let mut cargo = command(programs.join("cargo-clippy"), words);
-    cargo.env("PATH", path).env("CARGO", programs.join("cargo"));
+    cargo.env("CARGO", programs.join("cargo"));
+    prepend(&mut cargo, "PATH", &[programs])?;
     Ok(cargo)
 }

@@ -80,6 +80,20 @@ fn run(command: &mut Command) -> Outcome {
     }
 }
 
+/// Puts `folders` first in a search path of `command`.
+fn prepend(command: &mut Command, variable: &str, folders: &[PathBuf]) -> Outcome {
+    let old = std::env::var_os(variable).unwrap_or_default();
+    let old = std::env::split_paths(&old).filter(|folder| !folder.as_os_str().is_empty());
+    let joined = std::env::join_paths(folders.iter().cloned().chain(old));
+    command.env(variable, joined.map_err(|error| format!("{variable}: {error}"))?);
+    Ok(())
+}
+
+/// Names `path` in the error of a call on it.
+fn io<T>(path: &Path, result: std::io::Result<T>) -> Result<T, String> {
+    result.map_err(|error| format!("{}: {error}", path.display()))
+}
+
 fn set_up_peers() -> Outcome {
     run(command(root().join("benches/peers/setup"), "").arg(peers()))
 }

@@ -3,14 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::{Outcome, cargo, command, root, run, target};
+use crate::{Outcome, cargo, command, io, prepend, root, run, target};
 
 /// The comment before a block that cannot run on any one machine. It goes on to say why.
 const NEEDS: &str = "<!-- needs:";
 const SECONDS_PER_PAGE: u32 = 1800;
 
 fn read(path: &Path) -> Result<String, String> {
-    fs::read_to_string(path).map_err(|error| format!("{}: {error}", path.display()))
+    io(path, fs::read_to_string(path))
 }
 
 /// The README, the changelog and every page of `docs`, in the checkout at `folder`.
@@ -88,8 +88,6 @@ pub(crate) fn test(only: Option<&str>) -> Outcome {
     let builds = target().join("manual");
     let mut build = cargo("build --release -p dist-cli");
     run(build.current_dir(&clone).env("CARGO_TARGET_DIR", &builds))?;
-    let old_path = std::env::var("PATH").unwrap_or_default();
-    let path = format!("{}:{old_path}", builds.join("release").display());
     let mut failures = Vec::new();
     let mut pages = pages(&clone)?;
     pages.retain(|page| only.is_none_or(|name| page.file_stem().is_some_and(|stem| stem == name)));
@@ -102,15 +100,16 @@ pub(crate) fn test(only: Option<&str>) -> Outcome {
         let (script, needs) = script(&text);
         needs.iter().for_each(|need| eprintln!("{name}: a block was NOT run; it needs {need}"));
         let file = scratch.join(page.with_extension("sh").file_name().unwrap_or_default());
-        fs::write(&file, script).map_err(|error| format!("{}: {error}", file.display()))?;
+        io(&file, fs::write(&file, script))?;
         let mut shell = command("timeout", &format!("{SECONDS_PER_PAGE} bash -e -x"));
-        shell.arg(file).current_dir(&clone).stdin(std::process::Stdio::null()).env("PATH", &path);
+        shell.arg(file).current_dir(&clone).stdin(std::process::Stdio::null());
+        prepend(&mut shell, "PATH", &[builds.join("release")])?;
         // What a page installs must not replace the user's own.
         shell.env("CARGO_TARGET_DIR", &builds).env("CARGO_INSTALL_ROOT", &scratch);
         failures.extend(run(&mut shell).err().map(|error| format!("{name}: {error}")));
         run(command("git", "clean -d -x --force --quiet").current_dir(&clone))?;
     }
-    fs::remove_dir_all(&scratch).map_err(|error| format!("{}: {error}", scratch.display()))?;
+    io(&scratch, fs::remove_dir_all(&scratch))?;
     if failures.is_empty() { Ok(()) } else { Err(failures.join("\n")) }
 }
 

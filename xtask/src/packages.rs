@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::{Outcome, PRODUCT, cargo, command, root, run, target};
+use crate::{Outcome, PRODUCT, cargo, command, io, root, run, target};
 
 /// Each library, with the others that it may bring along under its default features.
 const LIBRARIES: [(&str, &str); 14] = [
@@ -50,10 +50,6 @@ const EXTRAS: [(&str, &str); 5] = [
     ("serde::", "serde --features derive"),
     ("tempfile::", "tempfile"),
 ];
-
-fn io<T>(path: &Path, result: std::io::Result<T>) -> Result<T, String> {
-    result.map_err(|error| format!("{}: {error}", path.display()))
-}
 
 fn output(command: &mut Command) -> Result<String, String> {
     let result = command.output().map_err(|error| format!("cannot run {command:?}: {error}"))?;
