@@ -3,6 +3,7 @@
 //! Each weight is used once, so packing it would cost more than multiplying it. These loops read
 //! the matrix where it lies, and still advance each element's chain in order.
 
+use std::hint::black_box;
 use std::slice;
 
 use dist_core::DType;
@@ -21,6 +22,24 @@ const RUN_BYTES: usize = 16;
 const COLUMNS: usize = 32;
 /// Rows of a row-major matrix that are added to the result in one pass.
 const ROWS: usize = 8;
+/// Columns of those rows that are added between two requests for the next rows.
+const PIECE: usize = 64;
+
+/// Asks for `len` elements from `first` on.
+#[inline(always)]
+fn fetch<B>(first: *const B, len: usize) {
+    for offset in (0..len * size_of::<B>()).step_by(LINE_BYTES) {
+        prefetch(first.wrapping_byte_add(offset), Prefetch::Soon);
+    }
+}
+
+/// Brings `values` into the cache. It reads them, since a processor drops most of a long burst of
+/// prefetches.
+#[inline(always)]
+fn touch<B: Stored>(values: &[B]) {
+    let firsts = values.iter().step_by(LINE_BYTES / size_of::<B>());
+    black_box(firsts.fold(0, |bits, value| bits ^ value.widen().to_bits()));
+}
 
 /// An element of the matrix: an `f32`, or the bits of a bf16.
 trait Stored: Copy {
@@ -118,14 +137,19 @@ impl<B: Stored> RowProduct<'_, B> {
         let c = &mut *self.c;
         for &factors in self.a[first..].as_chunks::<N>().0 {
             let rows = self.b.from(first, 0);
-            for (column, sum) in c.iter_mut().enumerate() {
-                let mut chain = *sum;
-                for row in 0..N {
-                    // SAFETY: there is a row for each value of `a`, and a column for each of `c`.
-                    let weight = unsafe { rows.at(row, 0).add(column).read() };
-                    chain = factors[row].mul_add(weight.widen(), chain);
+            let later = if first + 2 * N <= self.a.len() { rows.from(N, 0) } else { rows };
+            for (piece, sums) in c.chunks_mut(PIECE).enumerate() {
+                let rows = rows.from(0, piece * PIECE);
+                (0..N).for_each(|row| fetch(later.at(row, piece * PIECE), PIECE));
+                for (column, sum) in sums.iter_mut().enumerate() {
+                    let mut chain = *sum;
+                    for row in 0..N {
+                        // SAFETY: there is a row for each value of `a`, and a column for each of `c`.
+                        let weight = unsafe { rows.at(row, 0).add(column).read() };
+                        chain = factors[row].mul_add(weight.widen(), chain);
+                    }
+                    *sum = chain;
                 }
-                *sum = chain;
             }
             first += N;
         }
@@ -138,23 +162,29 @@ impl<B: Stored> RowProduct<'_, B> {
         let per_word = 4 / size_of::<B>();
         let stride = self.b.column.wrapping_mul(size_of::<B>() as isize);
         let end = first + (self.c.len() - first) / S::F32_LANES * S::F32_LANES;
-        let is_dense = self.b.column == self.a.len() as isize;
+        let depth = self.a.len();
+        let is_dense = self.b.column == depth as isize;
+        let mut is_fetched = false;
         for results in self.c[first..end].chunks_mut(COLUMNS) {
             let columns = self.b.at(0, first).cast::<u8>();
-            first += results.len();
+            let these = first..first + results.len();
+            first = these.end;
+            if !is_fetched {
+                // SAFETY: each of these columns is contiguous, and has a value for each of `a`.
+                these.for_each(|it| touch(unsafe { slice::from_raw_parts(self.b.at(0, it), depth) }));
+            }
             // The processor's own prefetcher cannot follow this many columns. The next ones are
             // asked for in the order in which they lie, as fast as these are used.
-            let (mut ahead, pace) = match is_dense && first < end {
+            is_fetched = is_dense && first < end;
+            let (mut ahead, pace) = match is_fetched {
                 true => (self.b.at(0, first).cast::<u8>(), S::F32_LANES * RUN_BYTES),
                 false => (columns, 0),
             };
             for (run, factors) in self.a.chunks_exact(4 * per_word).enumerate() {
                 let mut start = columns.wrapping_add(run * RUN_BYTES);
                 // The sums stay in memory. Unrolled, this loop would run out of registers.
-                for sums in std::hint::black_box(&mut *results).chunks_exact_mut(S::F32_LANES) {
-                    for line in (0..S::F32_LANES * RUN_BYTES).step_by(LINE_BYTES) {
-                        prefetch(ahead.wrapping_add(line), Prefetch::Later);
-                    }
+                for sums in black_box(&mut *results).chunks_exact_mut(S::F32_LANES) {
+                    fetch(ahead, S::F32_LANES * RUN_BYTES);
                     ahead = ahead.wrapping_add(pace);
                     let sums = sums.as_mut_ptr().cast::<S::f32s>();
                     // SAFETY: `sums` has a vector's values, and each of their columns has this run.
