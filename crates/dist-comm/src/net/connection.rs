@@ -76,8 +76,8 @@ impl Connection {
         }
     }
 
-    /// Whether there are decrypted bytes to read, which `poll` cannot see. Only a read that filled
-    /// its buffer leaves any.
+    /// Whether bytes have left the socket and are still unread, which `poll` cannot see. Only the
+    /// handshake and a read that filled its buffer leave any.
     pub(crate) fn holds_unread_bytes(&self) -> bool {
         self.session.as_ref().is_some_and(|session| session.lock().holds_unread_bytes())
     }

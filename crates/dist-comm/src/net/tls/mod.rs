@@ -6,6 +6,7 @@ mod setup;
 mod tests;
 
 use std::io::{self, BufRead, ErrorKind, IoSlice, Read, Write};
+use std::ops::Range;
 
 use rustix::event::PollFlags;
 use socket2::Socket;
@@ -16,6 +17,8 @@ use super::socket::{self, Deadline};
 /// The most that one write encrypts, and so the most that waits here while the socket is full.
 /// A quarter of it costs an all-reduce up to a tenth of its speed, in system calls.
 const MAX_WRITE_BYTES: usize = 256 << 10;
+/// The most that one read takes from the socket. rustls would take one record of 16 KiB at a time.
+const MAX_READ_BYTES: usize = 128 << 10;
 /// The most reads of the socket in one call. A peer that sends records with no data in them could
 /// otherwise keep the caller from looking at its deadline.
 const MAX_READS: usize = 64;
@@ -29,6 +32,10 @@ pub(super) struct Session {
     tls: rustls::Connection,
     /// Bytes of the caller's that are encrypted, but that the socket has not yet taken in full.
     unsent: usize,
+    /// Room for what the socket gives.
+    arrived: Vec<u8>,
+    /// The part of it that rustls has not yet taken.
+    waiting: Range<usize>,
     /// Once a record has been refused, nothing more is read or written.
     failure: Option<rustls::Error>,
 }
@@ -40,7 +47,7 @@ impl Session {
 
     fn of(mut tls: rustls::Connection) -> Self {
         tls.set_buffer_limit(Some(MAX_WRITE_BYTES));
-        Self { tls, unsent: 0, failure: None }
+        Self { tls, unsent: 0, arrived: vec![0; MAX_READ_BYTES], waiting: 0..0, failure: None }
     }
 
     /// Runs the handshake of TLS, and returns a value that only this session's two ends know.
@@ -57,19 +64,20 @@ impl Session {
                 let binding = self.tls.export_keying_material([0; 32], BINDING_LABEL, None);
                 return binding.map_err(io::Error::other);
             }
-            deadline.wait(socket, PollFlags::IN)?;
+            if self.waiting.is_empty() {
+                deadline.wait(socket, PollFlags::IN)?;
+            }
             self.receive(socket)?;
         }
     }
 
-    /// Fills less than `into` only if no decrypted byte is left, so that the caller may then poll.
+    /// Fills less than `into` only if it holds no more, so that the caller may then poll.
     pub(super) fn read(&mut self, socket: &Socket, into: &mut [u8]) -> io::Result<usize> {
         self.check()?;
         let mut filled = socket::moved(self.tls.reader().read(into))?;
-        for _ in 0..MAX_READS {
-            if filled == into.len() {
-                break;
-            }
+        let mut reads = 0;
+        while filled < into.len() && (reads < MAX_READS || !self.waiting.is_empty()) {
+            reads += usize::from(self.waiting.is_empty());
             match self.receive(socket) {
                 Ok(true) => filled += socket::moved(self.tls.reader().read(&mut into[filled..]))?,
                 Ok(false) => break,
@@ -94,7 +102,7 @@ impl Session {
     }
 
     pub(super) fn holds_unread_bytes(&mut self) -> bool {
-        self.tls.reader().fill_buf().is_ok()
+        !self.waiting.is_empty() || self.tls.reader().fill_buf().is_ok()
     }
 
     /// Sends the records that are waiting, and says whether that was all of them.
@@ -107,11 +115,17 @@ impl Session {
         Ok(true)
     }
 
-    /// Reads the socket once, decrypts the records that are whole, and says whether anything came.
+    /// Gives rustls more bytes, which come from the socket if none are waiting. It decrypts the
+    /// records that are then whole, and says whether there were any bytes.
     fn receive(&mut self, mut socket: &Socket) -> io::Result<bool> {
-        if socket::moved(self.tls.read_tls(&mut socket))? == 0 {
+        if self.waiting.is_empty() {
+            self.waiting = 0..socket::moved(socket.read(&mut self.arrived))?;
+        }
+        if self.waiting.is_empty() {
             return Ok(false);
         }
+        let mut waiting = &self.arrived[self.waiting.clone()];
+        self.waiting.start += socket::moved(self.tls.read_tls(&mut waiting))?;
         if let Err(error) = self.tls.process_new_packets() {
             self.failure = Some(error);
             // The alert lets the other end name the cause too, if it gets there.

@@ -64,6 +64,21 @@ fn bytes_that_poll_cannot_see_are_reported_and_outlast_the_end_of_the_stream() {
 }
 
 #[test]
+fn records_that_came_together_are_reported_until_the_last_is_read() {
+    let [(mut writer, near), (mut reader, far)] = established(setup::CIPHER);
+    let sent = message(6_000);
+    for record in sent.chunks(2_000) {
+        assert_eq!(writer.write(&near, &[IoSlice::new(record)]).unwrap(), 2_000);
+    }
+    for (number, record) in sent.chunks(2_000).enumerate() {
+        let mut received = [0; 2_000];
+        assert_eq!(reader.read(&far, &mut received).unwrap(), 2_000);
+        assert!(received == record);
+        assert_eq!(reader.holds_unread_bytes(), number < 2);
+    }
+}
+
+#[test]
 fn a_replayed_record_ends_the_session_on_both_sides() {
     let [(mut writer, near), (mut reader, far)] = established(setup::CIPHER);
     writer.write(&near, &[IoSlice::new(b"once")]).unwrap();
