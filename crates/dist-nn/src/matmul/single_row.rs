@@ -170,8 +170,10 @@ impl<B: Stored> RowProduct<'_, B> {
             let these = first..first + results.len();
             first = these.end;
             if !is_fetched {
-                // SAFETY: each of these columns is contiguous, and has a value for each of `a`.
-                these.for_each(|it| touch(unsafe { slice::from_raw_parts(self.b.at(0, it), depth) }));
+                for column in these {
+                    // SAFETY: the column is contiguous, and has a value for each of `a`.
+                    touch(unsafe { slice::from_raw_parts(self.b.at(0, column), depth) });
+                }
             }
             // The processor's own prefetcher cannot follow this many columns. The next ones are
             // asked for in the order in which they lie, as fast as these are used.
@@ -224,7 +226,7 @@ mod tests {
             let value = |(i, j)| key.at(i as u64).normal(j as u64) as f32;
             Array2::from_shape_fn(shape.set_f(column_major), value)
         };
-        for (depth, columns) in [(8, 2), (24, 45), (72, 77), (19, 33)] {
+        for (depth, columns) in [(8, 2), (24, 45), (72, 77), (19, 33), (16, 141)] {
             for column_major in [false, true] {
                 let a = random((1, depth), false, "a");
                 let narrow = random((depth, columns), column_major, "b").mapv(bf16::from_f32);
