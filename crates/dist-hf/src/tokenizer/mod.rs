@@ -23,6 +23,7 @@ pub use self::pieces::{Cutter, Piece};
 /// let tokenizer = dist_hf::Tokenizer::bytes();
 /// assert_eq!(tokenizer.encode_prompt("hi")?, [104, 105]);
 /// assert_eq!(tokenizer.decode(&[104, 105])?, "hi");
+/// assert_eq!(tokenizer.decode(&[104, 256 + 105])?, "h\u{fffd}");
 /// # Ok::<(), dist_core::Error>(())
 /// ```
 #[derive(Clone)]
@@ -140,10 +141,12 @@ impl Tokenizer {
     }
 
     /// Returns the text of `tokens`, special ones included. Bytes that are no whole character
-    /// become U+FFFD.
+    /// become U+FFFD, and so does a token above 255 in [`Tokenizer::bytes`].
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         let Some(learned) = &self.0.learned else {
-            let bytes: Vec<_> = tokens.iter().map(|&token| token as u8).collect();
+            // No character has the byte 0xFF.
+            let bytes =
+                Vec::from_iter(tokens.iter().map(|&token| token.try_into().unwrap_or(0xff)));
             return Ok(String::from_utf8_lossy(&bytes).into_owned());
         };
         learned.decode(tokens, false).map_err(Error::external)
