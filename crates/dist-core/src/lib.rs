@@ -32,6 +32,7 @@ mod health;
 pub mod kernels;
 mod layer;
 mod loss;
+pub mod math;
 mod parameter;
 pub mod paths;
 mod prefetch;

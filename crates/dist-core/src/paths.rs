@@ -1,9 +1,15 @@
-//! Tells a URL from a path. To the system, `s3://bucket/run` is a path in a folder named `s3:`.
+//! Names paths in errors, and tells a URL from a path. To the system, `s3://bucket/run` is a path in
+//! a folder named `s3:`.
 
 use std::fmt::Display;
 use std::path::Path;
 
 use crate::{Error, Result};
+
+/// Returns a function for `map_err` that puts `path` in front of an I/O error.
+pub fn at_path(path: &Path) -> impl Fn(std::io::Error) -> Error {
+    move |error| Error::invalid(path.display(), error)
+}
 
 /// Returns the scheme of a path that is a URL, such as `s3` for `s3://bucket/run`, or else `None`.
 /// `s3:/bucket` and `s3:bucket` count as URLs too, since they are far more often mistakes for one

@@ -1,8 +1,6 @@
-//! Errors that name a file and stay on one line.
+//! Errors that stay on one line.
 
 use std::fmt::Display;
-use std::io;
-use std::path::Path;
 
 use dist_core::Error;
 
@@ -12,10 +10,6 @@ const MAX_REASON: usize = 400;
 /// A result whose error is a reason that reads like "it has no field `text`". The caller knows the
 /// file and the line, and adds them.
 pub(crate) type Checked<T> = Result<T, String>;
-
-pub(crate) fn at_path(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |error| Error::invalid(path.display(), error)
-}
 
 pub(crate) fn refuse(what: impl Display, reason: impl Display) -> Error {
     Error::invalid(what, one_line(reason))

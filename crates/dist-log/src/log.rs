@@ -4,10 +4,11 @@ use std::fs::TryLockError;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 
+use dist_core::paths::at_path;
 use dist_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::side_file::{Kind, SideFile, at_path};
+use crate::side_file::{Kind, SideFile};
 
 const KIND: Kind = Kind { option: "log", mark: b"{\"step\":" };
 /// A longer line is read in pieces, none of which counts as a step's.

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use dist_core::paths::at_path;
 use dist_core::{Error, Result};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
@@ -77,9 +78,4 @@ impl SideFile {
 /// A stream is left alone, since a pipe's reader would take its closing for the end.
 pub fn check_writable(path: &Path) -> Result<()> {
     if is_stream(path) { Ok(()) } else { SideFile::open(path).map(drop) }
-}
-
-/// An I/O error, with the path that it is about.
-pub(crate) fn at_path(path: &Path) -> impl Fn(std::io::Error) -> Error {
-    move |error| Error::invalid(path.display(), error)
 }

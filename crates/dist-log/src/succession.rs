@@ -9,9 +9,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use dist_core::Result;
+use dist_core::paths::at_path;
 
 use crate::log::{Log, MAX_LINE_BYTES, Position};
-use crate::side_file::{SideFile, at_path};
+use crate::side_file::SideFile;
 
 impl Log {
     /// Opens the log as [`Log::open`] does, for rank 0 of an elastic job that has regrouped into

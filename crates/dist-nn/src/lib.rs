@@ -24,7 +24,6 @@
 mod arguments;
 mod layers;
 mod losses;
-mod math;
 mod matmul;
 mod models;
 

@@ -1,8 +1,8 @@
 use dist_core::kernels::vectorize;
+use dist_core::math::{exp, maximum, sum};
 use dist_core::{Context, Error, Loss, LossSum, Real, Result, Tensor};
 
 use crate::arguments::only;
-use crate::math::{exp, maximum, sum};
 
 fn only_target<'a>(loss: &str, targets: &'a [Tensor]) -> Result<&'a Tensor> {
     Error::expect_equal(format_args!("{loss}: number of targets"), 1, targets.len())?;

@@ -58,8 +58,3 @@ const MAX_THREADS: usize = 1024;
 fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS)
 }
-
-/// An I/O error, with the path that it is about.
-fn at_path(path: &std::path::Path) -> impl Fn(std::io::Error) -> dist_core::Error {
-    move |error| dist_core::Error::invalid(path.display(), error)
-}

@@ -1,13 +1,13 @@
 use std::io::Read;
 use std::path::Path;
 
+use dist_core::paths::at_path;
 use dist_core::{Error, Result};
 use dist_data::files::decode;
 use dist_train::ParameterGroup;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::at_path;
 use crate::config::{Config, FINE_TUNING_LR, Unset};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;

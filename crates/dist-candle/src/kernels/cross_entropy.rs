@@ -4,9 +4,10 @@ use std::sync::OnceLock;
 
 use candle_core::{Result, bail};
 use dist_core::kernels::{add, vectorize};
+use dist_core::math::exp;
 use rayon::prelude::*;
 
-use super::math::{exp, exponentiate};
+use super::math::exponentiate;
 use super::operation::{Backward, Gradients, Kernel};
 use super::product::{matrix, threaded_product};
 

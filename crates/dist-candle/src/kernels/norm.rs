@@ -2,9 +2,10 @@
 
 use candle_core::Result;
 use dist_core::kernels::{add, vectorize};
+use dist_core::math::{dot, sum};
 use rayon::prelude::*;
 
-use super::math::{dot, sum, task_len};
+use super::math::task_len;
 use super::operation::{Backward, Gradients, Kernel};
 
 /// Takes the input `[rows, width]`, the gain, and perhaps a bias.

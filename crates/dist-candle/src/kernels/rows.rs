@@ -2,9 +2,10 @@
 
 use candle_core::Result;
 use dist_core::kernels::vectorize;
+use dist_core::math::exp;
 use rayon::prelude::*;
 
-use super::math::{exp, softmax, softmax_backward, task_len};
+use super::math::{softmax, softmax_backward, task_len};
 use super::operation::{Backward, Gradients, Kernel};
 
 /// Calls `work` on each row of `target`, with the same row of `source`.

@@ -17,6 +17,11 @@ const BRIEF: Duration = Duration::from_micros(2);
 /// How many short calls after a brief one are timed coarsely.
 const COARSE_CALLS: u32 = 31;
 
+enum Start {
+    Precise(Instant),
+    Coarse(Duration),
+}
+
 #[derive(Default)]
 pub(super) struct Timer {
     nanos: AtomicU64,
@@ -33,12 +38,12 @@ impl Timer {
     pub(super) fn time<R>(&self, bytes: Option<usize>, call: impl FnOnce() -> R) -> R {
         let is_short = bytes.is_some_and(|bytes| bytes <= SHORT_BYTES);
         let left = if is_short { self.coarse_calls_left.load(Relaxed) } else { 0 };
-        let coarse_start = coarse_time();
-        let precise_start = (left == 0).then(Instant::now);
+        let start =
+            if left == 0 { Start::Precise(Instant::now()) } else { Start::Coarse(coarse_time()) };
         let result = call();
-        let (elapsed, left) = match precise_start {
-            Some(start) => (start.elapsed(), COARSE_CALLS),
-            None => (coarse_time().saturating_sub(coarse_start), left - 1),
+        let (elapsed, left) = match start {
+            Start::Precise(start) => (start.elapsed(), COARSE_CALLS),
+            Start::Coarse(start) => (coarse_time().saturating_sub(start), left - 1),
         };
         self.coarse_calls_left.store(if elapsed < BRIEF { left } else { 0 }, Relaxed);
         // Every call moves the total, by which another thread can tell that it has ended.

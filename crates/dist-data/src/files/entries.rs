@@ -5,10 +5,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use dist_core::Result;
+use dist_core::paths::at_path;
 
 use super::exclusions::{Exclusions, is_hidden, why_leftover};
 use super::left_out::LeftOut;
-use crate::errors::at_path;
 
 /// Lists the paths of the entries in `folder`, in the order of their names.
 pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {

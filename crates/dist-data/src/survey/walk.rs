@@ -5,11 +5,11 @@ use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use dist_core::paths::at_path;
 use dist_core::{Error, Result};
 use dist_log::streams::FileId;
 
 use super::scan::{Scan, UNPACKING_ALLOWANCE, scan};
-use crate::errors::at_path;
 use crate::files::{Exclusions, admit, list};
 use crate::{DataSummary, Source};
 

@@ -5,11 +5,12 @@ pub(crate) mod examples;
 mod queue;
 
 use dist_core::Result;
+use dist_core::paths::at_path;
 use dist_hf::{Cutter, Tokenizer};
 
 pub(crate) use self::queue::Destination;
 use self::queue::{Queue, Task};
-use crate::errors::{at_path, refuse};
+use crate::errors::refuse;
 use crate::files::encoding::{Chunks, count_line_ends, to_utf8, unify_line_ends};
 use crate::records::{Layout, Record};
 use crate::remarks::{Place, Remark};

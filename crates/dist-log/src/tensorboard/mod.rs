@@ -7,9 +7,9 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use dist_core::paths::at_path;
 use dist_core::{Error, Result};
 
-use crate::side_file::at_path;
 use event::{Event, seconds_now};
 
 /// An event file's name goes on with a time in seconds, and then with its writer's name.

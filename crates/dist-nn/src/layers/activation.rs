@@ -1,8 +1,8 @@
 use dist_core::kernels::vectorize;
+use dist_core::math::exp;
 use dist_core::{Context, Layer, Mode, Real, Result, Stash, Tensor};
 
 use crate::arguments::{check_gradient, only};
-use crate::math::exp;
 
 /// Elements per task.
 const BLOCK: usize = 1 << 14;

@@ -1,9 +1,9 @@
+use dist_core::math::sum;
 use dist_core::{Buffer, Context, Error, Init, Layer, ParameterSpec, Real, Result, Stash, Tensor};
 use ndarray::s;
 
 use super::window::{Sweep, Window};
 use crate::arguments::{check_gradient, check_slices, extents, matrix, matrix_mut, only};
-use crate::math::sum;
 use crate::matmul::{Gathered, ROW_MULTIPLE, Start, copy_padded, gathered_product, product};
 
 /// Taps per task of the backward pass to the weights.

@@ -1,3 +1,4 @@
+use dist_core::math::sum_rows;
 use dist_core::{
     Context, Error, Init, Layer, NarrowLayer, ParameterSpec, Real, Result, Stash, Tensor, Weights,
 };
@@ -9,7 +10,6 @@ use crate::arguments::{
     check_gradient, check_gradient_slices, check_weights, matrix, matrix_mut, only,
     passes_of_narrow, rows, widened, with_width,
 };
-use crate::math::sum_rows;
 use crate::matmul::{Start, layer_product, product_with_weights};
 
 /// A fully connected layer, which computes `input × weight + bias` over the last axis.

@@ -1,8 +1,8 @@
 use dist_core::kernels::{self, vectorize};
+use dist_core::math::{dot, sum};
 use dist_core::{Context, Init, Layer, ParameterSpec, Real, Result, Stash, Tensor};
 
 use crate::arguments::{check_gradient, check_gradient_slices, check_slices, only, rows};
-use crate::math::{dot, sum};
 
 /// Rows per task, and per partial sum of the weights' gradients.
 const ROWS: usize = 64;

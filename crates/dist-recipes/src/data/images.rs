@@ -1,12 +1,13 @@
 use std::path::{Path, PathBuf};
 
+use dist_core::paths::at_path;
 use dist_core::{BufferPool, Error, Result, Tensor};
 use dist_data::DataSummary;
 use dist_data::files::{admit, list, open};
 use dist_train::Dataset;
 
 use super::{exclusions, idx};
-use crate::{Config, at_path};
+use crate::Config;
 
 /// Labelled grey images: the training set, and after it the test set.
 #[derive(Default)]

@@ -8,12 +8,13 @@ pub(crate) mod trace;
 use std::io::Write;
 use std::path::Path;
 
+use dist_core::paths::at_path;
 use dist_core::{Error, Result};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
+use crate::Recipe;
 use crate::paths::is_on_store;
-use crate::{Recipe, at_path};
 
 impl Recipe {
     /// Fails if the export would replace another model, or if an output cannot be written. It

@@ -8,11 +8,11 @@ use std::hint::black_box;
 
 use dist_core::Real;
 use dist_core::kernels::vectorize;
+use dist_core::math::{exp, larger, maximum};
 use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, Axis, s};
 
 use crate::arguments::{matrix, matrix_mut};
 use crate::layers::dropout::Mask;
-use crate::math::{exp, larger, maximum};
 use crate::matmul::{Start, product};
 
 pub(crate) const QUERIES: usize = 32;

@@ -1,10 +1,10 @@
 use dist_core::kernels::{self, vectorize};
+use dist_core::math::exp;
 use dist_core::{Context, Layer, NarrowLayer, ParameterSpec, Real, Result, Stash, Tensor, Weights};
 
 use super::{RmsNorm, Stream, parameters_of, places};
 use crate::arguments::{check_gradient, matrix, matrix_mut, only, passes_of_narrow};
 use crate::layers::Linear;
-use crate::math::exp;
 use crate::matmul::Start;
 
 /// Elements per task.

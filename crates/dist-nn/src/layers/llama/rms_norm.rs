@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 
 use dist_core::kernels::vectorize;
+use dist_core::math::{dot, sum_rows};
 use dist_core::{Context, Init, ParameterSpec, Real, Result, Tensor, Weights};
 
 use crate::arguments::{check_gradient_slices, check_weights, widened};
-use crate::math::{dot, sum_rows};
 
 /// Rows per task, and per partial sum of the gain's gradient.
 pub(super) const ROWS: usize = 64;

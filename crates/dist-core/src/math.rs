@@ -1,14 +1,16 @@
-//! Scalar building blocks that vectorise when inlined into `dist_core::kernels::vectorize`.
+//! Building blocks for kernels, which become vector instructions when they are inlined into
+//! [`vectorize`]. Each gives the same bits on every processor.
 
-use dist_core::{DType, Real};
+use crate::kernels::vectorize;
+use crate::{DType, Real};
 
 /// Lanes of a reduction. Fixed, so that the order of operations is not the processor's choice.
 const LANES: usize = 16;
 
-/// eˣ for softmax and sigmoid. In `f32` it is within 2 ulp for |x| ≤ 60, 0 below and e⁶⁰ above:
-/// beside a term of 1 that loses nothing, and it keeps slow subnormal numbers out.
+/// Returns eˣ, for softmax and sigmoid. In `f32` it is within 2 ulp for |x| ≤ 60, 0 below and e⁶⁰
+/// above: beside a term of 1 that loses nothing, and it keeps slow subnormal numbers out.
 #[inline(always)]
-pub(crate) fn exp<T: Real>(x: T) -> T {
+pub fn exp<T: Real>(x: T) -> T {
     match T::DTYPE {
         DType::F32 => T::of(exp_f32(x.as_f64() as f32).into()),
         _ => T::of(libm::exp(x.as_f64())),
@@ -34,9 +36,9 @@ fn exp_f32(x: f32) -> f32 {
     if x < -LIMIT { 0.0 } else { series * two_to_power }
 }
 
-/// The larger value; `a` if either is NaN.
+/// Returns the larger value, or `a` if either is NaN.
 #[inline(always)]
-pub(crate) fn larger<T: Real>(a: T, b: T) -> T {
+pub fn larger<T: Real>(a: T, b: T) -> T {
     if b > a { b } else { a }
 }
 
@@ -70,26 +72,28 @@ fn reduce<T: Real>(
     total
 }
 
+/// Returns the sum of `values`, added in 16 lanes.
 #[inline(always)]
-pub(crate) fn sum<T: Real>(values: &[T]) -> T {
+pub fn sum<T: Real>(values: &[T]) -> T {
     reduce(values, values, T::zero(), |a, _| a, |a, b| a + b)
 }
 
+/// Returns the dot product of `a` and `b`, which must have one length, added in 16 lanes.
 #[inline(always)]
-pub(crate) fn dot<T: Real>(a: &[T], b: &[T]) -> T {
+pub fn dot<T: Real>(a: &[T], b: &[T]) -> T {
     reduce(a, b, T::zero(), |a, b| a * b, |a, b| a + b)
 }
 
-/// The largest value that is not NaN.
+/// Returns the largest of `values` that is not NaN, or −∞ if there is none.
 #[inline(always)]
-pub(crate) fn maximum<T: Real>(values: &[T]) -> T {
+pub fn maximum<T: Real>(values: &[T]) -> T {
     reduce(values, values, T::neg_infinity(), |a, _| a, larger)
 }
 
 /// Overwrites `sums` with the sum of `rows`, from first to last.
-pub(crate) fn sum_rows<'a, T: Real>(sums: &mut [T], rows: impl Iterator<Item = &'a [T]>) {
+pub fn sum_rows<'a, T: Real>(sums: &mut [T], rows: impl Iterator<Item = &'a [T]>) {
     sums.fill(T::zero());
-    dist_core::kernels::vectorize(
+    vectorize(
         #[inline(always)]
         move || {
             for row in rows {
