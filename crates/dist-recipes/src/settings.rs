@@ -81,7 +81,8 @@ impl Settings {
 
     /// Returns the configuration, with defaults for the keys that no layer gave. With `init`, the
     /// default `lr` is 5 × 10⁻⁵, and [`Recipe::load`](crate::Recipe::load) goes on to choose the
-    /// defaults that depend on the model and its data, such as an `lr` of 3 × 10⁻⁴ for LoRA.
+    /// defaults that depend on the model and its data, such as an `lr` of 3 × 10⁻⁴ for LoRA. It
+    /// leaves alone any field that the program has changed in between.
     pub fn into_config(mut self) -> Result<Config> {
         let lacks = |key| !self.0.contains_key(key);
         let unset = Unset {

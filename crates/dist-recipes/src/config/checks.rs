@@ -27,7 +27,7 @@ impl Config {
             || self.val_share.is_some()
             || self.fields.is_some()
             || self.chat_template.is_some();
-        let counts_epochs = self.epochs.is_some() || self.unset.steps;
+        let counts_epochs = self.epochs.is_some() || self.still_unset().steps;
         let (gpt, named) = (self.model == Model::GptTiny, self.algorithm() != Algorithm::Auto);
         let served = self.sync == Synchronization::Server;
         let mistakes = [
@@ -134,7 +134,7 @@ impl Config {
         }
         self.options()?;
         let mut train = self.resolved();
-        if self.unset.steps && self.train.decay_steps == 0 {
+        if self.still_unset().steps && self.train.decay_steps == 0 {
             // The data will say how many steps there are.
             train.decay_steps = u32::MAX.into();
         }

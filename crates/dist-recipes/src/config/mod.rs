@@ -187,6 +187,22 @@ pub(crate) struct Unset {
     pub(crate) sample_tokens: bool,
 }
 
+impl Config {
+    /// The options that are still to be chosen: a program may have set some since they were read.
+    pub(crate) fn still_unset(&self) -> Unset {
+        let unset = self.unset;
+        let default = Self::default();
+        Unset {
+            lr: unset.lr && self.train.lr == FINE_TUNING_LR,
+            batch: unset.batch && self.batch == default.batch,
+            micro_batch: unset.micro_batch && self.train.micro_batch == default.train.micro_batch,
+            steps: unset.steps && (self.steps == default.steps || self.epochs.is_some()),
+            recompute: unset.recompute && self.train.recompute == default.train.recompute,
+            sample_tokens: unset.sample_tokens && self.sample_tokens == default.sample_tokens,
+        }
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         let options = Options::default();

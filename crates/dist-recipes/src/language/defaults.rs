@@ -34,7 +34,7 @@ pub(super) fn choose_schedule(
     has_lora: bool,
     corpus: &Corpus,
 ) {
-    let unset = config.unset;
+    let unset = config.still_unset();
     if unset.lr && has_lora {
         config.train.lr = LORA_LR;
     }
@@ -56,12 +56,13 @@ pub(super) fn choose_schedule(
 /// The choices that keep a micro-batch of these samples small.
 pub(super) fn choose_sizes(config: &mut Config, network: &Network, counts: &SampleCounts) {
     let Network::Llama(llama) = network else { return };
-    if config.unset.micro_batch {
+    let unset = config.still_unset();
+    if unset.micro_batch {
         let fitting = (MICRO_BATCH_TOKENS / counts.mean_length()) as usize;
         // A power of two divides the usual batches, and a quarter of one leaves work for four ranks.
         config.train.micro_batch = 1 << fitting.min(config.batch / 4).clamp(1, 4).ilog2();
     }
-    if config.unset.recompute {
+    if unset.recompute {
         let others =
             config.train.micro_batch.saturating_sub(1).saturating_mul(counts.percentile_95);
         let tokens = others.saturating_add(counts.longest);

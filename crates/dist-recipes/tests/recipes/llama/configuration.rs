@@ -51,6 +51,22 @@ fn defaults_follow_the_model_and_the_data_and_yield_to_what_is_given() {
 }
 
 #[test]
+fn what_a_program_sets_after_reading_the_settings_is_kept() {
+    let place = Place::new();
+    let mut config = place.config("lora=2").unwrap();
+    config.steps = 7;
+    config.batch = 6;
+    config.sample_tokens = 9;
+    config.train.micro_batch = 3;
+    config.train.lr = 0.1;
+    config.train.recompute = true;
+    let recipe = Recipe::load(config).unwrap();
+    let config = recipe.config();
+    assert_eq!((config.steps, config.batch, config.sample_tokens), (7, 6, 9));
+    assert_eq!((config.train.micro_batch, config.train.lr, config.train.recompute), (3, 0.1, true));
+}
+
+#[test]
 fn several_paths_are_read_in_order_and_validation_data_among_them_is_left_out() {
     let place = Place::new();
     place.put("parts/a.jsonl", chats(0..9));
