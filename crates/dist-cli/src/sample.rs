@@ -52,14 +52,6 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
     sampling.threads = args.threads.unwrap_or(sampling.threads);
     sampling.validate().map_err(|error| Usage(error.to_string()))?;
     let generator = Generator::open(&args.path)?;
-    let prompt = args.prompt.as_deref().unwrap_or_default();
-    sampling.tokens = match (args.tokens, generator.token_limit(prompt)?) {
-        (Some(asked), _) => asked,
-        (None, Some(0)) => {
-            anyhow::bail!("the model's length limit leaves no room after the prompt; give --tokens")
-        }
-        (None, limit) => limit.unwrap_or(sampling.tokens),
-    };
 
     let mut stdout = std::io::stdout();
     let mut reader_left = false;
@@ -73,15 +65,37 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
     };
     let result = match args.chat {
         true => chat(args, &generator, &sampling, &mut print),
-        false => print(prompt)
-            .and_then(|()| generator.write(prompt, &sampling, &mut print))
-            .and_then(|()| print("\n")),
+        false => continue_text(args, &generator, &sampling, &mut print),
     };
     // A reader such as `head` has had all that it wants.
     if !reader_left {
         result?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// `sampling` with the length that was asked for, or else with the model's own `limit`.
+fn limited(sampling: &Sampling, args: &Args, limit: Option<usize>) -> dist_core::Result<Sampling> {
+    if args.tokens.is_none() && limit == Some(0) {
+        let reason = "its length limit leaves no room after the prompt; give --tokens";
+        return Err(Error::invalid("the model", reason));
+    }
+    let mut sampling = *sampling;
+    sampling.tokens = args.tokens.or(limit).unwrap_or(sampling.tokens);
+    Ok(sampling)
+}
+
+fn continue_text(
+    args: &Args,
+    generator: &Generator,
+    sampling: &Sampling,
+    print: &mut dyn FnMut(&str) -> dist_core::Result<()>,
+) -> dist_core::Result<()> {
+    let prompt = args.prompt.as_deref().unwrap_or_default();
+    let sampling = limited(sampling, args, generator.token_limit(prompt)?)?;
+    print(prompt)?;
+    generator.write(prompt, &sampling, print)?;
+    print("\n")
 }
 
 /// Answers the prompt, or else each line that is typed, with all the turns before it in view.
@@ -95,8 +109,9 @@ fn chat(
     args.system.iter().for_each(|text| conversation.push("system", text));
     let mut answer = |message: &str| {
         conversation.push("user", message);
+        let sampling = limited(sampling, args, generator.reply_limit(&conversation)?)?;
         let mut reply = String::new();
-        generator.reply(&conversation, sampling, &mut |piece| {
+        generator.reply(&conversation, &sampling, &mut |piece| {
             reply += piece;
             print(piece)
         })?;

@@ -59,14 +59,7 @@ impl Generator {
         sampling: &Sampling,
         emit: &mut dyn FnMut(&str) -> Result<()>,
     ) -> Result<()> {
-        let description = &self.0.description;
-        if description.tokenizer().chat_template(false).is_none() {
-            return Err(Error::invalid(
-                "the model",
-                "it has no chat template, so it can only continue a text",
-            ));
-        }
-        let chat = Chat::new(description.tokenizer(), &TemplateChoice::Model)?;
+        let chat = self.chat()?;
         let tokens = chat.encode_prompt(conversation)?;
         self.0.continue_tokens(self.checked(tokens)?, &chat.end_of_turn(), sampling, emit)
     }
@@ -76,6 +69,22 @@ impl Generator {
     /// `transformers`' does by default.
     pub fn token_limit(&self, prompt: &str) -> Result<Option<usize>> {
         Ok(self.0.description.generation().most_tokens(self.encode(prompt)?.len()))
+    }
+
+    /// Returns how many tokens the model lets the next turn of `conversation` have, as
+    /// [`Generator::token_limit`] does for a text. The template's own tokens count as prompt.
+    pub fn reply_limit(&self, conversation: &Conversation) -> Result<Option<usize>> {
+        let tokens = self.chat()?.encode_prompt(conversation)?;
+        Ok(self.0.description.generation().most_tokens(tokens.len()))
+    }
+
+    fn chat(&self) -> Result<Chat> {
+        let tokenizer = self.0.description.tokenizer();
+        if tokenizer.chat_template(false).is_none() {
+            let reason = "it has no chat template, so it can only continue a text";
+            return Err(Error::invalid("the model", reason));
+        }
+        Chat::new(tokenizer, &TemplateChoice::Model)
     }
 
     fn encode(&self, prompt: &str) -> Result<Vec<u32>> {

@@ -103,6 +103,17 @@ fn an_adapter_that_would_be_misread_is_refused_by_its_key() {
 }
 
 #[test]
+fn a_length_limit_counts_the_whole_conversation_with_its_template() {
+    let place = Place::new();
+    place.put("model/generation_config.json", json!({"max_length": 100}));
+    let mut conversation = Conversation::default();
+    conversation.push("user", "ping");
+    let limit = Generator::open(place.path("model")).unwrap().reply_limit(&conversation).unwrap();
+    // Three special tokens, and a token for each byte between them.
+    assert_eq!(limit, Some(100 - 3 - "user\nping\nassistant\n".len()));
+}
+
+#[test]
 fn a_model_that_has_learned_to_chat_ends_its_turn() {
     let place = Place::new();
     place.put("one.csv", "prompt,completion\nping,pong\n");
