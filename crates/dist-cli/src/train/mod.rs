@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use dist_comm::launch::{Job, Output};
-use dist_comm::{Backend, Environment, Group, StopSignal, run_ranks};
+use dist_comm::{Backend, Environment, Group, Options, StopSignal, run_ranks};
 use dist_recipes::{Config, Diverged, Recipe, Report, Settings};
 
 pub(crate) use self::args::Args;
@@ -38,12 +38,16 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
         recipe.check_outputs()?;
         if config.max_restarts > 0 || (ranks > 1 && !on_threads) {
             drop(recipe);
-            let job = Job::this_program(ranks)?
+            let mut job = Job::this_program(ranks)?
                 .with_output(Output::Inherited)
-                .with_heartbeat(config.options()?.heartbeat);
-            return Ok(crate::run::run_to_exit_code(
-                &job.with_max_restarts(config.max_restarts).with_grace(GRACE),
-            ));
+                .with_max_restarts(config.max_restarts)
+                .with_grace(GRACE);
+            let heartbeat = config.options()?.heartbeat;
+            // At its default, the launcher and the ranks all go by `DISTKIT_HEARTBEAT`.
+            if heartbeat != Options::default().heartbeat {
+                job = job.with_heartbeat(heartbeat);
+            }
+            return Ok(crate::run::run_to_exit_code(&job));
         }
     }
 

@@ -103,6 +103,18 @@ fn a_resume_leaves_the_lines_of_another_run() {
 }
 
 #[test]
+fn the_ranks_that_it_starts_go_by_the_variable_for_the_heartbeat() {
+    let place = Workplace::new();
+    let words = "--steps 1000000 --ranks 2 --log log";
+    let running = place.shell(&format!("DISTKIT_HEARTBEAT=600 exec \"$0\" {TRAIN} {words}"));
+    wait_until("it trains", || place.logged() >= 1);
+    let variables = std::fs::read(format!("/proc/{}/environ", running.ranks()[1])).unwrap();
+    signal(running.child.id(), Signal::TERM);
+    running.wait();
+    assert!(variables.split(|&byte| byte == 0).any(|it| it == b"DISTKIT_HEARTBEAT=600"));
+}
+
+#[test]
 fn a_rank_that_hangs_is_named_and_replaced_with_no_checkpoint() {
     let place = Workplace::new();
     let running =
