@@ -110,11 +110,13 @@ impl Snapshot {
 
     /// Makes `file` a link to the blob `etag`. It is relative, so that the cache can be moved.
     pub(super) fn link(&self, file: &str, etag: &str) -> Outcome<()> {
+        let up = "../".repeat(Path::new(file).components().count() + 1);
+        let blob = Path::new(&up).join("blobs").join(etag);
         create(&self.folder.join(file), |path| {
             if path.is_symlink() && !path.exists() {
                 fs::remove_file(path)?;
             }
-            match std::os::unix::fs::symlink(Path::new("../../blobs").join(etag), path) {
+            match std::os::unix::fs::symlink(blob, path) {
                 // Python has just made the same link.
                 Err(error) if error.kind() == ErrorKind::AlreadyExists && path.is_file() => Ok(()),
                 linked => linked,

@@ -7,39 +7,39 @@ use serde::Deserialize;
 use super::cache::{Snapshot, read_json};
 use super::failure::{Outcome, at_path, refuse};
 use super::name::is_plain;
+use crate::files::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADDED_TOKENS, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG,
+    SENTENCEPIECE, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, TOOL_TEMPLATE, WEIGHTS,
+    WEIGHTS_INDEX,
+};
 
-const CONFIG: &str = "config.json";
-const ADAPTER_CONFIG: &str = "adapter_config.json";
-const TOKENIZER: &str = "tokenizer.json";
-const DESCRIPTION: [&str; 12] = [
+const DESCRIPTION: [&str; 13] = [
     CONFIG,
     ADAPTER_CONFIG,
     TOKENIZER,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    ADDED_TOKENS,
     "vocab.json",
     "merges.txt",
-    "tokenizer.model",
-    "generation_config.json",
-    "chat_template.jinja",
+    SENTENCEPIECE,
+    GENERATION_CONFIG,
+    CHAT_TEMPLATE,
+    TOOL_TEMPLATE,
     "chat_template.json",
 ];
 /// `tokenizer.json` holds what these do, so Python may not have fetched them.
-const VOCABULARIES: [&str; 3] = ["vocab.json", "merges.txt", "tokenizer.model"];
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+const VOCABULARIES: [&str; 3] = ["vocab.json", "merges.txt", SENTENCEPIECE];
 
 const MAX_SHARDS: usize = 10_000;
 const MAX_DESCRIPTION_BYTES: u64 = 256 << 20;
 
-/// Which of a model's files are fetched. Pickles, ONNX files and subfolders never are.
+/// Which of a model's files are fetched. Pickles and ONNX files never are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Files {
     /// Fetches no weights: only the configuration of the model or adapter, the tokenizer with its
-    /// side files, the chat template and the settings for generation, as far as the model has them.
+    /// side files, the chat templates and the settings for generation, as far as the model has them.
     Description,
     /// Fetches all that [`Files::Description`] does, and the weights: `model.safetensors` or else
     /// an index with its shards, and an adapter's `adapter_model.safetensors`.
@@ -57,8 +57,8 @@ impl Files {
                 round.push(ADAPTER_WEIGHTS);
             } else if snapshot.needs(WEIGHTS) {
                 round.push(WEIGHTS);
-            } else if !snapshot.has(WEIGHTS) && snapshot.needs(INDEX) {
-                round.push(INDEX);
+            } else if !snapshot.has(WEIGHTS) && snapshot.needs(WEIGHTS_INDEX) {
+                round.push(WEIGHTS_INDEX);
             } else {
                 let mut shards = shards(snapshot)?;
                 shards.retain(|shard| snapshot.needs(shard));
@@ -76,7 +76,7 @@ impl Files {
         if self == Self::Description {
             return Ok(None);
         }
-        if ![WEIGHTS, INDEX, ADAPTER_WEIGHTS].iter().any(|file| snapshot.has(file)) {
+        if ![WEIGHTS, WEIGHTS_INDEX, ADAPTER_WEIGHTS].iter().any(|file| snapshot.has(file)) {
             return Ok(Some("no weights in the safetensors format".to_owned()));
         }
         let missing = shards(snapshot)?.into_iter().find(|shard| !snapshot.has(shard));
@@ -108,19 +108,22 @@ fn shards(snapshot: &Snapshot) -> Outcome<Vec<String>> {
         weight_map: BTreeMap<String, String>,
     }
 
-    if snapshot.has(WEIGHTS) || !snapshot.has(INDEX) {
+    if snapshot.has(WEIGHTS) || !snapshot.has(WEIGHTS_INDEX) {
         return Ok(Vec::new());
     }
-    let path = snapshot.folder.join(INDEX);
+    let path = snapshot.folder.join(WEIGHTS_INDEX);
     let index: Index = read_json(&path).map_err(at_path(&path))?;
     let shards: BTreeSet<String> = index.weight_map.into_values().collect();
     if !(1..=MAX_SHARDS).contains(&shards.len()) {
-        return refuse(format!("{INDEX} lists {} shards, not 1 to {MAX_SHARDS}", shards.len()));
+        return refuse(format!(
+            "{WEIGHTS_INDEX} lists {} shards, not 1 to {MAX_SHARDS}",
+            shards.len()
+        ));
     }
     let is_shard = |file: &str| is_plain(file) && file.ends_with(".safetensors");
     if let Some(file) = shards.iter().find(|file| !is_shard(file)) {
         return refuse(format!(
-            "{INDEX} lists \"{file:.80}\", which is no safetensors file beside it"
+            "{WEIGHTS_INDEX} lists \"{file:.80}\", which is no safetensors file beside it"
         ));
     }
     Ok(shards.into_iter().collect())

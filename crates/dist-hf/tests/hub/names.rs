@@ -44,6 +44,13 @@ fn only_what_is_asked_for_is_fetched_and_only_once() {
 }
 
 #[test]
+fn the_template_for_tools_is_fetched_from_its_subfolder() {
+    let file = "additional_chat_templates/tool_use.jinja";
+    let setup = Setup::new(&[MODEL[0], (file, "with tools")]);
+    assert_eq!(fs::read_to_string(setup.describe().join(file)).unwrap(), "with tools");
+}
+
+#[test]
 fn a_name_keeps_its_commit_until_main_is_asked_for() {
     let setup = Setup::new(&MODEL);
     let old = setup.describe();
