@@ -35,8 +35,13 @@ pub(super) fn before_max_pool(nodes: &[&Tensor]) -> Result<HashSet<TensorId>> {
         let earlier = images[..index].iter().rev();
         for (input, window) in earlier.filter_map(|it| Some((it, window(it, node)?))).take(2) {
             let is_equal = input.detach().max_pool2d(window)?.eq(&node.detach())?;
-            if is_equal.min_all()?.to_scalar::<u8>()? == 1 {
-                found.extend(input.sorted_nodes().into_iter().map(Tensor::id));
+            if is_equal.min_all()?.to_scalar::<u8>()? == 0 {
+                continue;
+            }
+            // Our own pooling gives the same values, but in several operations.
+            let before = input.sorted_nodes();
+            if node.sorted_nodes().len() == before.len() + 1 {
+                found.extend(before.into_iter().map(Tensor::id));
             }
         }
     }
@@ -54,4 +59,26 @@ fn window(input: &Tensor, output: &Tensor) -> Option<(usize, usize)> {
     // The maximum along one whole axis, which a softmax takes, has the right gradient.
     let is_one_axis = [(1, input.dims()[3]), (input.dims()[2], 1), (1, 1)].contains(&window);
     (is_alike && output.elem_count() > 0 && !is_one_axis).then_some(window)
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{Device, Var};
+
+    use super::*;
+
+    #[test]
+    fn only_what_precedes_candles_own_pooling_is_spared() {
+        let values = Tensor::arange(0f32, 32.0, &Device::Cpu).unwrap();
+        let weight = Var::from_tensor(&values.reshape((1, 2, 4, 4)).unwrap()).unwrap();
+        let image = weight.sqr().unwrap();
+        let spares_weight = |pooled: Result<Tensor>| {
+            let total = pooled.unwrap().relu().unwrap().sum_all().unwrap();
+            let mut nodes = total.sorted_nodes();
+            nodes.reverse();
+            before_max_pool(&nodes).unwrap().contains(&weight.id())
+        };
+        assert!(spares_weight(image.max_pool2d(2)));
+        assert!(!spares_weight(crate::nn::ops::max_pool2d(&image, 2)));
+    }
 }
