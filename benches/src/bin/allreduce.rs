@@ -51,7 +51,7 @@ fn main() -> Result<()> {
     }
     let mpi = MPI_SETTINGS.map(|(name, _)| name);
     let sides = [&mpi[..2], &["shm", "buffers"], &mpi[2..5], &["tcp", mpi[5], "Gloo"]].concat();
-    let (mut figures, rounds) = (Rounds::default(), rounds(5));
+    let (mut figures, rounds) = (Rounds::default(), rounds(15));
     for _ in 0..rounds {
         for side in &sides {
             for line in run(side)?.lines() {
