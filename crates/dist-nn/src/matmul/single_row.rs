@@ -33,8 +33,7 @@ fn fetch<B>(first: *const B, len: usize) {
     }
 }
 
-/// Brings `values` into the cache. It reads them, since a processor drops most of a long burst of
-/// prefetches.
+/// Brings `values` into the cache. It reads them, which is faster than a long burst of prefetches.
 #[inline(always)]
 fn touch<B: Stored>(values: &[B]) {
     let firsts = values.iter().step_by(LINE_BYTES / size_of::<B>());
